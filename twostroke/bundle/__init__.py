@@ -1,0 +1,1 @@
+"""The on-disk contract between export and the runtime. docs/bundle.md describes it."""

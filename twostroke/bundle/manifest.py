@@ -1,0 +1,116 @@
+"""What a bundle says about itself, and the checks made on opening one."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from twostroke.bundle import names
+from twostroke.errors import BundleError
+
+FORMAT = "twostroke"
+FORMAT_VERSION = 1
+
+Target = Literal["cpu", "tensorrt"]
+DType = Literal["fp32", "fp16", "bf16"]
+Count = Annotated[int, msgspec.Meta(ge=1)]
+T = TypeVar("T")
+
+
+class AttentionLayer(msgspec.Struct, frozen=True):
+    """One attention node, which owns one key cache and one value cache."""
+
+    heads: Count
+    kv_heads: Count
+    head_size: Count
+    scale: float
+    window: Count | None = None  # how many keys a token sees, its own included
+    softcap: float | None = None
+
+
+class Header(msgspec.Struct, frozen=True, kw_only=True):
+    """The fields that every version of the format has."""
+
+    format: str
+    format_version: int
+    files: dict[str, int] = {}  # size in bytes, by name
+
+
+class Manifest(Header, frozen=True, kw_only=True):
+    task: Literal["generation"]
+    model_type: str
+    target: Target
+    dtype: DType
+    vocab_size: Count
+    max_length: Count
+    max_length_reason: str | None  # set when max_length is less than the model's config claims
+    page_size: Count | None  # None: a dense cache
+    layers: tuple[AttentionLayer, ...]
+    weights_sha256: str
+    chat_templates: dict[str, str]
+    special_tokens: dict[str, str]
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> "Bundle":
+        folder = Path(path).expanduser().absolute()
+        header = read_header(folder)
+        if header.format_version > FORMAT_VERSION:
+            raise BundleError(
+                f"{folder} has bundle format version {header.format_version}, which is newer than this release "
+                f"reads ({FORMAT_VERSION}). Upgrade twostroke."
+            )
+        manifest = _read_json(folder / names.MANIFEST, Manifest)
+        for name, size in manifest.files.items():
+            if not (folder / name).is_file():
+                raise damaged(folder / name, "it is missing")
+            if (found := (folder / name).stat().st_size) != size:
+                fault = "truncated" if found < size else "changed"
+                raise damaged(folder / name, f"it was {fault}, to {found:,} bytes from {size:,}")
+        return cls(folder, manifest)
+
+    def generation_config(self) -> dict[str, Any]:
+        return _read_json(self.path / names.GENERATION_CONFIG, dict[str, Any])
+
+
+def read_header(folder: Path) -> Header:
+    """Raises BundleError unless the folder is a bundle, of any version."""
+    if not folder.is_dir():
+        problem = "is not a folder" if folder.exists() else "does not exist"
+        raise BundleError(f"{folder} {problem}. Give the folder that `twostroke export` wrote.")
+    remedy = "Make one with `twostroke export`."
+    if not (folder / names.MANIFEST).is_file():
+        raise BundleError(f"{folder} is not a twostroke bundle: it has no {names.MANIFEST}. {remedy}")
+    fields = _read_json(folder / names.MANIFEST, object)
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise BundleError(f"{folder} is not a twostroke bundle: its {names.MANIFEST} is another tool's. {remedy}")
+    return _read_json(folder / names.MANIFEST, Header)
+
+
+def write_json(file: Path, value: object) -> None:
+    file.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
+
+
+def weights_digest(folder: Path) -> str:
+    with (folder / names.WEIGHTS).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def damaged(file: Path, cause: str) -> BundleError:
+    return BundleError(f"cannot read {file}: {cause}. Copy the bundle again, or export it again.")
+
+
+def _read_json(file: Path, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(file.read_text(encoding="utf-8-sig"), type=shape)
+    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
+        raise damaged(file, str(error)) from error

@@ -1,0 +1,49 @@
+"""What a 16-bit graph means on a CPU, which has few 16-bit kernels: the same weights, computed with in fp32."""
+
+import numpy as np
+import onnx_ir as ir
+
+_NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+def widen(model: ir.Model) -> None:
+    """Makes every 16-bit tensor fp32, caches included. Initializers stay as they are stored, behind a Cast."""
+    graph = model.graph
+    for value in graph.inputs:
+        _widen_value(value)
+    for node in graph.all_nodes():
+        for value in node.outputs:
+            _widen_value(value)
+        for name, attribute in list(node.attributes.items()):
+            if node.op_type == "Cast" and name == "to" and attribute.value in _NARROW:
+                node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
+            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in _NARROW:
+                node.attributes[name] = ir.AttrTensor(name, ir.tensor(attribute.value.numpy().astype(np.float32)))
+
+    # Each reader gets a Cast right before it, so that a session which does not fold them holds one at a time.
+    for node in list(graph):
+        for index, stored in enumerate(node.inputs):
+            if stored is None or not stored.is_initializer() or stored.dtype not in _NARROW:
+                continue
+            if node.op_type == "Gather":  # an embedding: widen the rows that were picked, not the table
+                picked = node.outputs[0]
+                readers: list[tuple[ir.Node, int]] = list(picked.uses())
+                cast = _cast(picked, f"{picked.name}.fp32")
+                picked.type = stored.type
+                graph.insert_after(node, cast)
+            else:
+                readers = [(node, index)]
+                cast = _cast(stored, f"{node.outputs[0].name}.input{index}.fp32")
+                graph.insert_before(node, cast)
+            for reader, position in readers:
+                reader.replace_input_with(position, cast.outputs[0])
+
+
+def _widen_value(value: ir.Value) -> None:
+    if value.dtype in _NARROW:
+        value.type = ir.TensorType(ir.DataType.FLOAT)
+
+
+def _cast(value: ir.Value, name: str) -> ir.Node:
+    output = ir.Value(name=name, type=ir.TensorType(ir.DataType.FLOAT), shape=value.shape)
+    return ir.node("Cast", [value], {"to": ir.DataType.FLOAT}, outputs=[output], name=name)

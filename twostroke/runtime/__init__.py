@@ -1,0 +1,1 @@
+"""Runs bundles. Imports neither torch nor transformers."""

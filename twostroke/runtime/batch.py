@@ -1,0 +1,97 @@
+"""What the scheduler hands to a backend, and what a backend promises."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Chunk(NamedTuple):
+    """One sequence's share of a forward pass."""
+
+    token_ids: Sequence[int]  # at least one
+    cached: int  # tokens already in the cache
+    pages: Sequence[int]  # enough of them for the cached tokens and the new ones
+    logit_indices: Sequence[int]  # which of token_ids want logits
+
+
+class PageCopy(NamedTuple):
+    source: int
+    destination: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One forward pass: the new tokens of several sequences, packed end to end."""
+
+    token_ids: NDArray[np.int32]  # [tokens]
+    position_ids: NDArray[np.int32]  # [tokens]
+    query_offsets: NDArray[np.int32]  # [sequences + 1] where each sequence starts
+    cached_lengths: NDArray[np.int32]  # [sequences] tokens already in the cache
+    page_table: NDArray[np.int32]  # [sequences, pages] padded with page 0
+    logit_indices: NDArray[np.int32]  # [rows] the tokens that want logits
+
+    @classmethod
+    def pack(cls, chunks: Sequence[Chunk]) -> "Batch":
+        offsets = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
+        width = max(len(chunk.pages) for chunk in chunks)
+        fields = (
+            [token for chunk in chunks for token in chunk.token_ids],
+            [chunk.cached + index for chunk in chunks for index in range(len(chunk.token_ids))],
+            offsets,
+            [chunk.cached for chunk in chunks],
+            [[*chunk.pages, *[0] * (width - len(chunk.pages))] for chunk in chunks],
+            [start + index for start, chunk in zip(offsets, chunks, strict=False) for index in chunk.logit_indices],
+        )
+        return cls(*(np.array(field, np.int32) for field in fields))
+
+    @property
+    def query_lengths(self) -> NDArray[np.int32]:
+        return self.query_offsets[1:] - self.query_offsets[:-1]
+
+    @property
+    def is_decode(self) -> bool:
+        """One token for each sequence, and logits for all of them."""
+        return len(self.token_ids) == len(self.cached_lengths) == len(self.logit_indices)
+
+    def reordered(self, order: NDArray[np.intp]) -> "Batch":
+        """The same work with the sequences in another order. The rows of logits keep theirs."""
+        tokens = np.concatenate([np.arange(self.query_offsets[i], self.query_offsets[i + 1]) for i in order])
+        return Batch(
+            self.token_ids[tokens],
+            self.position_ids[tokens],
+            np.cumsum([0, *self.query_lengths[order]], dtype=np.int32),
+            self.cached_lengths[order],
+            self.page_table[order],
+            np.argsort(tokens).astype(np.int32)[self.logit_indices],
+        )
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch: int  # sequences that hold cache at one time
+    max_length: int  # tokens in one sequence
+    cache_bytes: int | None = None  # None: enough for max_batch sequences of max_length
+    step_tokens: int = 512  # tokens in one forward pass; longer prompts go in chunks
+
+
+class Backend(Protocol):
+    """Owns the KV memory and runs the graphs. A dense cache is one page for each sequence."""
+
+    @property
+    def page_size(self) -> int: ...
+
+    @property
+    def page_count(self) -> int: ...
+
+    def forward(self, batch: Batch) -> NDArray[np.float32]:
+        """Adds the batch's tokens to the cache. Returns [rows, vocab] logits, valid until the next call."""
+
+    def copy_pages(self, copies: Sequence[PageCopy]) -> None:
+        """Copies the leading tokens of each source page, in order."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,93 @@
+"""What a caller wants from the loop: each kind of request turns logits into progress."""
+
+from abc import ABC, abstractmethod
+from collections import deque
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twostroke.errors import TwostrokeError
+from twostroke.runtime.options import Options
+from twostroke.runtime.sampling import TokenChooser
+from twostroke.runtime.scheduler import Sequence
+from twostroke.runtime.text import TextStream
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str | None  # None when the bundle has no tokenizer
+    token_ids: list[int]  # the new ones, with the end token if one was produced
+    finish_reason: FinishReason
+
+
+class Request(ABC):
+    def __init__(self, sequence: Sequence) -> None:
+        self.sequence = sequence
+        self.done = False
+        self.error: Exception | None = None
+
+    def advance(self, logits: NDArray[np.float32]) -> None:
+        """Takes the [rows, vocab] logits that a step gave this request's sequence."""
+        if not np.isfinite(logits.max(axis=1)).all():
+            raise TwostrokeError(
+                "the model gave NaN or infinite logits. Run `twostroke parity` to see whether the bundle is damaged; "
+                "if it is fp16, export it as bf16 or fp32."
+            )
+        self._accept(logits)
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.done = True
+
+    @abstractmethod
+    def _accept(self, logits: NDArray[np.float32]) -> None: ...
+
+
+class Scoring(Request):
+    """The logits of every token of a prompt."""
+
+    def __init__(self, prompt: list[int], vocab_size: int) -> None:
+        super().__init__(Sequence(prompt, limit=len(prompt), logits_from=0))
+        self.logits = np.empty((len(prompt), vocab_size), np.float32)
+
+    def _accept(self, logits: NDArray[np.float32]) -> None:
+        stop = self.sequence.cached
+        self.logits[stop - len(logits) : stop] = logits
+        self.done = not self.sequence.pending
+
+
+class Generation(Request):
+    """New tokens after a prompt, until an end token, a stop string or the length limit."""
+
+    def __init__(self, prompt: list[int], new_tokens: int, options: Options, text: TextStream | None) -> None:
+        # The last new token is never fed back, so it takes no cache.
+        super().__init__(Sequence(list(prompt), limit=len(prompt) + new_tokens - 1, logits_from=len(prompt) - 1))
+        self.pieces: deque[str] = deque()  # text that is final and that no stream has taken yet
+        self._prompt_length = len(prompt)
+        self._final_length = len(prompt) + new_tokens
+        self._end_tokens = options.end_tokens
+        self._chooser = TokenChooser(options, self._prompt_length, self._final_length)
+        self._text = text
+        self._finish_reason: FinishReason = "length"
+
+    def result(self) -> Result:
+        text = "".join(self.pieces) if self._text else None
+        return Result(text, self.sequence.token_ids[self._prompt_length :], self._finish_reason)
+
+    def _accept(self, logits: NDArray[np.float32]) -> None:
+        token_ids = self.sequence.token_ids
+        token = self._chooser.choose(logits[-1], token_ids)
+        token_ids.append(token)
+        stopped = token in self._end_tokens
+        last = stopped or len(token_ids) == self._final_length
+        if self._text:
+            if piece := self._text.push(token, last):
+                self.pieces.append(piece)
+            stopped |= self._text.stopped
+        if stopped:
+            self._finish_reason = "stop"
+        self.done = stopped or last
