@@ -1,0 +1,5 @@
+import sys
+
+from twostroke.cli import main
+
+sys.exit(main())

@@ -1,0 +1,34 @@
+"""The sequences on which a bundle is compared with torch."""
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from twostroke.bundle.manifest import AttentionLayer
+from twostroke.bundle.reference import Case
+
+_PASSAGE = (
+    "A two-stroke engine fires once on every turn of its crankshaft. As the piston rises, it squeezes the charge above "
+    "it and draws a fresh one into the case below. As it falls, it opens a port in the cylinder wall, and the new "
+    "mixture drives out the old. There are no valves to adjust, so the engine is light, cheap and easy to repair. "
+)
+_LONGEST_WINDOW_CROSSED = 1024  # a longer one would take minutes and gigabytes in eager torch
+
+
+def choose_cases(
+    vocab_size: int, max_length: int, layers: tuple[AttentionLayer, ...], tokenizer: Tokenizer | None
+) -> list[Case]:
+    """A long sequence that crosses the windows, two short ones, and one whose positions reach the model's last."""
+    random = np.random.default_rng(0)
+
+    def case(prompt: int, steps: int, text: list[int] | None = None, spread: bool = False) -> Case:
+        length = min(prompt + steps, max_length)
+        prompt = max(length - steps, 1)
+        token_ids = np.resize(text, length) if text else random.integers(vocab_size, size=length)
+        positions = np.geomspace(1, max_length - length + 1, length).round() - 1 if spread else 0
+        rows = np.union1d([0, prompt // 3, prompt * 3 // 4], np.arange(prompt - 1, length))
+        positions = np.arange(length) + positions
+        return Case(token_ids.astype(np.int32), positions.astype(np.int32), prompt, rows.astype(np.int32))
+
+    windows = [layer.window for layer in layers if layer.window and layer.window <= _LONGEST_WINDOW_CROSSED]
+    text = [token for token in tokenizer.encode(_PASSAGE).ids if token < vocab_size] if tokenizer else None
+    return [case(max(windows, default=0) + 40, 24, text), case(7, 8), case(1, 5), case(6, 4, spread=True)]

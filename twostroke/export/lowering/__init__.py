@@ -1,0 +1,1 @@
+"""Turns the trace's opaque nodes into what a target runs."""

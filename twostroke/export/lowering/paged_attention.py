@@ -1,0 +1,41 @@
+"""Attention for TensorRT: the plugin's node, over packed tokens and a paged cache."""
+
+from importlib import resources
+
+import onnx.parser
+import onnx_ir as ir
+
+from twostroke.bundle import names
+from twostroke.bundle.manifest import AttentionLayer
+from twostroke.export.lowering.cache_io import add_cache, add_index_input, attention_nodes
+from twostroke.export.ops import Ops, replace
+
+PAGE_SIZE = 16
+
+
+def definition() -> ir.Function:
+    """The op in standard ONNX: its specification, and what runs where the plugin is absent."""
+    text = resources.files(__package__).joinpath("paged_attention.onnxtxt").read_text(encoding="utf-8")
+    return ir.serde.deserialize_function(onnx.parser.parse_function(text))
+
+
+def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], decode: bool) -> None:
+    graph, function = model.graph, definition()
+    model.functions[function.identifier()] = function
+    offsets = None if decode else add_index_input(graph, names.QUERY_OFFSETS, "sequences + 1")
+    cached = add_index_input(graph, names.CACHED_LENGTHS, "sequences")
+    page_table = add_index_input(graph, names.PAGE_TABLE, "sequences", "pages_per_sequence")
+    if offsets is None:
+        ops = Ops(graph)
+        offsets = ops.Cast(ops.Range(0, ops.Add(ops.Squeeze(ops.Shape(cached)), 1), 1), to=ir.DataType.INT32)
+
+    for node, index in attention_nodes(graph):
+        layer, ops = layers[index], Ops(graph, node)
+        heads = (layer.heads, layer.kv_heads, layer.kv_heads)
+        inputs = [ops.Reshape(each, [-1, n, layer.head_size]) for each, n in zip(node.inputs, heads, strict=True)]
+        attributes = {"scale": layer.scale, "window": layer.window or 0, "softcap": layer.softcap or 0.0, "causal": 1}
+        attributes |= {"plugin_namespace": function.domain, "plugin_version": "1"}
+        with add_cache(graph, node, index, "pages", PAGE_SIZE, layer.kv_heads, layer.head_size) as (past, present):
+            inputs += [*past, offsets, cached, page_table]
+            output, *present[:] = ops.node(function.name, inputs, attributes, function.domain, outputs=3)
+        replace(node, ops.Reshape(output, [-1, layer.heads * layer.head_size]))

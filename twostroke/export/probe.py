@@ -1,0 +1,149 @@
+"""Finds out, by running it, whether a model is attention and nothing else between its tokens.
+
+The graphs run the trace over the tokens of many sequences at once, and keep only keys and values from step to step.
+That is right if the model, with attention taken out, is a function of each token's id and position alone.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.masking_utils import eager_mask
+
+from twostroke.bundle.manifest import AttentionLayer
+from twostroke.errors import UnsupportedModelError, summary
+from twostroke.export.attention import Mask, read_call, read_mask, swap_attention
+from twostroke.export.eager import computing_in_fp32, logits_of
+from twostroke.export.length import Length, stated_length
+
+_TOKENS, _TAIL = 11, 3
+
+Outputs = list[tuple[str, torch.Tensor]]  # each module's output for the last tokens, in the order they finish
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    layers: tuple[AttentionLayer, ...]
+    vocab_size: int
+    length: Length
+
+
+def probe(model: PreTrainedModel) -> Anatomy:
+    """Raises UnsupportedModelError with a clause that names the feature."""
+    with computing_in_fp32(model) as twin:
+        run = _Probe(twin)
+        generator = torch.Generator().manual_seed(0)
+        embedded = twin.get_input_embeddings().weight.shape[0]
+        tokens, others = torch.randint(embedded, (2, _TOKENS), generator=generator)
+        others[-_TAIL:] = tokens[-_TAIL:]
+        positions = torch.arange(_TOKENS)
+
+        whole = run(tokens, positions)
+        layers = tuple(run.layers)
+        if not layers:
+            raise UnsupportedModelError("it has no attention that goes through transformers' AttentionInterface")
+        if module := _first_difference(whole, run(others, positions)):
+            raise UnsupportedModelError(
+                f"{module} mixes tokens outside attention, as a recurrent or convolutional layer does"
+            )
+        if module := _first_difference(whole, run(tokens[-_TAIL:], positions[-_TAIL:])):
+            raise UnsupportedModelError(f"{module} counts positions itself, and does not follow position_ids")
+        if module := _first_difference(whole, run(tokens, None)):
+            raise UnsupportedModelError(f"{module} has a position offset: its positions do not start at 0")
+        if (vocab_size := whole[-1][1].shape[-1]) > embedded:
+            raise UnsupportedModelError("it predicts more tokens than it can read")
+
+    config = model.config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"]):
+        run.note_claimed_window(window, [layer.window for layer in layers])
+    return Anatomy(layers, vocab_size, run.length)
+
+
+class _Probe:
+    """Runs the model with a stand-in for attention in which each token sees only itself."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.length = stated_length(model)
+        self.layers: list[AttentionLayer] = []
+        self._model = model
+        self._masks: list[tuple[torch.Tensor, torch.Tensor, Mask | None]] = []  # as handed out, a copy, its meaning
+        self._outputs: Outputs = []
+        self._tokens = 0
+        swap_attention(model, self._attend, self._make_mask)
+        for name, module in model.named_modules():
+            module.register_forward_hook(self._recorder(f"{name} ({type(module).__name__})"))
+
+    def __call__(self, tokens: torch.Tensor, positions: torch.Tensor | None) -> Outputs:
+        self.layers, self._outputs, self._tokens = [], [], len(tokens)
+        try:
+            logits = logits_of(self._model, tokens, positions, torch.arange(len(tokens)))
+        except UnsupportedModelError:
+            raise
+        except Exception as error:
+            raise UnsupportedModelError(f"it fails on token ids and positions alone ({summary(error)})") from error
+        if logits.ndim != 2 or len(logits) != len(tokens):
+            raise UnsupportedModelError("it does not give one row of logits for each token")
+        return [*self._outputs, ("the model", logits[-_TAIL:])]
+
+    def note_claimed_window(self, claimed: object, masked: list[int | None]) -> None:
+        """transformers' caches and flash attention follow the claim, and its other attentions follow the mask."""
+        if isinstance(claimed, int) and claimed > 0 and claimed not in masked:
+            shortest = min([claimed, *filter(None, masked)])
+            self.length = self.length.at_most(shortest, "past it, the model's sliding window and its mask disagree")
+
+    def _recorder(self, name: str) -> Callable[..., None]:
+        def record(_module: object, _inputs: object, output: object) -> None:
+            first = output[0] if isinstance(output, tuple) and output else output
+            if isinstance(first, torch.Tensor) and first.ndim == 3 and first.shape[:2] == (1, self._tokens):
+                self._outputs.append((name, first[0, -_TAIL:].float().clone()))
+
+        return record
+
+    def _make_mask(self, **arguments: Any) -> torch.Tensor | None:
+        tensor: torch.Tensor | None = eager_mask(**arguments)
+        if tensor is not None:
+            meaning = read_mask(arguments["mask_function"], arguments.get("local_size"), self.length.tokens)
+            self._masks.append((tensor, tensor.clone(), meaning))
+        return tensor
+
+    def _attend(
+        self,
+        _module: object,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        **options: Any,
+    ) -> tuple[torch.Tensor, None]:
+        known = [mask for given, copy, mask in self._masks if given is attention_mask and torch.equal(given, copy)]
+        mask = known[0] if known else None
+        layer = read_call(query, key, value, mask or Mask(), options)
+        if attention_mask is not None and not known:
+            raise UnsupportedModelError("it builds an attention mask or bias of its own")
+        if mask is None:
+            raise UnsupportedModelError("its attention mask is not causal")
+        if mask.chunk:
+            self.length = self.length.at_most(mask.chunk, "past it, the model uses chunked attention")
+        self.note_claimed_window(options.get("sliding_window"), [mask.window])
+        self.layers.append(layer)
+
+        key, value = (each.repeat_interleave(layer.heads // layer.kv_heads, dim=1) for each in (key, value))
+        both = query + key
+        trace_of_both = both.mean(-1, keepdim=True) / (both.abs().mean(-1, keepdim=True) + 1e-6)
+        return (value * (1 + trace_of_both)).transpose(1, 2).contiguous(), None
+
+
+def _first_difference(expected: Outputs, found: Outputs) -> str | None:
+    by_module: dict[str, list[torch.Tensor]] = {}
+    for name, output in found:
+        by_module.setdefault(name, []).append(output)
+    for name, output in expected:
+        other = by_module[name].pop(0) if by_module.get(name) else None
+        if other is not None and other.shape == output.shape:
+            scale = output.abs().nan_to_num(0, 0, 0).clamp(max=1e6).max()
+            if ((other - output).abs() > 1e-3 * scale).any():
+                return name
+    return None

@@ -1,0 +1,83 @@
+"""Stores each weight once, in the layout that its reader wants, in one file."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from twostroke.bundle import names
+from twostroke.export.ops import Ops, dims, nodes_of, replace
+
+_ALIGNMENT = 64
+_INLINE_BYTES = 128  # shape inference reads small constants, and cannot see into the weights file
+
+
+def derive(graph: ir.Graph, name: str, like: ir.Value, shape: list[int], make: Callable[[], np.ndarray]) -> ir.Value:
+    """A weight that is computed from others only as it is written, so that one at a time is in memory."""
+    assert like.dtype is not None
+    tensor = ir.LazyTensor(lambda: ir.Tensor(make()), like.dtype, ir.Shape(shape), name=name)
+    value = ir.Value(name=name, type=like.type, shape=ir.Shape(shape), const_value=tensor)
+    graph.register_initializer(value)
+    return value
+
+
+def reader(weight: ir.Value) -> Callable[[], np.ndarray]:
+    assert weight.const_value is not None
+    return weight.const_value.numpy
+
+
+def absorb_transposes(graph: ir.Graph) -> None:
+    """No graph transposes a weight at run time, which a runtime would fold into a second copy."""
+    for node in nodes_of(graph, "Transpose"):
+        weight, transposed = node.inputs[0], node.outputs[0]
+        if weight is None or not weight.is_initializer() or len(dims(weight)) != 2:
+            continue
+        if list(node.attributes.get_ints("perm", [1, 0])) != [1, 0]:
+            continue
+        if len(weight.uses()) == 1:
+            replace(node, derive(graph, f"{weight.name}.T", weight, dims(weight)[::-1], _transposing(reader(weight))))
+            continue
+        for product, index in list(transposed.uses()):  # a tied head, which shares the embedding's rows
+            if product.op_type == "MatMul" and index == 1:
+                ops, (outputs, width) = Ops(graph, product), dims(weight)
+                rows = ops.Gemm(ops.Reshape(product.inputs[0], [-1, width]), weight, transB=1)
+                shape = ops.Concat(ops.Shape(product.inputs[0], end=-1), [outputs], axis=0)
+                replace(product, ops.Reshape(rows, shape))
+
+
+def write_weights(graph: ir.Graph, folder: Path) -> str:
+    """Moves the initializers' data to the weights file, and returns that file's SHA-256."""
+    whole = hashlib.sha256()
+    written: dict[tuple[object, ...], ir.Value] = {}
+    with (folder / names.WEIGHTS).open("wb") as file:
+        for name, value in list(graph.initializers.items()):
+            tensor = value.const_value
+            assert tensor is not None
+            if tensor.nbytes <= _INLINE_BYTES:
+                continue
+            data = np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
+            first = written.setdefault((tensor.dtype, *tensor.shape, hashlib.sha256(data).digest()), value)
+            if first is not value:
+                value.replace_all_uses_with(first)
+                del graph.initializers[name]
+                continue
+            value.const_value = ir.ExternalTensor(
+                names.WEIGHTS, file.tell(), len(data), tensor.dtype, shape=tensor.shape, name=name, base_dir=folder
+            )
+            for part in (data, bytes(-len(data) % _ALIGNMENT)):
+                file.write(part)
+                whole.update(part)
+    return whole.hexdigest()
+
+
+def _transposing(read: Callable[[], np.ndarray], block: int = 64) -> Callable[[], np.ndarray]:
+    def transposed() -> np.ndarray:
+        matrix = read()
+        result = np.empty(matrix.shape[::-1], matrix.dtype)
+        for start in range(0, len(matrix), block):  # in strips that stay in the CPU's cache
+            result[:, start : start + block] = matrix[start : start + block].T
+        return result
+
+    return transposed
