@@ -7,7 +7,7 @@ that it claims, and through generation. Usage: python -m tests.sweep [TYPE ...]
 import re
 import sys
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import joblib
@@ -25,8 +25,20 @@ from twostroke.export.source import quiet
 DOCS = Path(__file__).parent.parent / "docs" / "models.md"
 MARK = "<!-- `make sweep` writes what follows. -->\n"
 
-# Settings without which the shrunken config of a type is not valid.
-SETTINGS = {}
+# Settings without which the shrunken config of a type is not valid, or lacks a kind of layer that real ones have.
+SETTINGS = {
+    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 8},
+    "cohere2_moe": {"head_dim": 32, "num_experts": 6},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dory": {"initializer_range": 1.0},  # it divides its scales by this
+    "dots1": {"n_routed_experts": 6, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 8},
+    "reformer": {"axial_pos_embds": False},
+}
 
 
 def judge(model_type):
@@ -57,7 +69,7 @@ def judge(model_type):
 def feature(refusal):
     """A refusal without the names and figures that are particular to one type."""
     text = re.sub(r"^cannot export \S+: |\. docs/models.md.*|\. (Only|Export) .*| \(.*?\)+", "", refusal)
-    text = re.sub(r"^(the model|\S+) (?=mixes|counts|has a position|is an encoder|has no head)", "it ", text)
+    text = re.sub(r"^\S+ (?=is an encoder|has no head)", "it ", text)
     return re.sub(r"the experts in \S+", "its experts", text)
 
 
@@ -65,13 +77,11 @@ def tables(results):
     groups = defaultdict(lambda: defaultdict(list))
     for model_type, verdict, detail in results:
         groups[verdict][feature(detail) if verdict != "not tried" else ""].append(model_type)
-    count = {
-        verdict: sum(map(len, groups[verdict].values())) for verdict in ("matched", "refused", "not tried", "WRONG")
-    }
+    count = Counter(verdict for _, verdict, _ in results)
     lines = [
-        f"Of the {len(results)} causal types in transformers {transformers.__version__}, **{count['matched']} matched**, "
-        f"{count['refused']} were refused and {count['WRONG']} were wrong. {count['not tried']} were not tried, because "
-        "their shrunken config does not run in torch.",
+        f"Of the {len(results)} causal types in transformers {transformers.__version__}, "
+        f"**{count['matched']} matched**, {count['refused']} were refused and {count['WRONG']} were wrong.",
+        f"{count['not tried']} were not tried, because their shrunken config does not run in torch.",
         "",
         "| Result | Types |",
         "|---|---|",

@@ -24,9 +24,8 @@ def choose_cases(
         length = min(prompt + steps, max_length)
         prompt = max(length - steps, 1)
         token_ids = np.resize(text, length) if text else random.integers(vocab_size, size=length)
-        positions = np.geomspace(1, max_length - length + 1, length).round() - 1 if spread else 0
+        positions = np.arange(length) + np.geomspace(1, max_length - length + 1 if spread else 1, length).round() - 1
         rows = np.union1d([0, prompt // 3, prompt * 3 // 4], np.arange(prompt - 1, length))
-        positions = np.arange(length) + positions
         return Case(token_ids.astype(np.int32), positions.astype(np.int32), prompt, rows.astype(np.int32))
 
     windows = [layer.window for layer in layers if layer.window and layer.window <= _LONGEST_WINDOW_CROSSED]

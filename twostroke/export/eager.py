@@ -21,11 +21,10 @@ def logits_of(
     inputs = {"input_ids": token_ids[None].long(), "use_cache": False, "return_dict": True, **extra}
     if positions is not None:
         inputs["position_ids"] = positions[None].long()
-    logits: torch.Tensor
-    if "logits_to_keep" in inspect.signature(model.forward).parameters:
-        logits = model(**inputs, logits_to_keep=rows).logits
-    else:
-        logits = model(**inputs).logits[:, rows]
+    selects_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
+    logits: torch.Tensor = (
+        model(**inputs, logits_to_keep=rows).logits if selects_rows else model(**inputs).logits[:, rows]
+    )
     return logits.squeeze(0).float()
 
 

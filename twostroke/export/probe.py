@@ -17,6 +17,7 @@ from twostroke.errors import UnsupportedModelError, summary
 from twostroke.export.attention import Mask, read_call, read_mask, swap_attention
 from twostroke.export.eager import computing_in_fp32, logits_of
 from twostroke.export.length import Length, stated_length
+from twostroke.export.source import readable_tokens
 
 _TOKENS, _TAIL = 11, 3
 
@@ -35,7 +36,7 @@ def probe(model: PreTrainedModel) -> Anatomy:
     with computing_in_fp32(model) as twin:
         run = _Probe(twin)
         generator = torch.Generator().manual_seed(0)
-        embedded = twin.get_input_embeddings().weight.shape[0]
+        embedded = readable_tokens(model)
         tokens, others = torch.randint(embedded, (2, _TOKENS), generator=generator)
         others[-_TAIL:] = tokens[-_TAIL:]
         positions = torch.arange(_TOKENS)
@@ -46,12 +47,12 @@ def probe(model: PreTrainedModel) -> Anatomy:
             raise UnsupportedModelError("it has no attention that goes through transformers' AttentionInterface")
         if module := _first_difference(whole, run(others, positions)):
             raise UnsupportedModelError(
-                f"{module} mixes tokens outside attention, as a recurrent or convolutional layer does"
+                f"it mixes tokens outside attention, as recurrent and convolutional layers do (first seen in {module})"
             )
         if module := _first_difference(whole, run(tokens[-_TAIL:], positions[-_TAIL:])):
-            raise UnsupportedModelError(f"{module} counts positions itself, and does not follow position_ids")
+            raise UnsupportedModelError(f"it counts positions itself, ignoring position_ids (first seen in {module})")
         if module := _first_difference(whole, run(tokens, None)):
-            raise UnsupportedModelError(f"{module} has a position offset: its positions do not start at 0")
+            raise UnsupportedModelError(f"it has a position offset (first seen in {module})")
         if (vocab_size := whole[-1][1].shape[-1]) > embedded:
             raise UnsupportedModelError("it predicts more tokens than it can read")
 
@@ -74,7 +75,7 @@ class _Probe:
         self._tokens = 0
         swap_attention(model, self._attend, self._make_mask)
         for name, module in model.named_modules():
-            module.register_forward_hook(self._recorder(f"{name} ({type(module).__name__})"))
+            module.register_forward_hook(self._recorder(name))
 
     def __call__(self, tokens: torch.Tensor, positions: torch.Tensor | None) -> Outputs:
         self.layers, self._outputs, self._tokens = [], [], len(tokens)
@@ -124,7 +125,7 @@ class _Probe:
         if attention_mask is not None and not known:
             raise UnsupportedModelError("it builds an attention mask or bias of its own")
         if mask is None:
-            raise UnsupportedModelError("its attention mask is not causal")
+            raise UnsupportedModelError("its attention mask is not causal, or not a pattern that we know")
         if mask.chunk:
             self.length = self.length.at_most(mask.chunk, "past it, the model uses chunked attention")
         self.note_claimed_window(options.get("sliding_window"), [mask.window])

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import transformers
@@ -32,7 +32,8 @@ def load_model(source: Source, dtype: DType) -> PreTrainedModel:
         raise TwostrokeError(f"a model is a hub id, a folder or a transformers model, not a {type(source).__name__}.")
     model.set_attn_implementation("eager")
     model.set_experts_implementation("eager")
-    return model.eval().requires_grad_(False)
+    model.eval().requires_grad_(False)
+    return model
 
 
 def location(source: str | os.PathLike[str]) -> str:
@@ -45,6 +46,10 @@ def location(source: str | os.PathLike[str]) -> str:
     if not isinstance(source, str) or source.startswith(("/", ".", "~")) or source.count("/") > 1:
         raise TwostrokeError(f"the folder {path} does not exist. Give a model's folder, or its hub id.")
     return source
+
+
+def readable_tokens(model: PreTrainedModel) -> int:
+    return len(model.get_input_embeddings().get_parameter("weight"))
 
 
 def sharing_copy(model: PreTrainedModel) -> PreTrainedModel:
@@ -71,7 +76,7 @@ def _read(name: str, dtype: torch.dtype) -> PreTrainedModel:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         saved_as = [getattr(transformers, each) for each in config.architectures or [] if hasattr(transformers, each)]
         _check_kind(config, saved_as)
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
             attn_implementation="eager",
@@ -92,6 +97,7 @@ def _read(name: str, dtype: torch.dtype) -> PreTrainedModel:
                 f"the weights file of {name} is damaged, or holds more than tensors. Save it as safetensors."
             ) from error
         raise TwostrokeError(f"cannot load {name}: {summary(error)}.") from error
+    model, report = loaded
     if absent := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise UnsupportedModelError(
             f"the checkpoint lacks {len(absent)} of the model's tensors, or has them in another shape than config.json "

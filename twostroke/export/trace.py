@@ -122,8 +122,8 @@ def _weights_hidden(graph: ir.Graph, parameters: set[str]) -> Iterator[None]:
 def _check_ignores_packing(graph: ir.Graph) -> None:
     """A token's index in the packed batch means nothing. Some models use it only far beyond the probe's length."""
     for node in graph.all_nodes():
-        if node.op_type == "Range":
-            raise UnsupportedModelError(f"{module_of(node)} counts positions itself, and does not follow position_ids")
+        if node.op_type == "Range" and "aten.arange" in node.metadata_props.get("pkg.torch.onnx.fx_node", ""):
+            raise UnsupportedModelError(f"it counts positions itself, ignoring position_ids (in {module_of(node)})")
 
 
 def module_of(node: ir.Node) -> str:

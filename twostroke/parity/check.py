@@ -74,7 +74,8 @@ def compare_with_reference(
         if (name := row_name(span.case, token))
     ]
     return Report(
-        **msgspec.structs.asdict(measure(rows, tolerance)) | {"rows": len(allowed)},
+        **msgspec.structs.asdict(measure(rows, tolerance)),
+        rows=len(allowed),
         passed=not failed,
         backend=backend,
         against=against,
@@ -89,11 +90,11 @@ def _live_reference(bundle: Bundle, source: "Source") -> Reference:
     with needs_export_extra():
         from twostroke.export.eager import record_reference
         from twostroke.export.length import stated_length
-        from twostroke.export.source import load_model, quiet
+        from twostroke.export.source import load_model, quiet, readable_tokens
     manifest = bundle.manifest
     with quiet():
         model = load_model(source, manifest.dtype)
-        if model.get_input_embeddings().weight.shape[0] >= manifest.vocab_size:
+        if readable_tokens(model) >= manifest.vocab_size:
             if (length := stated_length(model).tokens) < manifest.max_length:
                 raise TwostrokeError(f"the model holds {length:,} tokens and the bundle more, so it is not its source.")
             reference = record_reference(model, Reference.load(bundle.path / names.REFERENCE).cases)

@@ -30,7 +30,6 @@ class Element(msgspec.Struct, frozen=True):
 
 
 class Figures(msgspec.Struct, frozen=True):
-    rows: int
     max_abs_error: float
     mean_abs_error: float
     max_rel_error: float  # of each row's scale, as are the next and the tolerance
@@ -52,6 +51,7 @@ class Report(Figures, frozen=True, kw_only=True):
     passed: bool
     backend: str
     against: str
+    rows: int
     steps: int
     tolerance: float
     weights_intact: bool
@@ -100,7 +100,6 @@ def measure(rows: list[Row], tolerance: float) -> Figures:
     index = int(np.argmax([largest for largest, _ in relative]))
     row, column = rows[index], columns[index]
     return Figures(
-        rows=len(rows),
         max_abs_error=float(max(largest for largest, _ in absolute)),
         mean_abs_error=float(np.mean([mean for _, mean in absolute])),
         max_rel_error=float(relative[index][0]),

@@ -65,7 +65,7 @@ class Model:
         self._engine = Engine(backend, limits)
 
     @overload
-    def generate(self, prompts: Prompt, **options: Any) -> Result: ...  # type: ignore[overload-overlap]
+    def generate(self, prompts: Prompt, **options: Any) -> Result: ...
     @overload
     def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Result]: ...
     def generate(self, prompts: Any, **options: Any) -> Result | list[Result]:

@@ -61,13 +61,14 @@ _TOKENS = (
 
 # transformers' settings that we do not implement, each with the value that turns it off.
 _OFF: dict[str, object] = {
-    **{"num_beams": 1, "num_return_sequences": 1, "num_beam_groups": 1, "diversity_penalty": 0, "penalty_alpha": 0},
-    **{"no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1},
-    **{"guidance_scale": 1, "token_healing": False, "remove_invalid_values": False},
-    **{"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0},
+    **dict.fromkeys(("num_beams", "num_return_sequences", "num_beam_groups"), 1),
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "typical_p"), 1),
+    **dict.fromkeys(("diversity_penalty", "penalty_alpha", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("token_healing", "remove_invalid_values"), False),
     **dict.fromkeys(("top_h", "bad_words_ids", "force_words_ids", "constraints", "sequence_bias", "dola_layers")),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "max_time")),
-    **dict.fromkeys(("assistant_ensemble_weight",)),
+    "assistant_ensemble_weight": None,
 }
 _OFF_WHEN_GREEDY = {"typical_p", "epsilon_cutoff", "eta_cutoff", "top_h"}
 
@@ -120,9 +121,9 @@ def resolve(defaults: dict[str, Any], given: dict[str, Any], vocab_size: int) ->
             raise RequestError(f"{origin(name)} is not supported. {how} to generate without it.")
     for name in _TOKENS:
         if any(token >= vocab_size for token in _listed(getattr(options, name))):
-            if name == "eos_token_id" and name not in given:  # as in transformers, it is just never produced
-                ends = [token for token in options.end_tokens if token < vocab_size]
-                options = msgspec.structs.replace(options, eos_token_id=ends)
+            if name not in given and not name.startswith("forced"):  # as in transformers, it is just never produced
+                real = [token for token in _listed(getattr(options, name)) if token < vocab_size]
+                options = msgspec.structs.replace(options, **{name: real})
             else:
                 raise RequestError(f"{origin(name)} is out of range: token ids run from 0 to {vocab_size - 1:,}.")
     if options.do_sample and options.temperature == 0:

@@ -88,7 +88,7 @@ def _top_k(scores: Scores, k: int) -> Tokens:
     maxima = scores[: len(scores) // groups * groups].reshape(-1, groups).max(axis=0)
     indices = np.flatnonzero(scores >= np.partition(maxima, -k)[-k])
     scores = scores[indices]
-    return indices[scores >= np.partition(scores, -k)[-k]]
+    return indices[np.flatnonzero(scores >= np.partition(scores, -k)[-k])]
 
 
 def _top_p(weights: Scores, p: float) -> Tokens:
@@ -106,7 +106,7 @@ def _top_p(weights: Scores, p: float) -> Tokens:
     keep = weights >= lightest
     if tied := dropped - int(ascending.searchsorted(lightest)):
         keep[np.flatnonzero(weights == lightest)[:tied]] = False
-    return indices[keep]
+    return indices[np.flatnonzero(keep)]
 
 
 def _force(logits: Scores, tokens: int | list[int] | None) -> None:

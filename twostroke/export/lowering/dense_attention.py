@@ -10,6 +10,8 @@ from twostroke.bundle.manifest import AttentionLayer
 from twostroke.export.lowering.cache_io import add_cache, add_index_input, attention_nodes
 from twostroke.export.ops import Ops, replace
 
+Rearrange = Callable[[Ops, ir.Value | None], ir.Value]
+
 
 def lower(graph: ir.Graph, layers: tuple[AttentionLayer, ...], decode: bool) -> None:
     ops = Ops(graph)
@@ -18,7 +20,8 @@ def lower(graph: ir.Graph, layers: tuple[AttentionLayer, ...], decode: bool) -> 
     cached = add_index_input(graph, names.CACHED_LENGTHS, "sequences")
     if offsets is None:
         lengths, last = None, cached
-        pad, unpad = (lambda ops, tokens: ops.Unsqueeze(tokens, [1])), (lambda ops, rows: ops.Squeeze(rows, [1]))
+        pad: Rearrange = lambda ops, packed: ops.Unsqueeze(packed, [1])  # noqa: E731
+        unpad: Rearrange = lambda ops, padded: ops.Squeeze(padded, [1])  # noqa: E731
     else:
         lengths, pad, unpad = _padding(ops, offsets)
         last = ops.Sub(ops.Add(cached, lengths), one)
@@ -33,9 +36,6 @@ def lower(graph: ir.Graph, layers: tuple[AttentionLayer, ...], decode: bool) -> 
             inputs += [*past, last, longest, *([] if decode else [*[None] * 9, lengths])]
             output, *present[:] = ops.node("GroupQueryAttention", inputs, attributes, "com.microsoft", outputs=3)
         replace(node, unpad(ops, output))
-
-
-Rearrange = Callable[[Ops, ir.Value | None], ir.Value]
 
 
 def _padding(ops: Ops, offsets: ir.Value) -> tuple[ir.Value, Rearrange, Rearrange]:

@@ -13,7 +13,7 @@ from twostroke.export.weights import derive, reader
 
 
 def lower_fused(graph: ir.Graph) -> None:
-    """onnxruntime's MoE kernel. The model has done the routing, so each (token, expert) pair is a row with one choice."""
+    """onnxruntime's MoE kernel. The model has routed already, so each (token, expert) is a row with one choice."""
     for node in nodes_of(graph, OPAQUE_EXPERTS, "twostroke"):
         hidden, chosen, gate_up, down = node.inputs
         assert gate_up is not None

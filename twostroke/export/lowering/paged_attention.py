@@ -33,8 +33,8 @@ def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], decode: bool) -> 
         layer, ops = layers[index], Ops(graph, node)
         heads = (layer.heads, layer.kv_heads, layer.kv_heads)
         inputs = [ops.Reshape(each, [-1, n, layer.head_size]) for each, n in zip(node.inputs, heads, strict=True)]
-        attributes = {"scale": layer.scale, "window": layer.window or 0, "softcap": layer.softcap or 0.0, "causal": 1}
-        attributes |= {"plugin_namespace": function.domain, "plugin_version": "1"}
+        fields = {"scale": layer.scale, "window": layer.window or 0, "softcap": layer.softcap or 0.0, "causal": 1}
+        attributes = {**fields, "plugin_namespace": function.domain, "plugin_version": "1"}
         with add_cache(graph, node, index, "pages", PAGE_SIZE, layer.kv_heads, layer.head_size) as (past, present):
             inputs += [*past, offsets, cached, page_table]
             output, *present[:] = ops.node(function.name, inputs, attributes, function.domain, outputs=3)

@@ -1,0 +1,71 @@
+"""What the runtime costs on top of the graph: Python, cache capacity and memory."""
+
+import time
+
+import numpy as np
+import onnxruntime as ort
+
+import twostroke
+from benchmarks.engines import THREADS, bundle_of
+from benchmarks.harness import MODELS, Worker, memory_mb, print_table, prompts
+
+PROMPT, NEW_TOKENS = 128, 64
+LENGTHS = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
+
+
+def python_share(model, batch, **options):
+    """The share of a decode step that is spent outside onnxruntime."""
+    runs, run = [], ort.InferenceSession.run_with_iobinding
+
+    def timed(*arguments):
+        start = time.perf_counter()
+        run(*arguments)
+        runs.append((start, time.perf_counter()))
+
+    ort.InferenceSession.run_with_iobinding = timed
+    model.generate(prompts(batch, PROMPT), **LENGTHS, **options)
+    ort.InferenceSession.run_with_iobinding = run
+    starts, ends = np.array(runs[-NEW_TOKENS + 4 : -4]).T
+    return (starts[1:] - ends[:-1]).sum() / (ends[-1] - ends[0])
+
+
+def capacity_ratio(model):
+    """A request's time once the cache has grown to hold 1,000 tokens a row, over its time before."""
+
+    def seconds(each):
+        start = time.perf_counter()
+        each.generate(prompts(1, 8, seed=time.time_ns()), **LENGTHS)
+        return time.perf_counter() - start
+
+    with twostroke.load(model.bundle.path, threads=THREADS, max_batch=1, max_length=8 + NEW_TOKENS) as small:
+        model.generate(prompts(1, 1000), max_new_tokens=1)
+        return np.median([seconds(model) / seconds(small) for _ in range(5)])
+
+
+def measuring(path):
+    def measure():
+        model = twostroke.load(path, threads=THREADS)
+        weights = (path / "weights.bin").stat().st_size / 1e6
+        token = sum(8 * layer.kv_heads * layer.head_size for layer in model.bundle.manifest.layers) / 1e6
+        shares, memory = [], []
+        for batch in (1, 8):
+            sampled = python_share(model, batch, do_sample=True, top_p=0.9)
+            shares.append(f"{python_share(model, batch):.1%} / {sampled:.1%}")
+            memory.append(f"{memory_mb():.0f} of {1.25 * weights + batch * (PROMPT + NEW_TOKENS) * token + 150:.0f}")
+        return [*shares, *memory, f"{capacity_ratio(model):.2f}"]
+
+    return measure
+
+
+def main():
+    rows = []
+    for model in MODELS:
+        worker = Worker(measuring, bundle_of(model))
+        rows.append([model.split("/")[-1], *worker.timed()[1]])
+        worker.close()
+    columns = ["Python, batch 1 (greedy / top-p)", "batch 8", "Resident MB, batch 1", "batch 8", "Grown cache / small"]
+    print_table(["Model", *columns], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+import os
+import shutil
+
+import pytest
+import torch
+from filelock import FileLock
+from hypothesis import settings
+
+import twostroke
+from tests.families import FAMILIES, family, tiny_tokenizer
+from twostroke.cli import main
+from twostroke.export import export_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """The path of a family's or a hub model's bundle, exported once for all workers. Tests must not change it."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def get(name="llama", target="cpu", dtype="fp32"):
+        out = root / f"{name.replace('/', '-')}-{target}-{dtype}"
+        with FileLock(f"{out}.lock"):
+            if not out.exists():
+                source = family(name) if name in FAMILIES else name
+                tokenizer = tiny_tokenizer() if name == "llama" else None
+                export_model(source, out, target, dtype=dtype, tokenizer=tokenizer, progress=False)
+        return out
+
+    return get
+
+
+@pytest.fixture
+def bundle(exported, tmp_path):
+    """A copy of the tiny llama's bundle, free to be damaged."""
+    return shutil.copytree(exported(), tmp_path / "bundle")
+
+
+@pytest.fixture(scope="session", params=["cpu", "tensorrt"], ids=["dense", "paged"])
+def load(request, exported):
+    """Loads a tiny family, in each cache layout in turn."""
+
+    def get(name="llama", **options):
+        return twostroke.load(exported(name, request.param), "onnxruntime", threads=1, **options)
+
+    return get
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(each) for each in arguments])
+        return status, *capsys.readouterr()
+
+    return run

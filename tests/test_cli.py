@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+import twostroke
+
+LINES = ["the fox", " 北京, 🙂\u2028 "]
+
+
+def test_flags_reach_the_model(exported, cli):
+    flags = ["--do-sample", "--seed", 3, "--top-p", 0.9, "--max-new-tokens", 9, "--stop", "zz"]
+    flags += ["--eos-token-id", 4, "--eos-token-id", 5]
+    status, out, err = cli("generate", exported(), LINES[0], *flags, LINES[1], "--json")
+    options = {"do_sample": True, "seed": 3, "top_p": 0.9, "max_new_tokens": 9, "eos_token_id": [4, 5], "stop": "zz"}
+    expected = twostroke.load(exported()).generate(LINES, **options)
+    assert status == 0
+    assert [each["token_ids"] for each in json.loads(out)] == [each.token_ids for each in expected]
+    assert "tokens/s" in err
+
+
+def test_plain_output_is_the_prompt_and_its_continuation(exported, cli):
+    model = twostroke.load(exported())
+    assert cli("generate", exported(), "the fox")[1] == f"the fox{model.generate('the fox').text}\n"
+    assert cli("generate", exported(), "--token-ids", "[4, 5]")[1].split() == list(
+        map(str, model.generate([4, 5]).token_ids)
+    )
+
+
+@pytest.mark.parametrize("layout", ["{}\n{}\n", "{}\n{}", "\ufeff{}\r\n{}\r\n", "\n{}\r \r{}\n\n"])
+def test_a_prompts_file_as_editors_save_it(exported, cli, tmp_path, layout):
+    (tmp_path / "prompts.txt").write_bytes(layout.format(*LINES).encode())
+    out = cli("generate", exported(), "--prompts-file", tmp_path / "prompts.txt", "--json", "--max-new-tokens", 1)[1]
+    assert [each["prompt"] for each in json.loads(out)] == LINES
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "No such file"),
+        (b"\n", "empty"),
+        ("café".encode("latin-1"), "not UTF-8"),
+        ("fox".encode("utf-16"), "not UTF-8"),
+        ("fox".encode("utf-16-le"), "UTF-16"),
+    ],
+)
+def test_a_bad_prompts_file_is_one_message(exported, cli, tmp_path, content, words):
+    if content is not None:
+        (tmp_path / "prompts.txt").write_bytes(content)
+    status, out, err = cli("generate", exported(), "--prompts-file", tmp_path / "prompts.txt", "--json")
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert err.startswith("error: ")
+    assert words in err

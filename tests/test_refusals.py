@@ -1,0 +1,65 @@
+"""What a bundle cannot represent is refused by name, and nothing is published."""
+
+import pytest
+import torch
+from transformers import AutoModel, T5Config, T5ForConditionalGeneration
+
+from tests.families import family
+from tests.tiny import tiny_model
+from twostroke import UnsupportedModelError
+from twostroke.export import export_model, probe
+
+
+def assert_refused(model, tmp_path, words, **options):
+    with pytest.raises(UnsupportedModelError, match=words):
+        export_model(model, tmp_path / "bundle", "cpu", **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "words"),
+    [
+        ("gpt_oss", {}, "attention sinks"),
+        ("mamba", {}, "no attention"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, r"mixes tokens.*layers\.0\.conv"),
+        ("roberta", {}, "position offset"),
+        ("bert", {"is_decoder": False}, "not causal"),
+        ("falcon", {"alibi": True}, "mask|bias"),
+        ("mixtral", {"hidden_act": "relu"}, "other than SwiGLU"),
+    ],
+)
+def test_features_are_refused_by_name(tmp_path, model_type, settings, words):
+    assert_refused(tiny_model(model_type, **settings), tmp_path, words)
+
+
+def test_other_kinds_of_model_are_refused(tmp_path):
+    assert_refused(AutoModel.from_config(family("gpt2").config), tmp_path, "GPT2Model has no head")
+    config = T5Config(vocab_size=16, d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2)
+    assert_refused(T5ForConditionalGeneration(config), tmp_path, "encoder-decoder")
+
+
+def test_a_branch_on_the_length_is_refused(tmp_path):
+    model = tiny_model("llama")
+    model.model.norm.register_forward_hook(lambda _, __, hidden: 2 * hidden if hidden.shape[1] > 100 else hidden)
+    assert_refused(model, tmp_path, "another path")
+
+
+def test_a_use_of_the_tokens_index_that_starts_late_is_refused(tmp_path):
+    model = tiny_model("llama")
+    late = lambda _, __, hidden: hidden * (1 + (torch.arange(hidden.shape[1]) // 100)[:, None])  # noqa: E731
+    model.model.norm.register_forward_hook(late)
+    assert_refused(model, tmp_path, "counts positions itself")
+
+
+def test_fp16_overflow_is_refused(tmp_path):
+    model = tiny_model("llama")
+    with torch.no_grad():
+        model.model.layers[0].mlp.down_proj.weight *= 5e4
+    assert_refused(model, tmp_path, "bf16 or fp32", dtype="fp16")
+
+
+def test_the_closing_check_catches_what_the_probe_misses(tmp_path, monkeypatch):
+    monkeypatch.setattr(probe, "_first_difference", lambda *_: None)
+    model = tiny_model("llama")
+    model.model.norm.register_forward_hook(lambda _, __, hidden: hidden + 0.01 * hidden.cumsum(1))
+    assert_refused(model, tmp_path, "do not give torch's logits")

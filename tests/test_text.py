@@ -1,0 +1,44 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tests.families import tiny_tokenizer
+from twostroke.runtime.text import TextStream
+
+TEXT = st.lists(st.sampled_from(["the", " fox", "  ", "\n", "我爱", "北京", "🙂", "é", "a"]), min_size=1).map("".join)
+
+
+def sentencepiece_style():
+    """Drops the first token's leading space, and spells what it lacks as bytes."""
+    pieces = ["▁", "a", "t", "h", "e", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def stream(tokenizer, prompt, new, stop=()):
+    text, pieces = TextStream(tokenizer, prompt, list(stop)), []
+    for index, token in enumerate(new):
+        pieces.append(text.push(token, last=index == len(new) - 1))
+        if text.stopped:
+            break
+    return pieces
+
+
+@pytest.mark.parametrize("tokenizer", [tiny_tokenizer().backend_tokenizer, sentencepiece_style()], ids=["bytes", "spm"])
+@given(text=TEXT)
+def test_pieces_join_to_the_text_with_its_leading_space(tokenizer, text):
+    prompt = tokenizer.encode("the 北京").ids
+    whole = tokenizer.encode(f"the 北京 {text}").ids
+    assert whole[: len(prompt)] == prompt
+    assert "".join(stream(tokenizer, prompt, whole[len(prompt) :])) == f" {text}"
+
+
+@given(text=TEXT, stop=st.sampled_from(["ox", "e f", "爱北", "🙂a", "he"]))
+def test_a_stop_string_cuts_anywhere_never_leaks_and_ignores_the_prompt(text, stop):
+    tokenizer = tiny_tokenizer().backend_tokenizer
+    prompt, new = tokenizer.encode(stop + stop[0]).ids, tokenizer.encode(text, add_special_tokens=False).ids
+    assert "".join(stream(tokenizer, prompt, new, [stop])) == text.partition(stop)[0]
