@@ -22,7 +22,7 @@ def sentencepiece_style():
 def stream(tokenizer, prompt, new, stop=()):
     text, pieces = TextStream(tokenizer, prompt, list(stop)), []
     for index, token in enumerate(new):
-        pieces.append(text.push(token, last=index == len(new) - 1))
+        pieces.append(text.push([token], last=index == len(new) - 1))
         if text.stopped:
             break
     return pieces

@@ -19,7 +19,7 @@ _SIZES = {
     16: "rotary_dim kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim hidden_size_per_layer_input",
     1: "n_group topk_group first_k_dense_replace",
     WINDOW: "sliding_window window_size",
-    4 * WINDOW: "attention_chunk_size",
+    3 * WINDOW: "attention_chunk_size",
     LENGTH: "max_position_embeddings n_positions max_seq_len max_target_positions",
 }
 _SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}

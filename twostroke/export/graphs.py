@@ -1,5 +1,7 @@
 """From one trace to a target's prefill and decode graphs, over one weights file."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import onnx
@@ -13,9 +15,10 @@ from twostroke.errors import UnsupportedModelError, summary
 from twostroke.export.lowering import dense_attention, experts, paged_attention
 from twostroke.export.lowering.cache_io import attention_nodes
 from twostroke.export.ops import Ops, replace
+from twostroke.export.passes import projections, rotary, rows
 from twostroke.export.probe import Anatomy
 from twostroke.export.trace import module_of
-from twostroke.export.weights import absorb_transposes, write_weights
+from twostroke.export.weights import write_weights
 
 # 23 has fused RMS norm and RoPE, which onnxruntime has kernels for. TensorRT fuses the plain ops by itself.
 OPSETS: dict[Target, int] = {"cpu": 23, "tensorrt": 22}
@@ -26,10 +29,7 @@ def write_graphs(traced: ir.Model, anatomy: Anatomy, target: Target, folder: Pat
     if len(attention_nodes(traced.graph)) != len(anatomy.layers):
         raise UnsupportedModelError("it computes attention that its logits do not depend on")
     _keep_only_module_names(traced)
-    absorb_transposes(traced.graph)
-    if target == "cpu":
-        experts.lower_fused(traced.graph)
-    _tidy(traced)
+    _speed_up(traced, anatomy, target)
     digest = write_weights(traced.graph, folder)
 
     for file, decode in (names.PREFILL, False), (names.DECODE, True):
@@ -53,6 +53,25 @@ def write_graphs(traced: ir.Model, anatomy: Anatomy, target: Target, folder: Pat
         except onnx.checker.ValidationError as error:
             raise UnsupportedModelError(f"its graph is not valid ONNX ({summary(error)})") from error
     return digest
+
+
+def _speed_up(model: ir.Model, anatomy: Anatomy, target: Target) -> None:
+    passes: list[Callable[[ir.Graph], None]] = [
+        projections.absorb_transposes,
+        rows.cancel_transposes,
+        rows.drop_batch_axis,
+        rows.select_rows_early,
+        rows.collapse_reshapes,
+        projections.fuse_biases,
+    ]
+    if target == "cpu":
+        fold_rotary = partial(rotary.fold_rotary, layers=anatomy.layers)
+        passes = [fold_rotary, *passes, projections.merge_projections, experts.lower_fused]
+    _tidy(model)
+    for each in passes:
+        each(model.graph)
+        model.graph.sort()
+        common.RemoveUnusedNodesPass()(model)
 
 
 def _give_logits_for_every_token(graph: ir.Graph) -> None:

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -62,10 +63,15 @@ def quiet() -> Iterator[None]:
     """Silences the libraries' advice to their own developers. Export checks what matters in it, and says so itself."""
     previous = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
+    bars_in_a_log = transformers.logging.is_progress_bar_enabled() and not sys.stderr.isatty()
+    if bars_in_a_log:
+        transformers.logging.disable_progress_bar()
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
+        if bars_in_a_log:
+            transformers.logging.enable_progress_bar()
         logging.disable(previous)
 
 

@@ -1,4 +1,4 @@
-"""Stores each weight once, in the layout that its reader wants, in one file."""
+"""Stores each weight once, in one file."""
 
 import hashlib
 from collections.abc import Callable
@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 
 from twostroke.bundle import names
-from twostroke.export.ops import Ops, dims, nodes_of, replace
 
 _ALIGNMENT = 64
 _INLINE_BYTES = 128  # shape inference reads small constants, and cannot see into the weights file
@@ -26,25 +25,6 @@ def derive(graph: ir.Graph, name: str, like: ir.Value, shape: list[int], make: C
 def reader(weight: ir.Value) -> Callable[[], np.ndarray]:
     assert weight.const_value is not None
     return weight.const_value.numpy
-
-
-def absorb_transposes(graph: ir.Graph) -> None:
-    """No graph transposes a weight at run time, which a runtime would fold into a second copy."""
-    for node in nodes_of(graph, "Transpose"):
-        weight, transposed = node.inputs[0], node.outputs[0]
-        if weight is None or not weight.is_initializer() or len(dims(weight)) != 2:
-            continue
-        if list(node.attributes.get_ints("perm", [1, 0])) != [1, 0]:
-            continue
-        if len(weight.uses()) == 1:
-            replace(node, derive(graph, f"{weight.name}.T", weight, dims(weight)[::-1], _transposing(reader(weight))))
-            continue
-        for product, index in list(transposed.uses()):  # a tied head, which shares the embedding's rows
-            if product.op_type == "MatMul" and index == 1:
-                ops, (outputs, width) = Ops(graph, product), dims(weight)
-                rows = ops.Gemm(ops.Reshape(product.inputs[0], [-1, width]), weight, transB=1)
-                shape = ops.Concat(ops.Shape(product.inputs[0], end=-1), [outputs], axis=0)
-                replace(product, ops.Reshape(rows, shape))
 
 
 def write_weights(graph: ir.Graph, folder: Path) -> str:
@@ -70,14 +50,3 @@ def write_weights(graph: ir.Graph, folder: Path) -> str:
                 file.write(part)
                 whole.update(part)
     return whole.hexdigest()
-
-
-def _transposing(read: Callable[[], np.ndarray], block: int = 64) -> Callable[[], np.ndarray]:
-    def transposed() -> np.ndarray:
-        matrix = read()
-        result = np.empty(matrix.shape[::-1], matrix.dtype)
-        for start in range(0, len(matrix), block):  # in strips that stay in the CPU's cache
-            result[:, start : start + block] = matrix[start : start + block].T
-        return result
-
-    return transposed

@@ -1,5 +1,6 @@
 """The public face of a loaded bundle."""
 
+import ctypes
 import os
 from collections.abc import Generator, Sequence
 from functools import cached_property
@@ -51,7 +52,10 @@ def load(
     if max_length is not None and max_length > bundle.manifest.max_length:
         raise TwostrokeError(f"max_length is {max_length:,}, and {_capacity(bundle)}. Lower max_length.")
     limits = Limits(max_batch, max_length or bundle.manifest.max_length, cache_bytes)
-    return Model(bundle, open_backend(bundle, backend, limits, threads=threads, device=device), limits)
+    model = Model(bundle, open_backend(bundle, backend, limits, threads=threads, device=device), limits)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc would keep what parsing the graph and the tokenizer freed: some 30 MB
+    return model
 
 
 class Model:
@@ -83,6 +87,7 @@ class Model:
         """Yields pieces of text that join to what `generate` gives. Dropping the stream cancels it."""
         self._need_tokenizer("stream text")
         (request,) = self._generations([prompt], options)
+        request.follows_text = True
         return self._pieces(request)
 
     def forward(self, prompt: Prompt) -> NDArray[np.float32]:

@@ -8,9 +8,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from twostroke.errors import TwostrokeError
 from twostroke.runtime.options import Options
-from twostroke.runtime.sampling import TokenChooser
+from twostroke.runtime.sampling import TokenChooser, check_finite
 from twostroke.runtime.scheduler import Sequence
 from twostroke.runtime.text import TextStream
 
@@ -30,21 +29,13 @@ class Request(ABC):
         self.done = False
         self.error: Exception | None = None
 
+    @abstractmethod
     def advance(self, logits: NDArray[np.float32]) -> None:
         """Takes the [rows, vocab] logits that a step gave this request's sequence."""
-        if not np.isfinite(logits.max(axis=1)).all():
-            raise TwostrokeError(
-                "the model gave NaN or infinite logits. Run `twostroke parity` to see whether the bundle is damaged; "
-                "if it is fp16, export it as bf16 or fp32."
-            )
-        self._accept(logits)
 
     def fail(self, error: Exception) -> None:
         self.error = error
         self.done = True
-
-    @abstractmethod
-    def _accept(self, logits: NDArray[np.float32]) -> None: ...
 
 
 class Scoring(Request):
@@ -54,7 +45,8 @@ class Scoring(Request):
         super().__init__(Sequence(prompt, limit=len(prompt), logits_from=0))
         self.logits = np.empty((len(prompt), vocab_size), np.float32)
 
-    def _accept(self, logits: NDArray[np.float32]) -> None:
+    def advance(self, logits: NDArray[np.float32]) -> None:
+        check_finite(float(logits.max()))
         stop = self.sequence.cached
         self.logits[stop - len(logits) : stop] = logits
         self.done = not self.sequence.pending
@@ -72,21 +64,24 @@ class Generation(Request):
         self._end_tokens = options.end_tokens
         self._chooser = TokenChooser(options, self._prompt_length, self._final_length)
         self._text = text
+        self._unread = self._prompt_length  # the first token that the text has not been given
+        self.follows_text = bool(options.stop_strings)  # otherwise the text is decoded once, at the end
         self._finish_reason: FinishReason = "length"
 
     def result(self) -> Result:
         text = "".join(self.pieces) if self._text else None
         return Result(text, self.sequence.token_ids[self._prompt_length :], self._finish_reason)
 
-    def _accept(self, logits: NDArray[np.float32]) -> None:
+    def advance(self, logits: NDArray[np.float32]) -> None:
         token_ids = self.sequence.token_ids
         token = self._chooser.choose(logits[-1], token_ids)
         token_ids.append(token)
         stopped = token in self._end_tokens
         last = stopped or len(token_ids) == self._final_length
-        if self._text:
-            if piece := self._text.push(token, last):
+        if self._text and (last or self.follows_text):
+            if piece := self._text.push(token_ids[self._unread :], last):
                 self.pieces.append(piece)
+            self._unread = len(token_ids)
             stopped |= self._text.stopped
         if stopped:
             self._finish_reason = "stop"

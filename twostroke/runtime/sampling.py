@@ -1,9 +1,11 @@
 """Token choice, with transformers' processors in transformers' order."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
-from twostroke.errors import RequestError
+from twostroke.errors import RequestError, TwostrokeError
 from twostroke.runtime.options import Options
 
 Scores = NDArray[np.float32]
@@ -26,8 +28,10 @@ class TokenChooser:
         options = self._options
         self._constrain(logits, token_ids)
         best = int(logits.argmax())
-        if not np.isfinite(logits[best]):
+        score = float(logits[best])  # argmax finds a NaN, if there is one
+        if score == -math.inf:
             raise RequestError("the options leave no token to choose. Suppress fewer, or lower repetition_penalty.")
+        check_finite(score)
         if self._random is None:
             return best
         tokens, weights = candidates(logits, options.temperature, options.top_k, options.top_p, options.min_p)
@@ -42,7 +46,8 @@ class TokenChooser:
                 scores < 0, scores * options.repetition_penalty, scores / options.repetition_penalty
             )
         if length < self._min_length:
-            logits[options.end_tokens] = -np.inf
+            for token in options.end_tokens:
+                logits[token] = -math.inf
         forces_start = options.forced_bos_token_id is not None
         if forces_start and length == 1:
             _force(logits, options.forced_bos_token_id)
@@ -52,6 +57,14 @@ class TokenChooser:
             logits[options.suppress_tokens] = -np.inf
         if options.begin_suppress_tokens and length == max(self._prompt_length, 2 if forces_start else 1):
             logits[options.begin_suppress_tokens] = -np.inf
+
+
+def check_finite(best_logit: float) -> None:
+    if not math.isfinite(best_logit):
+        raise TwostrokeError(
+            "the model gave NaN or infinite logits. Run `twostroke parity` to see whether the bundle is damaged; "
+            "if it is fp16, export it as bf16 or fp32."
+        )
 
 
 def candidates(logits: Scores, temperature: float, top_k: int, top_p: float, min_p: float) -> tuple[Tokens, Scores]:

@@ -55,8 +55,8 @@ class Scheduler:
 
         step = Step()
         ready = [sequence for sequence in self.running if sequence.pending]
-        # Every decoding sequence gets its token. Prompts share the rest of the budget, oldest first.
-        budget = max(1, self._limits.step_tokens - sum(sequence.pending == 1 for sequence in ready))
+        # Every decoding sequence gets its token. Prompts share the budget, oldest first.
+        budget = self._limits.step_tokens
         for sequence in ready:
             count = 1
             if sequence.pending > 1:

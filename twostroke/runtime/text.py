@@ -17,9 +17,9 @@ class TextStream:
         self._read = 0  # characters of the window's text that are out, or that are the prompt's
         self._slide(prompt)
 
-    def push(self, token: int, last: bool) -> str:
-        """The text that this token makes final, which is often none."""
-        text = self._held + self._decode(token, last)
+    def push(self, tokens: list[int], last: bool) -> str:
+        """The text that these tokens make final, which is often none."""
+        text = self._held + self._decode(tokens, last)
         if found := [index for stop in self._stop_strings if (index := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(found)]
@@ -27,8 +27,8 @@ class TextStream:
         self._held = text[final:]
         return text[:final]
 
-    def _decode(self, token: int, last: bool) -> str:
-        self._window.append(token)
+    def _decode(self, tokens: list[int], last: bool) -> str:
+        self._window += tokens
         text = self._tokenizer.decode(self._window)
         whole = text if last else text.rstrip(_INCOMPLETE)
         piece = whole[self._read :]

@@ -1,7 +1,5 @@
 """Attention for onnxruntime: GroupQueryAttention, over a cache with one row for each sequence."""
 
-from collections.abc import Callable
-
 import numpy as np
 import onnx_ir as ir
 
@@ -10,41 +8,66 @@ from twostroke.bundle.manifest import AttentionLayer
 from twostroke.export.lowering.cache_io import add_cache, add_index_input, attention_nodes
 from twostroke.export.ops import Ops, replace
 
-Rearrange = Callable[[Ops, ir.Value | None], ir.Value]
+_ZERO, _ONE = np.int32(0), np.int32(1)
+_INPUTS = (
+    *("query", "key", "value", "past_key", "past_value", "seqlens_k", "total_sequence_length"),
+    *("cos_cache", "sin_cache", "position_ids", *[""] * 6, "query_seqlens"),
+)
 
 
 def lower(graph: ir.Graph, layers: tuple[AttentionLayer, ...], decode: bool) -> None:
-    ops = Ops(graph)
-    one = np.int32(1)
-    offsets = None if decode else add_index_input(graph, names.QUERY_OFFSETS, "sequences + 1")
-    cached = add_index_input(graph, names.CACHED_LENGTHS, "sequences")
-    if offsets is None:
-        lengths, last = None, cached
-        pad: Rearrange = lambda ops, packed: ops.Unsqueeze(packed, [1])  # noqa: E731
-        unpad: Rearrange = lambda ops, padded: ops.Squeeze(padded, [1])  # noqa: E731
-    else:
-        lengths, pad, unpad = _padding(ops, offsets)
-        last = ops.Sub(ops.Add(cached, lengths), one)
-    longest = ops.Add(ops.ReduceMax(last, keepdims=0), one)
-
+    rows = _Rows(graph, decode)
     for node, index in attention_nodes(graph):
         layer, ops = layers[index], Ops(graph, node)
-        inputs = [pad(ops, each) for each in node.inputs]
+        inputs = dict(zip(_INPUTS, (rows.pad(ops, each) for each in _fewest(node.inputs[:3])), strict=False))
+        inputs |= {"seqlens_k": rows.last, "total_sequence_length": rows.longest}
+        inputs |= {"query_seqlens": rows.lengths} if rows.lengths else {}
         attributes = {"num_heads": layer.heads, "kv_num_heads": layer.kv_heads, "scale": layer.scale}
         attributes |= {"local_window_size": layer.window or -1, "softcap": layer.softcap or 0.0}
+        if len(node.inputs) == 5:
+            # The kernel looks a token up in tables, which must be as long as the cache: ours go by packed index.
+            pads = ops.Concat([0, 0], ops.Cast(ops.Unsqueeze(rows.longest, [0]), to=ir.DataType.INT64), [0], axis=0)
+            cos, sin = (ops.Pad(ops.Reshape(each, [-1, layer.head_size // 2]), pads) for each in node.inputs[3:])
+            inputs |= {"cos_cache": cos, "sin_cache": sin, "position_ids": rows.source}
+            attributes["do_rotary"] = 1
         with add_cache(graph, node, index, "sequences", layer.kv_heads, "capacity", layer.head_size) as (past, present):
-            inputs += [*past, last, longest, *([] if decode else [*[None] * 9, lengths])]
-            output, *present[:] = ops.node("GroupQueryAttention", inputs, attributes, "com.microsoft", outputs=3)
-        replace(node, unpad(ops, output))
+            inputs |= {"past_key": past[0], "past_value": past[1]}
+            ordered = [inputs.get(name) for name in _INPUTS[: max(map(_INPUTS.index, inputs)) + 1]]
+            output, *present[:] = ops.node("GroupQueryAttention", ordered, attributes, "com.microsoft", outputs=3)
+        replace(node, rows.unpad(ops, output))
 
 
-def _padding(ops: Ops, offsets: ir.Value) -> tuple[ir.Value, Rearrange, Rearrange]:
-    """Each sequence's new tokens, and the ways between packed [tokens, width] and [sequences, longest, width]."""
-    starts, ends = ops.Slice(offsets, [0], [-1]), ops.Slice(offsets, [1], [np.iinfo(np.int64).max])
-    lengths = ops.Sub(ends, starts)
-    slots = ops.Range(np.int32(0), ops.ReduceMax(lengths, keepdims=0), np.int32(1))
-    tokens = ops.Add(ops.Unsqueeze(starts, [1]), slots)
-    own_last = ops.Unsqueeze(ops.Sub(ends, np.int32(1)), [1])
-    source = ops.Min(tokens, own_last)  # padding repeats a sequence's own token, never a neighbour's
-    real = ops.Transpose(ops.NonZero(ops.LessOrEqual(tokens, own_last)))
-    return lengths, lambda ops, packed: ops.Gather(packed, source), lambda ops, padded: ops.GatherND(padded, real)
+def _fewest(heads: tuple[ir.Value | None, ...]) -> tuple[ir.Value | None, ...]:
+    """Q, K and V as the one tensor that they were split from, if there is one."""
+    split = heads[0].producer() if heads[0] is not None else None
+    return split.inputs[:1] if split and split.op_type == "Split" and tuple(split.outputs) == tuple(heads) else heads
+
+
+class _Rows:
+    """The way between the graph's packed [tokens, width] and the kernel's padded [sequences, most tokens, width]."""
+
+    def __init__(self, graph: ir.Graph, decode: bool) -> None:
+        ops = Ops(graph)
+        offsets = None if decode else add_index_input(graph, names.QUERY_OFFSETS, "sequences + 1")
+        self.last = add_index_input(graph, names.CACHED_LENGTHS, "sequences")  # each sequence's last cache index
+        self.lengths = self._real = None
+        if offsets is None:
+            self.source = ops.Unsqueeze(ops.Range(0, ops.Squeeze(ops.Shape(self.last)), 1), [1])
+        else:
+            starts, ends = ops.Slice(offsets, [0], [-1]), ops.Slice(offsets, [1], [np.iinfo(np.int64).max])
+            self.lengths = ops.Sub(ends, starts)
+            self.last = ops.Sub(ops.Add(self.last, self.lengths), _ONE)
+            tokens = ops.Add(
+                ops.Unsqueeze(starts, [1]), ops.Range(_ZERO, ops.ReduceMax(self.lengths, keepdims=0), _ONE)
+            )
+            own_last = ops.Unsqueeze(ops.Sub(ends, _ONE), [1])
+            # Padding repeats a sequence's own token, never a neighbour's.
+            self.source = ops.Cast(ops.Min(tokens, own_last), to=ir.DataType.INT64)
+            self._real = ops.Transpose(ops.NonZero(ops.LessOrEqual(tokens, own_last)))
+        self.longest = ops.Add(ops.ReduceMax(self.last, keepdims=0), _ONE)
+
+    def pad(self, ops: Ops, packed: ir.Value | None) -> ir.Value:
+        return ops.Gather(packed, self.source) if self._real else ops.Unsqueeze(packed, [1])
+
+    def unpad(self, ops: Ops, padded: ir.Value) -> ir.Value:
+        return ops.GatherND(padded, self._real) if self._real else ops.Squeeze(padded, [1])

@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -25,22 +26,23 @@ class DenseCache:
             for layer in manifest.layers
             for _ in "kv"
         ]
-        self._rows = np.arange(self.page_count)  # by page
-        self._filled = np.zeros(self.page_count, np.int64)  # tokens, by row
+        self._rows = list(range(self.page_count))  # by page
+        self._filled = [0] * self.page_count  # tokens, by row
 
     def place(self, batch: Batch) -> tuple[Batch, slice]:
         """Makes room for the batch. Returns it as the graph takes it, and the slice of each tensor to bind."""
-        query_lengths = batch.query_lengths
-        # GroupQueryAttention wants room in every row for the longest chunk.
-        self._reserve(int(batch.cached_lengths.max()) + int(query_lengths.max()))
-        pages = batch.page_table[:, 0]
-        self._filled[self._rows[pages]] = batch.cached_lengths
+        # Lists, since each call into numpy costs as much as all of this: a step has emptied the CPU's caches.
+        pages, cached = [page for (page,) in batch.page_table.tolist()], batch.cached_lengths.tolist()
+        new = [stop - start for start, stop in pairwise(batch.query_offsets.tolist())]
+        self._reserve(max(cached) + max(new))  # GroupQueryAttention wants room in every row for the longest chunk
+        for page, tokens in zip(pages, cached, strict=True):
+            self._filled[self._rows[page]] = tokens
         rows = self._gather(pages)
-        self._filled[rows] += query_lengths
-        if (rows[1:] < rows[:-1]).any():
-            batch = batch.reordered(rows.argsort())
-        first = int(rows.min())
-        return batch, slice(first, first + len(rows))
+        for row, tokens in zip(rows, new, strict=True):
+            self._filled[row] += tokens
+        if rows != sorted(rows):
+            batch = batch.reordered(np.argsort(rows))
+        return batch, slice(min(rows), max(rows) + 1)
 
     def copy(self, copy: PageCopy) -> None:
         source, destination = self._rows[copy.source], self._rows[copy.destination]
@@ -48,24 +50,22 @@ class DenseCache:
             tensor[destination, :, : copy.tokens] = tensor[source, :, : copy.tokens]
         self._filled[destination] = copy.tokens
 
-    def _gather(self, pages: NDArray[np.int32]) -> NDArray[np.int64]:
+    def _gather(self, pages: list[int]) -> list[int]:
         """Moves the pages to adjacent rows, and returns the row of each."""
-        rows = self._rows[pages]
-        first = rows.min()
-        if rows.max() - first >= len(rows):
-            run = np.arange(first, first + len(rows))
-            for stray, hole in zip(np.setdiff1d(rows, run), np.setdiff1d(run, rows), strict=True):
-                self._swap(stray, hole)
-        return self._rows[pages]
+        rows = {self._rows[page] for page in pages}
+        run = set(range(min(rows), min(rows) + len(rows)))
+        for stray, hole in zip(rows - run, run - rows, strict=True):
+            self._swap(stray, hole)
+        return [self._rows[page] for page in pages]
 
     def _swap(self, a: int, b: int) -> None:
-        filled_a, filled_b = self._filled[[a, b]]
+        filled_a, filled_b = self._filled[a], self._filled[b]
         for tensor in self.tensors:
             spare = tensor[a, :, :filled_a].copy()
             tensor[a, :, :filled_b] = tensor[b, :, :filled_b]
             tensor[b, :, :filled_a] = spare
-        self._filled[[a, b]] = filled_b, filled_a
-        self._rows = np.where(self._rows == a, b, np.where(self._rows == b, a, self._rows))
+        self._filled[a], self._filled[b] = filled_b, filled_a
+        self._rows = [{a: b, b: a}.get(row, row) for row in self._rows]
 
     def _reserve(self, tokens: int) -> None:
         if tokens <= self.tensors[-1].shape[2]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime as ort
@@ -26,7 +27,7 @@ class OnnxRuntimeBackend:
         self.cache = (PagedCache if manifest.page_size else DenseCache)(manifest, limits)
         self.page_size = self.cache.page_size
         self.page_count = self.cache.page_count
-        self._logits = np.empty((limits.max_batch, manifest.vocab_size), np.float32)
+        self._logits = np.empty((1, manifest.vocab_size), np.float32)
         weights = np.memmap(bundle.path / names.WEIGHTS, mode="r") if both_graphs else None
         files = (names.PREFILL, names.DECODE) if both_graphs else (names.PREFILL,)
         self._graphs = [_Graph(bundle, bundle.path / file, threads or _usable_cores(), weights) for file in files]
@@ -43,8 +44,9 @@ class OnnxRuntimeBackend:
             names.PAGE_TABLE: placed.page_table,
             names.LOGIT_INDICES: placed.logit_indices if rows else np.zeros(1, np.int32),  # a graph gives at least one
         }
-        fits = rows <= len(self._logits)
-        logits = self._logits[: rows or 1] if fits else np.empty((rows, self._logits.shape[1]), np.float32)
+        if len(self._logits) != max(rows, 1):
+            self._logits = np.empty((max(rows, 1), self._logits.shape[1]), np.float32)
+        logits = self._logits
         graph.run(inputs, self.cache.tensors, part, logits)
         if placed is not batch and names.LOGIT_INDICES not in graph.inputs:
             return logits[placed.logit_indices]
@@ -69,6 +71,7 @@ class _Graph:
         self.inputs = {value.name for value in self._session.get_inputs()}
         self._binding = self._session.io_binding()
         self._bound: tuple[tuple[int, ...], slice] | None = None
+        self._arrays: dict[str, NDArray[Any]] = {}  # what the other names are bound to
 
     def run(self, inputs: dict[str, NDArray[np.int32]], cache: list[Tensor], part: slice, logits: Tensor) -> None:
         binding = self._binding
@@ -82,8 +85,14 @@ class _Graph:
                 binding.bind_ortvalue_output(names.present(layer)[kind], value)
             self._bound = wanted
         for name in self.inputs.intersection(inputs):
-            binding.bind_cpu_input(name, inputs[name])
-        binding.bind_output(names.LOGITS, "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+            if name in self._arrays and self._arrays[name].shape == inputs[name].shape:
+                self._arrays[name][...] = inputs[name]
+            else:
+                self._arrays[name] = inputs[name].copy()
+                binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(self._arrays[name]))
+        if self._arrays.get(names.LOGITS) is not logits:
+            self._arrays[names.LOGITS] = logits
+            binding.bind_ortvalue_output(names.LOGITS, ort.OrtValue.ortvalue_from_numpy(logits))
         try:
             self._session.run_with_iobinding(binding)
         except Exception as error:

@@ -1,0 +1,1 @@
+"""Rewrites of the traced graph that make it faster and leave its answers alone."""
