@@ -44,7 +44,7 @@ def write_weights(graph: ir.Graph, folder: Path) -> str:
                 del graph.initializers[name]
                 continue
             value.const_value = ir.ExternalTensor(
-                names.WEIGHTS, file.tell(), len(data), tensor.dtype, shape=ir.Shape(tensor.shape.dims), name=name
+                names.WEIGHTS, file.tell(), len(data), tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
             )
             for part in (data, bytes(-len(data) % _ALIGNMENT)):
                 file.write(part)

@@ -1,5 +1,7 @@
 """Attention for onnxruntime: GroupQueryAttention, over a cache with one row for each sequence."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -37,7 +39,7 @@ def lower(graph: ir.Graph, layers: tuple[AttentionLayer, ...], decode: bool) -> 
         replace(node, rows.unpad(ops, output))
 
 
-def _fewest(heads: tuple[ir.Value | None, ...]) -> tuple[ir.Value | None, ...]:
+def _fewest(heads: Sequence[ir.Value | None]) -> Sequence[ir.Value | None]:
     """Q, K and V as the one tensor that they were split from, if there is one."""
     split = heads[0].producer() if heads[0] is not None else None
     return split.inputs[:1] if split and split.op_type == "Split" and tuple(split.outputs) == tuple(heads) else heads
