@@ -1,0 +1,1 @@
+"""CUDA kernels behind a C interface, and the TensorRT plugin around them."""

@@ -1,0 +1,63 @@
+"""kernels/twostroke.h, for Python. Pointers and streams are integers."""
+
+import ctypes
+from ctypes import c_float, c_int32, c_size_t, c_void_p
+from pathlib import Path
+
+import numpy as np
+
+from twostroke.errors import TwostrokeError
+
+DTYPES = {"fp32": 0, "fp16": 1, "bf16": 2}
+MAX_BANNED = 8
+
+CHOICE = np.dtype(
+    [
+        ("seed", np.uint64),
+        *((name, np.int32) for name in ("counter", "top_k")),
+        *((name, np.float32) for name in ("temperature", "top_p", "min_p", "repetition_penalty")),
+        ("seen_row", np.int32),
+        ("banned", np.int32, MAX_BANNED),
+    ],
+    align=True,
+)
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Attention(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "query key value key_cache value_cache query_offsets cached_lengths page_table"),
+        *_fields(c_void_p, "output workspace"),
+        *_fields(c_int32, "dtype tokens sequences heads kv_heads head_size page_size table_width causal window"),
+        *_fields(c_float, "scale softcap"),
+    )
+
+
+class Sample(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "logits choices seen tokens workspace"), *_fields(c_int32, "rows vocab"))
+
+
+class Copy(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "caches token_bytes copies"), *_fields(c_int32, "cache_count copy_count page_size"))
+
+
+class Kernels:
+    def __init__(self, library: Path) -> None:
+        self._library = ctypes.CDLL(str(library))
+        self._library.twostroke_error.restype = ctypes.c_char_p
+        self._library.twostroke_attention_workspace.restype = c_size_t
+        self._library.twostroke_sample_workspace.restype = c_size_t
+
+    def attention_workspace(self, sequences: int, heads: int, head_size: int) -> int:
+        return int(self._library.twostroke_attention_workspace(sequences, heads, head_size))
+
+    def sample_workspace(self, rows: int, vocab: int) -> int:
+        return int(self._library.twostroke_sample_workspace(rows, vocab))
+
+    def launch(self, call: Attention | Sample | Copy, stream: int) -> None:
+        name = {Attention: "twostroke_attention", Sample: "twostroke_sample", Copy: "twostroke_copy_pages"}[type(call)]
+        if code := getattr(self._library, name)(ctypes.byref(call), c_void_p(stream)):
+            raise TwostrokeError(f"{name} failed: {self._library.twostroke_error(code).decode()}.")

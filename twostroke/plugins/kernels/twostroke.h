@@ -1,0 +1,87 @@
+// The kernels' C interface. It needs no CUDA or TensorRT header.
+//
+// Pointers are device pointers, aligned to 16 bytes where they hold activations or caches. A call checks its arguments,
+// enqueues work on `stream` and returns 0, or a code for twostroke_error. It allocates nothing, never synchronises and
+// reads no device memory on the host, so a CUDA graph can capture it.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define TWOSTROKE_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum { TWOSTROKE_FP32 = 0, TWOSTROKE_FP16 = 1, TWOSTROKE_BF16 = 2 };
+
+// Attention for the new tokens of several sequences, packed end to end. paged_attention.onnxtxt is its definition.
+// Without caches, each sequence attends to its own packed keys and values, and the two tables are not read.
+typedef struct {
+    const void* query;              // [tokens, heads, head_size]
+    const void* key;                // [tokens, kv_heads, head_size]
+    const void* value;              // [tokens, kv_heads, head_size]
+    void* key_cache;                // [pages, page_size, kv_heads, head_size], or null; the new keys are written in
+    void* value_cache;              // likewise
+    const int32_t* query_offsets;   // [sequences + 1]; each sequence has at least one token
+    const int32_t* cached_lengths;  // [sequences]
+    const int32_t* page_table;      // [sequences, table_width]
+    void* output;                   // [tokens, heads, head_size]
+    void* workspace;                // of twostroke_attention_workspace bytes, in any state
+    int32_t dtype, tokens, sequences, heads, kv_heads, head_size, page_size, table_width;
+    int32_t causal;
+    int32_t window;  // how many keys a token sees, its own included; 0 for all
+    float scale;
+    float softcap;  // 0 for none
+} TwostrokeAttention;
+
+// Enough for any call with at most this many sequences. It needs no GPU.
+TWOSTROKE_API size_t twostroke_attention_workspace(int32_t sequences, int32_t heads, int32_t head_size);
+TWOSTROKE_API int twostroke_attention(const TwostrokeAttention* call, void* stream);
+
+enum { TWOSTROKE_MAX_BANNED = 8, TWOSTROKE_NOT_FINITE = -1, TWOSTROKE_NO_TOKEN_LEFT = -2 };
+
+// How to choose one row's token: the penalty, the bans, then temperature, top-k, top-p and min-p, as in transformers.
+// The draw inverts the distribution function, in order of token id, at the top 53 bits of output number `counter`
+// (from 0) of SplitMix64 started from `seed`.
+typedef struct {
+    uint64_t seed;
+    int32_t counter;
+    int32_t top_k;      // 0 for all
+    float temperature;  // 0 for greedy: the lowest id among the best
+    float top_p;
+    float min_p;
+    float repetition_penalty;
+    int32_t seen_row;                      // its row of `seen`, or -1 for no penalty
+    int32_t banned[TWOSTROKE_MAX_BANNED];  // -1 where unused
+    int32_t padding;
+} TwostrokeChoice;
+
+typedef struct {
+    const float* logits;             // [rows, vocab]; rows need not be aligned
+    const TwostrokeChoice* choices;  // [rows]
+    uint32_t* seen;                  // [any, (vocab + 31) / 32] bit t % 32 of word t / 32; the chosen token's is set
+    int32_t* tokens;                 // [rows] the result, or one of the two codes above
+    void* workspace;                 // of twostroke_sample_workspace bytes, in any state
+    int32_t rows, vocab;
+} TwostrokeSample;
+
+TWOSTROKE_API size_t twostroke_sample_workspace(int32_t rows, int32_t vocab);
+TWOSTROKE_API int twostroke_sample(const TwostrokeSample* call, void* stream);
+
+// Copies the leading tokens of pages, in every cache at once. No destination may be another copy's source.
+typedef struct {
+    void* const* caches;         // [cache_count]
+    const int32_t* token_bytes;  // [cache_count] multiples of 16
+    const int32_t* copies;       // [copy_count, 3] source page, destination page, tokens
+    int32_t cache_count, copy_count, page_size;
+} TwostrokeCopy;
+
+TWOSTROKE_API int twostroke_copy_pages(const TwostrokeCopy* call, void* stream);
+
+TWOSTROKE_API const char* twostroke_error(int code);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,44 @@
+"""The per-user cache of compiled kernels and engines."""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from twostroke.errors import TwostrokeError
+
+
+def cache_root() -> Path:
+    """Native code is loaded from here, so it is private to the user."""
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    root = Path(os.environ.get("TWOSTROKE_CACHE") or shared / "twostroke").expanduser().absolute()
+    try:
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise TwostrokeError(f"cannot create {root}: {error.strerror}. Set TWOSTROKE_CACHE to a folder.") from error
+    return root
+
+
+def fingerprint(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+@contextmanager
+def locked(name: str) -> Iterator[Path]:
+    """An entry's path. Other processes that want it wait, so that it is made once."""
+    entry = cache_root() / name
+    with entry.with_name(f".{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield entry
+
+
+def cached_file(name: str, make: Callable[[Path], None]) -> Path:
+    """Calls `make` with a path to write, unless the file exists. A file that exists is whole."""
+    with locked(name) as entry:
+        if not entry.exists():
+            partial = entry.with_name(f".partial-{name}")
+            make(partial)
+            partial.rename(entry)
+        return entry
