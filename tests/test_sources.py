@@ -66,6 +66,11 @@ def test_an_absent_tensor_is_never_filled_at_random(folder, tmp_path, replacemen
         export_model(folder, tmp_path / "bundle")
 
 
+def test_unused_tensors_are_pointed_out(folder, tmp_path, cli):
+    edit_json(folder / "config.json", num_hidden_layers=1)
+    assert "such as model.layers.1." in cli("export", folder, "-o", tmp_path / "bundle")[2]
+
+
 def test_no_code_from_a_checkpoint_is_run(folder, tmp_path):
     ran = tmp_path / "ran"
 

@@ -22,7 +22,7 @@ def sentencepiece_style():
 def stream(tokenizer, prompt, new, stop=()):
     text, pieces = TextStream(tokenizer, prompt, list(stop)), []
     for index, token in enumerate(new):
-        pieces.append(text.push([token], last=index == len(new) - 1))
+        pieces.append(text.push(token, last=index == len(new) - 1))
         if text.stopped:
             break
     return pieces
@@ -35,6 +35,12 @@ def test_pieces_join_to_the_text_with_its_leading_space(tokenizer, text):
     whole = tokenizer.encode(f"the 北京 {text}").ids
     assert whole[: len(prompt)] == prompt
     assert "".join(stream(tokenizer, prompt, whole[len(prompt) :])) == f" {text}"
+
+
+def test_output_that_ends_inside_a_character_keeps_what_came_before():
+    tokenizer = sentencepiece_style()
+    ids = tokenizer.encode("the你好世").ids
+    assert "".join(stream(tokenizer, ids[:4], ids[4:-1])) == "你好\ufffd\ufffd"
 
 
 @given(text=TEXT, stop=st.sampled_from(["ox", "e f", "爱北", "🙂a", "he"]))

@@ -62,8 +62,11 @@ class Bundle:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Bundle":
-        folder = Path(path).expanduser().absolute()
-        header = read_header(folder)
+        try:
+            folder = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (pathlib's raises on an unknown user)
+            header = read_header(folder)
+        except (OSError, TypeError) as error:
+            raise BundleError(f"cannot open the bundle: {error}.") from error
         if header.format_version > FORMAT_VERSION:
             raise BundleError(
                 f"{folder} has bundle format version {header.format_version}, which is newer than this release "

@@ -20,7 +20,10 @@ def check_bundle_replaceable(out: Path, force: bool) -> None:
     try:
         own = {names.MANIFEST, names.GENERATION_CONFIG, *read_header(out).files}
     except BundleError:
-        raise TwostrokeError(f"{out} exists and is not a bundle, so it is never replaced. Choose another.") from None
+        raise TwostrokeError(
+            f"{out} exists and is not a bundle, or has no readable manifest, so it is never replaced. "
+            "Choose another folder, or remove this one yourself."
+        ) from None
     if not force:
         raise TwostrokeError(f"{out} already holds a bundle. Replace it with --force (force=True), or choose another.")
     if foreign := sorted(entry.name for entry in out.iterdir() if entry.name not in own or entry.is_dir()):

@@ -16,19 +16,20 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 
 from twostroke.bundle.manifest import DType
 from twostroke.errors import TwostrokeError, UnsupportedModelError, summary
+from twostroke.progress import Progress
 
 Source: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-def load_model(source: Source, dtype: DType) -> PreTrainedModel:
+def load_model(source: Source, dtype: DType, progress: Progress | None = None) -> PreTrainedModel:
     """The model on the CPU, in evaluation mode, with transformers' plainest attention and experts."""
     if isinstance(source, PreTrainedModel):
         _check_kind(source.config, [type(source)])
         model = _converted(source, TORCH_DTYPES[dtype])
     elif isinstance(source, str | os.PathLike):
-        model = _read(location(source), TORCH_DTYPES[dtype])
+        model = _read(location(source), TORCH_DTYPES[dtype], progress)
     else:
         raise TwostrokeError(f"a model is a hub id, a folder or a transformers model, not a {type(source).__name__}.")
     model.set_attn_implementation("eager")
@@ -75,7 +76,7 @@ def quiet() -> Iterator[None]:
         logging.disable(previous)
 
 
-def _read(name: str, dtype: torch.dtype) -> PreTrainedModel:
+def _read(name: str, dtype: torch.dtype, progress: Progress | None) -> PreTrainedModel:
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise TwostrokeError(f"{name} has no config.json. Give a folder that transformers' save_pretrained wrote.")
     try:
@@ -108,6 +109,10 @@ def _read(name: str, dtype: torch.dtype) -> PreTrainedModel:
         raise UnsupportedModelError(
             f"the checkpoint lacks {len(absent)} of the model's tensors, or has them in another shape than config.json "
             f"gives: {', '.join(absent[:4])}{', ...' * (len(absent) > 4)}. They would be random. Save the model again."
+        )
+    if progress and (unused := sorted(report["unexpected_keys"])):
+        progress(
+            f"warning: config.json has no place for {len(unused)} of the checkpoint's tensors, such as {unused[0]}"
         )
     assert isinstance(model, PreTrainedModel)
     return model

@@ -28,6 +28,8 @@ class TextModel:
 
 def load_text_model(source: Source, given: object) -> TextModel | None:
     """The caller's tokenizer, or else the one that goes by the model's name, if there is one."""
+    if given is False:
+        return None
     if isinstance(given, Tokenizer):
         return TextModel(_unbounded(given), {}, {})
     if isinstance(given, str | os.PathLike):
@@ -39,7 +41,8 @@ def load_text_model(source: Source, given: object) -> TextModel | None:
     if given is not None:
         raise TwostrokeError(f"a tokenizer is a hub id, a folder or a loaded one, not a {type(given).__name__}.")
     name = source.name_or_path if isinstance(source, PreTrainedModel) else location(source)
-    found = _read(name) if name else None
+    vanished = name.startswith(("/", ".")) and not Path(name).exists()
+    found = _read(name) if name and not vanished else None
     return _convert(found) if found is not None else None
 
 
@@ -63,7 +66,8 @@ def _read(name: str) -> PreTrainedTokenizerBase | None:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # transformers passes on whatever its file readers raise
         raise TwostrokeError(
-            f"cannot load the tokenizer of {name}: {summary(error)}. Name another with --tokenizer (tokenizer=)."
+            f"cannot load the tokenizer of {name}: {summary(error)}. "
+            "Name another with --tokenizer, or do without: tokenizer=False."
         ) from error
     assert isinstance(tokenizer, PreTrainedTokenizerBase)
     # Without a vocabulary file, transformers makes a tokenizer of the special tokens alone.

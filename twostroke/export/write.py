@@ -27,7 +27,7 @@ def write_bundle(
 ) -> Manifest:
     with _ONE_AT_A_TIME, quiet():
         progress("loading the model")
-        model = load_model(source, dtype)
+        model = load_model(source, dtype, progress)
         write_json(folder / names.GENERATION_CONFIG, generation_defaults(source, model))
         if text := load_text_model(source, tokenizer):
             text.tokenizer.save(str(folder / names.TOKENIZER), pretty=False)

@@ -29,6 +29,7 @@ def check(path: str | os.PathLike[str], against: "Source | None" = None, backend
     """Compares a bundle with the logits that it keeps from torch, or with those of the model `against`."""
     bundle = Bundle.open(path)
     backend = backend_name(bundle, backend)
+    bundle.generation_config()  # a bundle that cannot be loaded does not pass
     intact = weights_digest(bundle.path) == bundle.manifest.weights_sha256
     if against is None:
         report = compare_with_reference(bundle, backend)

@@ -46,8 +46,9 @@ def load(
     """
     counts = {"max_length": max_length, "threads": threads, "cache_bytes": cache_bytes}
     for name, count in {"max_batch": max_batch, **{k: v for k, v in counts.items() if v is not None}}.items():
-        if not _is_integer(count) or count < 1:
-            raise TwostrokeError(f"{name} must be a whole number from 1 up, not {count!r}.")
+        most = 4096 if name in ("max_batch", "threads") else 2**62
+        if not _is_integer(count) or not 1 <= count <= most:
+            raise TwostrokeError(f"{name} must be a whole number from 1 to {most:,}, not {count!r}.")
     bundle = Bundle.open(path)
     if max_length is not None and max_length > bundle.manifest.max_length:
         raise TwostrokeError(f"max_length is {max_length:,}, and {_capacity(bundle)}. Lower max_length.")

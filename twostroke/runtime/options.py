@@ -97,6 +97,10 @@ def resolve(defaults: dict[str, Any], given: dict[str, Any], vocab_size: int) ->
     for bound in ("max", "min"):
         if given.get(f"{bound}_length") is not None:
             inherited.pop(f"{bound}_new_tokens", None)
+    if inherited.get("cache_implementation") == "quantized":  # the one kind of cache that changes the output
+        raise RequestError(
+            'cache_implementation="quantized", in the bundle\'s generation_config.json, is not supported. Remove it.'
+        )
     settings = {name: value for name, value in (inherited | given).items() if value is not None and name not in _INERT}
 
     def origin(name: str) -> str:
@@ -110,7 +114,7 @@ def resolve(defaults: dict[str, Any], given: dict[str, Any], vocab_size: int) ->
         }
     )
     for name, value in settings.items():
-        if name in Options.__struct_fields__ or value == _OFF.get(name):
+        if name in Options.__struct_fields__ or (isinstance(value, int | float) and value == _OFF.get(name)):
             continue
         if options.do_sample or name not in _OFF_WHEN_GREEDY:
             how = (

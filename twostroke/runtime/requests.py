@@ -79,8 +79,9 @@ class Generation(Request):
         stopped = token in self._end_tokens
         last = stopped or len(token_ids) == self._final_length
         if self._text and (last or self.follows_text):
-            if piece := self._text.push(token_ids[self._unread :], last):
-                self.pieces.append(piece)
+            for index in range(self._unread, len(token_ids)):
+                if piece := self._text.push(token_ids[index], last and index == len(token_ids) - 1):
+                    self.pieces.append(piece)
             self._unread = len(token_ids)
             stopped |= self._text.stopped
         if stopped:

@@ -15,11 +15,12 @@ class TextStream:
         self._held = ""  # text that may be the start of a stop string
         self._window: list[int] = []  # some tokens of context, then the tokens whose text is not all out
         self._read = 0  # characters of the window's text that are out, or that are the prompt's
+        self._context, self._context_tokens = "", 0
         self._slide(prompt)
 
-    def push(self, tokens: list[int], last: bool) -> str:
-        """The text that these tokens make final, which is often none."""
-        text = self._held + self._decode(tokens, last)
+    def push(self, token: int, last: bool) -> str:
+        """The text that this token makes final, which is often none."""
+        text = self._held + self._decode(token, last)
         if found := [index for stop in self._stop_strings if (index := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(found)]
@@ -27,9 +28,13 @@ class TextStream:
         self._held = text[final:]
         return text[:final]
 
-    def _decode(self, tokens: list[int], last: bool) -> str:
-        self._window += tokens
+    def _decode(self, token: int, last: bool) -> str:
+        self._window.append(token)
         text = self._tokenizer.decode(self._window)
+        if text.endswith(_INCOMPLETE) and not text.startswith(self._context):
+            # Byte fallback marks a whole run of bytes as invalid, the context's too, while its end is incomplete.
+            self._window, self._context, self._read = self._window[self._context_tokens :], "", 0
+            text = self._tokenizer.decode(self._window)
         whole = text if last else text.rstrip(_INCOMPLETE)
         piece = whole[self._read :]
         self._read += len(piece)
@@ -46,6 +51,7 @@ class TextStream:
             if count >= 16 and text:
                 break
         self._window, self._read = tokens[-count:], len(text)
+        self._context, self._context_tokens = text, count
 
     def _possible_stop(self, text: str) -> int:
         """Where the longest tail that a stop string begins with starts."""

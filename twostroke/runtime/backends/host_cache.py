@@ -21,6 +21,7 @@ class DenseCache:
     def __init__(self, manifest: Manifest, limits: Limits) -> None:
         self.page_size = limits.max_length
         self.page_count = _page_count(manifest, limits, self.page_size)
+        self.moves = 0  # how often a tensor has been replaced
         self.tensors = [  # [rows, kv_heads, capacity, head_size]: each layer's keys, then its values
             _untouched((self.page_count, layer.kv_heads, 64, layer.head_size))
             for layer in manifest.layers
@@ -75,6 +76,7 @@ class DenseCache:
             new = _untouched((rows, heads, 2 * tokens, head_size))
             for row, filled in enumerate(self._filled):
                 new[row, :, :filled] = old[row, :, :filled]
+            self.moves += 1
             self.tensors[index] = new
 
 
@@ -85,6 +87,7 @@ class PagedCache:
         assert manifest.page_size is not None
         self.page_size = manifest.page_size
         self.page_count = _page_count(manifest, limits, self.page_size)
+        self.moves = 0  # how often a tensor has been replaced
         self.tensors = [  # [pages, page_size, kv_heads, head_size]: each layer's keys, then its values
             _untouched((1, self.page_size, layer.kv_heads, layer.head_size)) for layer in manifest.layers for _ in "kv"
         ]
@@ -103,6 +106,7 @@ class PagedCache:
             if pages > len(old):
                 new = _untouched((min(2 * pages, self.page_count), *old.shape[1:]))
                 new[: len(old)] = old
+                self.moves += 1
                 self.tensors[index] = new
 
 

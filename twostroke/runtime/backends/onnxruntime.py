@@ -47,7 +47,7 @@ class OnnxRuntimeBackend:
         if len(self._logits) != max(rows, 1):
             self._logits = np.empty((max(rows, 1), self._logits.shape[1]), np.float32)
         logits = self._logits
-        graph.run(inputs, self.cache.tensors, part, logits)
+        graph.run(inputs, self.cache, part, logits)
         if placed is not batch and names.LOGIT_INDICES not in graph.inputs:
             return logits[placed.logit_indices]
         return logits[:rows]
@@ -70,15 +70,17 @@ class _Graph:
             raise damaged(file, summary(error)) from error
         self.inputs = {value.name for value in self._session.get_inputs()}
         self._binding = self._session.io_binding()
-        self._bound: tuple[tuple[int, ...], slice] | None = None
+        self._bound: tuple[int, slice] | None = None
         self._arrays: dict[str, NDArray[Any]] = {}  # what the other names are bound to
 
-    def run(self, inputs: dict[str, NDArray[np.int32]], cache: list[Tensor], part: slice, logits: Tensor) -> None:
+    def run(
+        self, inputs: dict[str, NDArray[np.int32]], cache: DenseCache | PagedCache, part: slice, logits: Tensor
+    ) -> None:
         binding = self._binding
         # The cache's tensors move only when they grow, and binding them all would cost a few percent of a step.
-        if self._bound != (wanted := (cache[-1].shape, part)):
+        if self._bound != (wanted := (cache.moves, part)):
             self._bound = None
-            for index, tensor in enumerate(cache):
+            for index, tensor in enumerate(cache.tensors):
                 layer, kind = divmod(index, 2)
                 value = ort.OrtValue.ortvalue_from_numpy(tensor[part])
                 binding.bind_ortvalue_input(names.past(layer)[kind], value)
