@@ -1,0 +1,66 @@
+// The online softmax: a state over some keys that merges with a state over others.
+#pragma once
+
+#include <ptx.cuh>
+
+namespace twostroke {
+
+// Both are finite, so that no difference is NaN. A masked score lies so far under the floor that its weight is 0 even
+// in a row that has seen no key yet.
+constexpr float kMasked = -3e38f;
+constexpr float kFloor = -1e20f;
+constexpr float kLog2E = 1.4426950408889634f;
+
+struct Softmax {
+    float max = kFloor;  // of the scores, in units of log 2
+    float sum = 0;       // of exp2(score - max)
+
+    // Makes room for a score, and returns the factor by which everything weighted so far shrinks.
+    __device__ __forceinline__ float raise(float score) {
+        const float raised = fmaxf(max, score), shrink = fast_exp2(max - raised);
+        max = raised;
+        sum *= shrink;
+        return shrink;
+    }
+};
+
+template <class T>
+__device__ __forceinline__ void store_pair(T* to, float first, float second) {
+    if constexpr (sizeof(T) == 4) {
+        *reinterpret_cast<float2*>(to) = float2{first, second};
+    } else {
+        *reinterpret_cast<uint32_t*>(to) = pack<T>(first, second);
+    }
+}
+
+// In memory, a partial result is a row of unnormalised values, then its Softmax, padded to 16 bytes.
+__host__ __device__ constexpr int partial_floats(int head_size) { return head_size + 4; }
+
+// Four columns of one query's attention over some of its keys.
+struct Partial {
+    Softmax softmax;
+    float4 value{0, 0, 0, 0};
+
+    __device__ __forceinline__ void merge(const float* row, int head_size, int column) {
+        const float2 state = *reinterpret_cast<const float2*>(row + head_size);
+        const float4 other = *reinterpret_cast<const float4*>(row + column);
+        const float own = softmax.raise(state.x), its = fast_exp2(state.x - softmax.max);
+        softmax.sum += its * state.y;
+        value = float4{own * value.x + its * other.x, own * value.y + its * other.y, own * value.z + its * other.z,
+                       own * value.w + its * other.w};
+    }
+
+    __device__ __forceinline__ void save(float* row, int head_size, int column) const {
+        *reinterpret_cast<float4*>(row + column) = value;
+        if (column == 0) store_pair(row + head_size, softmax.max, softmax.sum);
+    }
+
+    template <class T>
+    __device__ __forceinline__ void finish(T* row, int column) const {
+        const float share = 1 / softmax.sum;
+        store_pair(row + column, value.x * share, value.y * share);
+        store_pair(row + column + 2, value.z * share, value.w * share);
+    }
+};
+
+}  // namespace twostroke

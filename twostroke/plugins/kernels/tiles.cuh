@@ -1,0 +1,109 @@
+// Where queries, keys and values live, and how they reach shared memory.
+#pragma once
+
+#include <ptx.cuh>
+
+#include "twostroke.h"
+
+namespace twostroke {
+
+template <class Element, int HeadSize>
+struct Head {
+    using T = Element;
+    static constexpr int kSize = HeadSize;
+    static constexpr int kChunk = 16 / sizeof(T);  // elements in one copy
+    static constexpr int kChunks = kSize / kChunk;
+    // An odd number of chunks to a row of shared memory puts the same chunk of any 8 rows in different banks.
+    static constexpr int kStride = kSize + kChunk;
+    static constexpr int kRowBytes = kStride * sizeof(T);
+    static constexpr int kLanes = kChunks % 8 == 0 ? 8 : kChunks % 4 == 0 ? 4 : 2;  // threads that copy one row
+};
+
+template <class T>
+struct KeyValue {
+    const T* key;
+    const T* value;
+};
+
+// Starts to fill a tile. `source(row)` is where a row comes from.
+template <class H, class Source>
+__device__ __forceinline__ void load_tile(typename H::T* tile, int rows, int threads, Source source) {
+    const int own_row = threadIdx.x / H::kLanes, column = threadIdx.x % H::kLanes * H::kChunk;
+    const int step = threads / H::kLanes;
+    for (int first = 0; first < rows; first += step) {
+        const int row = first + own_row;
+        if (first + step > rows && row >= rows) break;  // the first test folds away where the counts are constants
+        const typename H::T* from = source(row) + column;
+#pragma unroll
+        for (int at = 0; at < H::kSize; at += H::kLanes * H::kChunk) {
+            copy_async(tile + row * H::kStride + column + at, from + at);
+        }
+    }
+}
+
+// One sequence, as one K/V head sees it. Its query rows are its new tokens times that head's group of query heads.
+template <class H>
+struct Sequence {
+    using T = typename H::T;
+
+    const TwostrokeAttention& call;
+    int index, kv_head;
+    int start;   // of its new tokens, among the packed ones
+    int cached;  // tokens before them
+
+    __device__ __forceinline__ int group() const { return call.heads / call.kv_heads; }
+
+    __device__ __forceinline__ int64_t query_offset(int row) const {
+        const int token = row / group();
+        return (int64_t{start + token} * call.heads + kv_head * group() + (row - token * group())) * H::kSize;
+    }
+
+    __device__ __forceinline__ int64_t packed_offset(int token) const {
+        return (int64_t{start + token} * call.kv_heads + kv_head) * H::kSize;
+    }
+
+    __device__ __forceinline__ int64_t cache_offset(int position) const {
+        const int number = position / call.page_size, slot = position - number * call.page_size;
+        const int64_t page = call.page_table[int64_t{index} * call.table_width + number];
+        return ((page * call.page_size + slot) * call.kv_heads + kv_head) * H::kSize;
+    }
+
+    // New tokens are read from the packed inputs, so no block waits for another to write the cache. A position past
+    // `end` repeats the last key: an unused slot may hold NaN, which a weight of 0 would not stop.
+    __device__ __forceinline__ KeyValue<T> locate(int position, int end) const {
+        position = min(position, end - 1);
+        const bool is_new = position >= cached;
+        const int64_t offset = is_new ? packed_offset(position - cached) : cache_offset(position);
+        return {static_cast<const T*>(is_new ? call.key : call.key_cache) + offset,
+                static_cast<const T*>(is_new ? call.value : call.value_cache) + offset};
+    }
+
+    // Writes new tokens [first, end) to the caches. A thread loads `Batch` chunks before it stores any, to wait once.
+    template <int Batch>
+    __device__ __forceinline__ void append(int first, int end) const {
+        const int chunks = (end - first) * H::kChunks;
+#pragma unroll 1
+        for (int base = threadIdx.x; base < chunks; base += Batch * blockDim.x) {
+            uint4 keys[Batch], values[Batch];
+            int64_t to[Batch];
+#pragma unroll
+            for (int i = 0; i < Batch; ++i) {
+                const int chunk = min(base + i * int(blockDim.x), chunks - 1);
+                const int token = first + chunk / H::kChunks, column = chunk % H::kChunks * H::kChunk;
+                const int64_t from = packed_offset(token) + column;
+                keys[i] = *reinterpret_cast<const uint4*>(static_cast<const T*>(call.key) + from);
+                values[i] = *reinterpret_cast<const uint4*>(static_cast<const T*>(call.value) + from);
+                to[i] = cache_offset(cached + token) + column;
+            }
+#pragma unroll
+            for (int i = 0; i < Batch; ++i) {
+                if (base + i * int(blockDim.x) < chunks) {
+                    *reinterpret_cast<uint4*>(static_cast<T*>(call.key_cache) + to[i]) = keys[i];
+                    *reinterpret_cast<uint4*>(static_cast<T*>(call.value_cache) + to[i]) = values[i];
+                }
+            }
+        }
+    }
+};
+
+}  // namespace twostroke
