@@ -39,6 +39,8 @@ class Case:
     window: int = 0
     softcap: float = 0.0
     scale: float = 0.0  # 0 for head_size ** -0.5
+    # The caches seem to start this many pages before their memory, to reach far offsets without allocating that much.
+    skipped_pages: int = 0
 
     def __str__(self):
         changed = [each.name for each in fields(self) if getattr(self, each.name) != each.default]
@@ -94,6 +96,11 @@ class Problem:
             table_width=0 if case.cached is None else self.page_table.shape[1],
             scale=self.scale,
         )
+        if case.skipped_pages:
+            buffers["page_table"] = device.put(self.page_table + case.skipped_pages)
+            call.page_table = buffers["page_table"].address
+            call.key_cache -= case.skipped_pages * self.key_cache[0].nbytes
+            call.value_cache -= case.skipped_pages * self.value_cache[0].nbytes
         return call, buffers
 
     def run(self, device):
@@ -169,6 +176,8 @@ def _for_dtype(dtype):
     yield Case((70, 3), (20, 5), dtype, causal=False, window=30)
     yield decode(4, 140, dtype=dtype, page_size=5)
     yield Case((20, 2), (3, 70), dtype, page_size=1)
+    yield decode(0, 140, dtype=dtype, skipped_pages=2**23)  # 2^32 elements
+    yield Case((20, 2), (3, 70), dtype, skipped_pages=2**23)
 
 
 CASES = [case for dtype in DTYPES for case in _for_dtype(dtype)]

@@ -12,13 +12,14 @@ from benchmarks.gpu.devices import Host, Torch, require
 from twostroke.plugins.binding import Copy
 
 
-def check_copies(device):
+def check_copies(device, skipped_pages=0):
     random = np.random.default_rng(0)
     caches = [random.integers(256, size=(7, 16, size), dtype=np.uint8) for size in (16, 160, 2048)]
     copies = np.int32([[0, 6, 16], [0, 2, 1], [4, 1, 7], [4, 3, 0]])
     buffers = [device.put(cache) for cache in caches]
-    addresses, sizes = np.uint64([each.address for each in buffers]), np.int32([each.shape[2] for each in caches])
-    tables = [device.put(each) for each in (addresses, sizes, copies)]
+    sizes = np.int32([each.shape[2] for each in caches])
+    addresses = np.uint64([each.address for each in buffers]) - sizes.astype(np.uint64) * 16 * skipped_pages
+    tables = [device.put(each) for each in (addresses, sizes, copies + np.int32([skipped_pages, skipped_pages, 0]))]
     device.launch(Copy(*(each.address for each in tables), len(caches), len(copies), 16))
     for cache, buffer in zip(caches, buffers, strict=True):
         for source, destination, tokens in copies:
@@ -37,6 +38,7 @@ def named(attention, sampling):
 
 SHORT = named(attention_cases.CASES, sampling_cases.CASES)
 SHORT |= {"sampling greedily": sampling_cases.check_greedy, "page copies": check_copies}
+SHORT |= {"page copies past 2^32 bytes": partial(check_copies, skipped_pages=2**22)}
 LONG = named(attention_cases.LONG_CASES, sampling_cases.LONG_CASES)
 GPU_ONLY = named(attention_cases.GPU_CASES, [])
 

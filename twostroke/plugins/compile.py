@@ -62,7 +62,7 @@ def _compile(sm: int, out: Path, progress: Callable[[str], None]) -> None:
     nvcc = find_nvcc()
     if nvcc is None:
         raise TwostrokeError(f"the kernels for sm_{sm} are not compiled yet, and there is no nvcc. {INSTALL}")
-    progress(f"compiling the kernels for sm_{sm} with {nvcc}; this takes about a minute, once")
+    progress(f"compiling the kernels for sm_{sm} with {nvcc}; this takes under a minute, once")
     command = [str(nvcc), *FLAGS, f"-gencode=arch=compute_{sm},code=sm_{sm}", "-I.", "-o", str(out)]
     # The wheels keep the runtime in lib, and their nvcc looks only in lib64.
     if ((libraries := nvcc.resolve().parent.parent / "lib") / "libcudart_static.a").exists():

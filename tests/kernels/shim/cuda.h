@@ -51,6 +51,7 @@ bool next_copy(Copy& copy);
 
 // Warp-wide instructions. They order no memory, on the device or here.
 uint64_t shuffle(unsigned mask, uint64_t value, int source_lane);
+bool any(unsigned mask, bool value);
 void load_matrices(uint32_t* out, uint4 row, bool transposed);
 void mma(float* c, const uint32_t* a, uint32_t b0, uint32_t b1, bool is_bf16);
 
@@ -58,6 +59,7 @@ void mma(float* c, const uint32_t* a, uint32_t b0, uint32_t b1, bool is_bf16);
 
 #define __syncthreads() shim::sync_block(__FILE__, __LINE__)
 #define __syncwarp() shim::sync_warp(__FILE__, __LINE__)
+#define __any_sync shim::any
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {

@@ -34,6 +34,16 @@ struct Shuffle {
     }
 };
 
+struct Vote {
+    bool value;
+
+    static void run(Vote* const* lanes) {
+        bool any = false;
+        for (int lane = 0; lane < 32; ++lane) any |= lanes[lane]->value;
+        for (int lane = 0; lane < 32; ++lane) lanes[lane]->value = any;
+    }
+};
+
 // Lanes 8m to 8m + 7 give the rows of matrix m. Four lanes in a row then receive one row of it, in register m, or
 // with .trans one column.
 struct LoadMatrices {
@@ -92,6 +102,13 @@ uint64_t shuffle(unsigned mask, uint64_t value, int source_lane) {
     Shuffle lane{value, source_lane, 0};
     execute(lane);
     return lane.result;
+}
+
+bool any(unsigned mask, bool value) {
+    if (mask != 0xffffffffu) fail("only whole warps vote here");
+    Vote lane{value};
+    execute(lane);
+    return lane.value;
 }
 
 void load_matrices(uint32_t* out, uint4 row, bool transposed) {

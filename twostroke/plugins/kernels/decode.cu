@@ -11,6 +11,7 @@ namespace twostroke {
 namespace {
 
 constexpr int kMostWarps = 8;
+constexpr int kMostThreads = kMostWarps * kWarp;
 constexpr int kWarpKeys = 16;
 constexpr int kMostKeyWarps = 4;
 constexpr int kMostKeys = kMostKeyWarps * kWarpKeys;  // in a tile
@@ -47,8 +48,9 @@ __device__ __forceinline__ float* partial_row(const Plan& plan, int query, int s
     return static_cast<float*>(plan.call.workspace) + row * partial_floats(plan.call.head_size);
 }
 
+// Without the 1, ptxas spills a few registers to fit two of the largest blocks on a multiprocessor.
 template <class H>
-__global__ void __launch_bounds__(kMostWarps* kWarp) decode_kernel(const Plan plan) {
+__global__ void __launch_bounds__(kMostThreads, 1) decode_kernel(const Plan plan) {
     using T = typename H::T;
     using Warp = DecodeWarp<H>;
     const TwostrokeAttention& call = plan.call;
@@ -60,7 +62,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp) decode_kernel(const Plan pl
     const int split = piece % plan.splits, index = piece / plan.splits;
     const Splits splits(plan, index);
     if (split >= splits.used) return;
-    const Sequence<H> sequence{call, index, kv_head, index, splits.end - 1};
+    const Sequence<H> sequence{{index, kv_head, index, splits.end - 1}, call};
     const int begin = splits.begin + split * splits.keys_each, end = min(begin + splits.keys_each, splits.end);
 
     const int threads = blockDim.x, tile_rows = plan.row_warps * Warp::kRows, tile_keys = plan.key_warps * kWarpKeys;
@@ -102,7 +104,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp) decode_kernel(const Plan pl
         if (!is_last) load_keys();
         if (has_keys) {
             const float factor = warp.cap(call.scale, call.softcap);
-            if (is_last) warp.mask([&](int) { return int2{0, end - at - warp_key}; });
+            if (is_last) warp.mask(at + warp_key, [&](int) { return int2{0, end}; });
             warp.weigh(factor);
             warp.mix(values + warp_key * H::kStride, scratch);
         }

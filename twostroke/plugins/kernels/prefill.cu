@@ -26,7 +26,11 @@ struct Tiling {
         T queries[kRows * H::kStride];
         T keys[kKeys * H::kStride];
         T values[kKeys * H::kStride];
-        KeyValue<T> sources[2][kKeys];  // of this tile of keys, and of the next
+        KeyValue<T> sources[2 * kKeys];  // of this tile of keys, and of the next
+        // The loop needs these seldom, and has no registers to spare for them.
+        int2 visible[kRows];  // each row's first key, and the one after its last
+        Place place;
+        int first_row, rows;
     };
     static constexpr int kSharedBytes = sizeof(Shared) + kWarps * Warp::kScratchFloats * sizeof(float);
     static_assert(kSharedBytes <= kSharedLimit);
@@ -62,56 +66,59 @@ __global__ void __launch_bounds__(kThreads) prefill_kernel(const TwostrokeAttent
     const int index = sequence_of_tile(call, tile, group, kRows);
     const int start = call.query_offsets[index], tokens = call.query_offsets[index + 1] - start;
     const int cached = call.key_cache ? call.cached_lengths[index] : 0;
-    const Sequence<H> sequence{call, index, int(blockIdx.x % call.kv_heads), start, cached};
+    const Sequence<H> sequence{{index, int(blockIdx.x % call.kv_heads), start, cached}, call};
     const int first_row = (tile - first_tile(index, start, group, kRows)) * kRows;
     const int rows = min(kRows, tokens * group - first_row);
     if (rows <= 0) return;
 
-    const int first_position = cached + first_row / group, last_position = cached + (first_row + rows - 1) / group;
-    const int begin = call.window ? max(0, first_position - call.window + 1) : 0;
-    const int end = call.causal ? last_position + 1 : cached + tokens;
-    // Every row sees the keys between these two, so tiles that lie there need no mask.
-    const int clear_begin = call.window ? last_position - call.window + 1 : 0;
-    const int clear_end = call.causal ? first_position + 1 : end;
+    const auto visible = [&](int row) {
+        const int position = cached + (first_row + min(row, rows - 1)) / group;
+        return int2{call.window ? max(0, position - call.window + 1) : 0, call.causal ? position + 1 : cached + tokens};
+    };
+    const int begin = visible(0).x;
+    if (threadIdx.x < kRows) shared.visible[threadIdx.x] = visible(threadIdx.x);
+    if (threadIdx.x == 0) shared.place = sequence, shared.first_row = first_row, shared.rows = rows;
 
     load_tile<H>(shared.queries, kRows, kThreads, [&](int row) {
         return static_cast<const T*>(call.query) + sequence.query_offset(first_row + min(row, rows - 1));
     });
-    if (threadIdx.x < kKeys) shared.sources[0][threadIdx.x] = sequence.locate(begin + threadIdx.x, end);
+    // Tiles use the two halves of `sources` in turn.
+    const auto sources = [&](int at) { return shared.sources + (at & kKeys); };
+    if (threadIdx.x < kKeys) sources(begin)[threadIdx.x] = sequence.locate(begin + threadIdx.x, visible(kRows - 1).y);
     __syncthreads();
-    load_tile<H>(shared.keys, kKeys, kThreads, [&](int key) { return shared.sources[0][key].key; });
+    load_tile<H>(shared.keys, kKeys, kThreads, [&](int key) { return sources(begin)[key].key; });
     // A token is written by the block that has its first row.
-    if (call.key_cache) sequence.template append<4>(ceil_div(first_row, group), last_position - cached + 1);
+    if (call.key_cache) sequence.template append<4>(ceil_div(first_row, group), ceil_div(first_row + rows, group));
 
+    // On the tensor cores, a warp past the last row repeats it: a branch round the products would cost registers.
     const int warp_row = threadIdx.x / kWarp * Warp::kRows;
-    const bool has_rows = warp_row < rows;
+    const bool has_rows = Warp::kOnTensorCores || warp_row < rows;
     T* const queries = shared.queries + (has_rows ? warp_row : 0) * H::kStride;
     float* const scratch = reinterpret_cast<float*>(&shared + 1) + threadIdx.x / kWarp * Warp::kScratchFloats;
     Warp warp;
 #pragma unroll 1
-    for (int at = begin, turn = 0; at < end; at += kKeys, turn ^= 1) {
-        const bool is_last = at + kKeys >= end;
+    for (int at = begin, is_last = false; !is_last; at += kKeys) {
         wait_for_copies();
         __syncthreads();
-        load_tile<H>(shared.values, kKeys, kThreads, [&](int key) { return shared.sources[turn][key].value; });
+        const int end = shared.visible[kRows - 1].y;
+        is_last = at + kKeys >= end;
+        load_tile<H>(shared.values, kKeys, kThreads, [&](int key) { return sources(at)[key].value; });
         if (!is_last && threadIdx.x < kKeys) {
-            shared.sources[turn ^ 1][threadIdx.x] = sequence.locate(at + kKeys + threadIdx.x, end);
+            const Sequence<H> same{shared.place, call};
+            sources(at + kKeys)[threadIdx.x] = same.locate(at + kKeys + threadIdx.x, end);
         }
         if (has_rows) warp.score(queries, shared.keys);
 
         wait_for_copies();
         __syncthreads();
         if (!is_last) {
-            load_tile<H>(shared.keys, kKeys, kThreads, [&](int key) { return shared.sources[turn ^ 1][key].key; });
+            load_tile<H>(shared.keys, kKeys, kThreads, [&](int key) { return sources(at + kKeys)[key].key; });
         }
         if (!has_rows) continue;
         const float factor = warp.cap(call.scale, call.softcap);
-        if (at < clear_begin || at + kKeys > clear_end) {
-            warp.mask([&](int row) {
-                const int position = min(cached + (first_row + warp_row + row) / group, last_position);
-                const int first = call.window ? max(0, position - call.window + 1) : 0;
-                return int2{first - at, (call.causal ? position + 1 : end) - at};
-            });
+        // Most tiles need no mask: the last row sees their first key, and the first row their last.
+        if (at < shared.visible[kRows - 1].x || at + kKeys > shared.visible[0].y) {
+            warp.mask(at, [&](int row) { return shared.visible[warp_row + row]; });
         }
         warp.weigh(factor);
         warp.mix(shared.values, scratch);
@@ -124,8 +131,10 @@ __global__ void __launch_bounds__(kThreads) prefill_kernel(const TwostrokeAttent
     });
     __syncwarp();
     const int column = Warp::lane() % H::kLanes * H::kChunk;
-    for (int row = Warp::lane() / H::kLanes; row < min(Warp::kRows, rows - warp_row); row += kWarp / H::kLanes) {
-        T* const to = static_cast<T*>(call.output) + sequence.query_offset(first_row + warp_row + row) + column;
+    const int warp_rows = min(Warp::kRows, shared.rows - warp_row);
+    for (int row = Warp::lane() / H::kLanes; row < warp_rows; row += kWarp / H::kLanes) {
+        const int64_t offset = Sequence<H>{shared.place, call}.query_offset(shared.first_row + warp_row + row);
+        T* const to = static_cast<T*>(call.output) + offset + column;
 #pragma unroll
         for (int at = 0; at < H::kSize; at += H::kLanes * H::kChunk) {
             *reinterpret_cast<uint4*>(to + at) = *reinterpret_cast<uint4*>(queries + row * H::kStride + column + at);

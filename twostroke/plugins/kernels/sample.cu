@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kSegment = 4 * kWarp;  // tokens: 16 bytes for each lane of a warp
 constexpr int kScoreWarps = 8;
+constexpr int kScoreThreads = kScoreWarps * kWarp;
 constexpr int kMostThreads = 1024;
 // The best token's weight, 1, is a mass of 2^40, so that the largest vocabulary's total stays within 64 bits.
 constexpr float kUnitMass = 0x1p40f;
@@ -49,7 +50,8 @@ struct Row {
             float4 fours[kBatch];
 #pragma unroll
             for (int i = 0; i < kBatch; ++i) {
-                tokens[i] = live[base + i * warps < count ? base + i * warps : base] * kSegment + threadIdx.x % kWarp * 4;
+                const int segment = live[base + i * warps < count ? base + i * warps : base];
+                tokens[i] = segment * kSegment + threadIdx.x % kWarp * 4;
                 fours[i] = *reinterpret_cast<const float4*>(scores + tokens[i]);
             }
 #pragma unroll
@@ -87,7 +89,7 @@ __device__ __forceinline__ uint32_t* seen_word(const TwostrokeSample& call, int 
     return call.seen + int64_t{seen_row} * ceil_div(call.vocab, 32) + token / 32;
 }
 
-__global__ void __launch_bounds__(kScoreWarps* kWarp) score_kernel(const TwostrokeSample call) {
+__global__ void __launch_bounds__(kScoreThreads) score_kernel(const TwostrokeSample call) {
     const int blocks_each = ceil_div(call.vocab, kScoreWarps * kSegment), index = blockIdx.x / blocks_each;
     const int segment = blockIdx.x % blocks_each * kScoreWarps + threadIdx.x / kWarp;
     const Row row(call, index);
@@ -202,7 +204,8 @@ __device__ __forceinline__ int draw(Shared& shared, const Row& row, const Twostr
         if (edge.left >= mass_of(lightest)) {
             const auto for_tied = [&](auto add) {
                 row.for_tokens(live, [&](int token, float weight) {
-                    if (weight == lightest) add(uint32_t(token) << 9, mass_of(lightest));  // spread over the first digit
+                    // Shifted, so that the first digit spreads them over bins.
+                    if (weight == lightest) add(uint32_t(token) << 9, mass_of(lightest));
                 });
             };
             first_tied = selector.select(edge.left, 0, for_tied).at >> 9;
@@ -269,10 +272,10 @@ int twostroke_sample(const TwostrokeSample* call, void* stream) {
     using namespace twostroke;
     if (!call) return kBadPointer;
     if (call->rows < 1 || call->vocab < 1 || call->vocab > kMostVocab) return kBadShape;
-    if (!is_aligned(call->logits, 4) || !is_aligned(call->choices, 8) || !is_aligned(call->tokens, 4)) return kBadPointer;
-    if (!is_aligned(call->workspace, 16)) return kBadPointer;
+    if (!is_aligned(call->logits, 4) || !is_aligned(call->choices, 8)) return kBadPointer;
+    if (!is_aligned(call->tokens, 4) || !is_aligned(call->workspace, 16)) return kBadPointer;
     const int segments = ceil_div(call->vocab, kSegment);
-    const Grid spread{int64_t{call->rows} * ceil_div(segments, kScoreWarps), kScoreWarps * kWarp, 0};
+    const Grid spread{int64_t{call->rows} * ceil_div(segments, kScoreWarps), kScoreThreads, 0};
     if (int error = launch(score_kernel, spread, stream, *call)) return error;
     const int threads = segments < kMostThreads / kWarp ? segments * kWarp : kMostThreads;
     return launch(choose_kernel, {call->rows, threads, sizeof(Shared)}, stream, *call);

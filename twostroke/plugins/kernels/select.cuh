@@ -22,11 +22,10 @@ struct Selector {
     Found found;
     uint32_t low[kBins], high[kBins];  // the halves of a histogram: shared memory has no native 64-bit atomic add
 
-    // The sum over the threads before this one, and over all.
+    // The sum over the threads before this one, and over all. A barrier must come between one scan and the next.
     __device__ __forceinline__ Mass scan(Mass own, Mass& total) {
         const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
         const Mass within = scan_warp(own);
-        __syncthreads();
         if (lane == kWarp - 1) warp_sums[warp] = within;
         __syncthreads();
         const Mass sum = lane < int(blockDim.x / kWarp) ? warp_sums[lane] : 0, through = scan_warp(sum);
@@ -53,7 +52,7 @@ struct Selector {
     }
 
     // The lowest key at which the mass of all keys up to it exceeds the budget, by radix selection. `for_items(add)`
-    // calls add(key, mass) for this thread's share of the items. The caller vouches that the answer is at least `floor`.
+    // calls add(key, mass) for this thread's share of the items. The answer must be at least `floor`.
     template <class ForItems>
     __device__ __forceinline__ Found select(Mass budget, uint32_t floor, ForItems for_items) {
         Found result{0, budget};

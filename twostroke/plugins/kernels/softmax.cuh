@@ -12,7 +12,7 @@ constexpr float kFloor = -1e20f;
 constexpr float kLog2E = 1.4426950408889634f;
 
 struct Softmax {
-    float max = kFloor;  // of the scores, in units of log 2
+    float max = kFloor;  // the best score, or nearly, in units of log 2
     float sum = 0;       // of exp2(score - max)
 
     // Makes room for a score, and returns the factor by which everything weighted so far shrinks.

@@ -30,42 +30,57 @@ template <class H, class Source>
 __device__ __forceinline__ void load_tile(typename H::T* tile, int rows, int threads, Source source) {
     const int own_row = threadIdx.x / H::kLanes, column = threadIdx.x % H::kLanes * H::kChunk;
     const int step = threads / H::kLanes;
-    for (int first = 0; first < rows; first += step) {
-        const int row = first + own_row;
-        if (first + step > rows && row >= rows) break;  // the first test folds away where the counts are constants
-        const typename H::T* from = source(row) + column;
+    // Sources come in batches: the copies would otherwise wait for each lookup in turn.
+    constexpr int kBatch = H::kLanes / 2;
+    for (int first = 0; first < rows; first += kBatch * step) {
+        // The first test folds away where the counts are constants.
+        const auto exists = [&](int i) { return first + (i + 1) * step <= rows || first + i * step + own_row < rows; };
+        const typename H::T* from[kBatch];
 #pragma unroll
-        for (int at = 0; at < H::kSize; at += H::kLanes * H::kChunk) {
-            copy_async(tile + row * H::kStride + column + at, from + at);
+        for (int i = 0; i < kBatch; ++i) from[i] = source(exists(i) ? first + i * step + own_row : 0) + column;
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+            if (!exists(i)) break;
+#pragma unroll
+            for (int at = 0; at < H::kSize; at += H::kLanes * H::kChunk) {
+                copy_async(tile + (first + i * step + own_row) * H::kStride + column + at, from[i] + at);
+            }
         }
     }
 }
 
+struct Place {
+    int index, kv_head;
+    int start;   // of the sequence's new tokens, among the packed ones
+    int cached;  // tokens before them
+};
+
 // One sequence, as one K/V head sees it. Its query rows are its new tokens times that head's group of query heads.
 template <class H>
-struct Sequence {
+struct Sequence : Place {
     using T = typename H::T;
 
     const TwostrokeAttention& call;
-    int index, kv_head;
-    int start;   // of its new tokens, among the packed ones
-    int cached;  // tokens before them
 
     __device__ __forceinline__ int group() const { return call.heads / call.kv_heads; }
 
-    __device__ __forceinline__ int64_t query_offset(int row) const {
-        const int token = row / group();
-        return (int64_t{start + token} * call.heads + kv_head * group() + (row - token * group())) * H::kSize;
+    // Unsigned, since signs would cost instructions and registers.
+    __device__ static __forceinline__ int64_t offset(uint64_t token, unsigned heads, unsigned head) {
+        return (token * heads + head) * H::kSize;
     }
 
-    __device__ __forceinline__ int64_t packed_offset(int token) const {
-        return (int64_t{start + token} * call.kv_heads + kv_head) * H::kSize;
+    __device__ __forceinline__ int64_t query_offset(unsigned row) const {
+        return offset(start + row / group(), call.heads, kv_head * group() + row % group());
     }
 
-    __device__ __forceinline__ int64_t cache_offset(int position) const {
-        const int number = position / call.page_size, slot = position - number * call.page_size;
-        const int64_t page = call.page_table[int64_t{index} * call.table_width + number];
-        return ((page * call.page_size + slot) * call.kv_heads + kv_head) * H::kSize;
+    __device__ __forceinline__ int64_t packed_offset(unsigned token) const {
+        return offset(start + token, call.kv_heads, kv_head);
+    }
+
+    __device__ __forceinline__ int64_t cache_offset(unsigned position) const {
+        const unsigned size = call.page_size;
+        const unsigned page = call.page_table[int64_t{index} * call.table_width + position / size];
+        return offset(uint64_t{page} * size + position % size, call.kv_heads, kv_head);
     }
 
     // New tokens are read from the packed inputs, so no block waits for another to write the cache. A position past
@@ -73,9 +88,9 @@ struct Sequence {
     __device__ __forceinline__ KeyValue<T> locate(int position, int end) const {
         position = min(position, end - 1);
         const bool is_new = position >= cached;
-        const int64_t offset = is_new ? packed_offset(position - cached) : cache_offset(position);
-        return {static_cast<const T*>(is_new ? call.key : call.key_cache) + offset,
-                static_cast<const T*>(is_new ? call.value : call.value_cache) + offset};
+        const int64_t at = is_new ? packed_offset(position - cached) : cache_offset(position);
+        return {static_cast<const T*>(is_new ? call.key : call.key_cache) + at,
+                static_cast<const T*>(is_new ? call.value : call.value_cache) + at};
     }
 
     // Writes new tokens [first, end) to the caches. A thread loads `Batch` chunks before it stores any, to wait once.

@@ -90,31 +90,43 @@ struct WarpAttention {
         return softcap * kLog2E;
     }
 
-    // `visible(row)` gives the first key of the tile that a row sees, and the one after its last.
+    // For the tile that starts at key `at`. `visible(row)` gives a row's first key, and the one after its last.
     template <class Visible>
-    __device__ __forceinline__ void mask(Visible visible) {
+    __device__ __forceinline__ void mask(int at, Visible visible) {
         for_rows([&](int slab, int half) {
             const int2 range = visible(row(slab, half));
+            const int first = range.x - at - column(0), end = range.y - at - column(0);
             for_scores(slab, half, [&](float& score, int key) {
-                if (key < range.x || key >= range.y) score = kMasked;
+                key -= column(0);  // which leaves a constant to compare with
+                if (key < first || key >= end) score = kMasked;
             });
         });
     }
 
-    // Turns the scores into weights.
+    // Turns the scores into weights. Any shift gives the same softmax, so a row's `max` may lag a little behind its
+    // best score: most tiles then leave the results unscaled.
     __device__ __forceinline__ void weigh(float factor) {
+        constexpr float kLag = 4;  // weights stay under 16
+        float best[Slabs][2];
+        bool outgrown = false;
         for_rows([&](int slab, int half) {
-            float best = kMasked;
-            for_scores(slab, half, [&](float& score, int) { best = fmaxf(best, score); });
-            best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 1));
-            best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 2));
-            Softmax& state = softmax[slab][half];
-            const float shrink = state.raise(best * factor);
+            float own = kMasked;
+            for_scores(slab, half, [&](float& score, int) { own = fmaxf(own, score); });
+            best[slab][half] = own * factor;
+            outgrown |= best[slab][half] > softmax[slab][half].max + kLag;
+        });
+        if (__any_sync(kAllLanes, outgrown)) {
+            for_rows([&](int slab, int half) {
+                const float pair = fmaxf(best[slab][half], __shfl_xor_sync(kAllLanes, best[slab][half], 1));
+                const float shrink = softmax[slab][half].raise(fmaxf(pair, __shfl_xor_sync(kAllLanes, pair, 2)));
 #pragma unroll
-            for (int i = 0; i < H::kSize / 4; ++i) result[slab][i / 2][2 * half + i % 2] *= shrink;
+                for (int i = 0; i < H::kSize / 4; ++i) result[slab][i / 2][2 * half + i % 2] *= shrink;
+            });
+        }
+        for_rows([&](int slab, int half) {
             for_scores(slab, half, [&](float& score, int) {
-                score = fast_exp2(score * factor - state.max);
-                state.sum += score;
+                score = fast_exp2(score * factor - softmax[slab][half].max);
+                softmax[slab][half].sum += score;
             });
         });
     }

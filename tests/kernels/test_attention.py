@@ -1,0 +1,127 @@
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import pytest
+
+from benchmarks.gpu.attention_cases import CASES, GPU_CASES, LONG_CASES, Case, Problem, decode, narrow, widen
+from benchmarks.gpu.devices import WrongResultError
+from twostroke.errors import TwostrokeError
+from twostroke.export.lowering.paged_attention import definition
+
+DTYPES = ["fp32", "fp16", "bf16"]
+
+
+@pytest.mark.parametrize(
+    "case", [*CASES, *LONG_CASES, *(pytest.param(case, marks=pytest.mark.full) for case in GPU_CASES)], ids=str
+)
+def test_matches_float64_and_writes_only_the_new_slots(host, case):
+    Problem(case).check(host)
+
+
+def run_definition(problem):
+    case, function = problem.case, ir.serde.serialize_function(definition())
+    names = "query", "key", "value", "query_offsets", "key_cache", "value_cache", "cached_lengths", "page_table"
+    feeds = {name: getattr(problem, name) for name in names}
+    fields = {"scale": problem.scale, "window": case.window, "softcap": case.softcap, "causal": int(case.causal)}
+    outputs = ["output", "present_key", "present_value"]
+    node = onnx.helper.make_node(function.name, names, outputs, domain=function.domain, cached=1, **fields)
+
+    def value(name, like):
+        return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(like.dtype), None)
+
+    inputs = [value(*each) for each in feeds.items()]
+    graph = onnx.helper.make_graph([node], "op", inputs, [value(name, problem.query) for name in outputs])
+    opsets = [*function.opset_import, onnx.helper.make_opsetid(function.domain, 1)]
+    model = onnx.helper.make_model(graph, functions=[function], opset_imports=opsets, ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+
+
+@pytest.mark.parametrize(
+    "case", [each for each in CASES if each.dtype == "fp32" and each.cached and each.heads < 20], ids=str
+)
+def test_matches_the_ops_function_body(host, case):
+    problem = Problem(case)
+    ours, (output, keys, values) = problem.run(host), run_definition(problem)
+    np.testing.assert_allclose(ours["output"], output, rtol=0, atol=2e-5, equal_nan=False)
+    np.testing.assert_array_equal(ours["key_cache"], keys)
+    np.testing.assert_array_equal(ours["value_cache"], values)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("new", "cached"), [((1, 1, 1), (5, 200, 140)), ((5, 9, 1), (3, 20, 7)), ((5, 9, 1), None)], ids=str
+)
+def test_one_sequences_nan_reaches_no_other(host, dtype, new, cached):
+    problem = Problem(Case(new, cached, dtype, causal=cached is not None))
+    spoilt = np.repeat([False, True, False], new)
+    for packed in problem.query, problem.key, problem.value:
+        packed[spoilt] = narrow(np.float32([np.nan]), dtype)
+    output = problem.run(host)["output"]
+    problem.check_output(output, ~spoilt)
+    assert np.isnan(widen(output[spoilt])).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_filler_rows_may_share_a_page(host, dtype):
+    problem = Problem(decode(150, 0, 0, 0, dtype=dtype))
+    problem.page_table[1:] = problem.page_table[1, 0]
+    problem.check_output(problem.run(host)["output"])
+
+
+@pytest.mark.parametrize("case", [decode(300, scale=1.0), Case((70,), (130,), scale=1.0)], ids=str)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_scores_may_pass_the_range_of_fp16(host, case, sign):
+    problem = Problem(case)
+    problem.query[:] = 64 * sign
+    problem.key[:] = 64
+    problem.key_cache[problem.slots(0, 0, case.cached[0])] = 64
+    problem.check(host)
+
+
+@pytest.mark.parametrize("fault", ["window", "scale", "nan"])
+def test_the_comparison_can_fail(host, fault):
+    problem = Problem(Case((20,), (30,), "bf16", window=24))
+    call, buffers = problem.stage(host)
+    call.window += fault == "window"
+    call.scale *= 1.02 if fault == "scale" else 1
+    host.launch(call)
+    output = buffers["output"].read()
+    if fault == "nan":
+        output[3, 1, 5] = 0x7FC0
+    with pytest.raises(WrongResultError):
+        problem.check_output(output)
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("head_size", 48, "head size"),
+        ("dtype", 3, "data type"),
+        ("kv_heads", 3, "multiple"),
+        ("kv_heads", 0, "count"),
+        ("sequences", 3, "count"),
+        ("tokens", 2**30, "count"),
+        ("page_size", 0, "count"),
+        ("table_width", 2**30, "count"),
+        ("window", -1, "window"),
+        ("scale", float("nan"), "scale"),
+        ("softcap", -1.0, "softcap"),
+        ("query", 8, "misaligned"),
+        ("value_cache", None, "null"),
+        ("page_table", None, "null"),
+        ("workspace", None, "null"),
+    ],
+)
+def test_a_bad_call_is_refused(host, field, value, message):
+    call, _buffers = Problem(decode(1, 2)).stage(host)
+    setattr(call, field, value)
+    with pytest.raises(TwostrokeError, match=message):
+        host.launch(call)
+
+
+def test_a_workspace_serves_any_smaller_batch(host):
+    sizes = [host.kernels.attention_workspace(sequences, 32, 128) for sequences in range(1, 2000)]
+    assert sizes == sorted(sizes)
