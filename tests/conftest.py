@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ def exported(tmp_path_factory):
     """The path of a family's or a hub model's bundle, exported once for all workers. Tests must not change it."""
     root = tmp_path_factory.getbasetemp()
     root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    root = Path(os.environ.get("TWOSTROKE_TEST_BUNDLES", root))  # keeps them between runs, while export is unchanged
 
     def get(name="llama", target="cpu", dtype="fp32"):
         out = root / f"{name.replace('/', '-')}-{target}-{dtype}"
@@ -40,12 +43,33 @@ def bundle(exported, tmp_path):
     return shutil.copytree(exported(), tmp_path / "bundle")
 
 
-@pytest.fixture(scope="session", params=["cpu", "tensorrt"], ids=["dense", "paged"])
+@pytest.fixture(scope="session")
+def machine(tmp_path_factory):
+    from tests.gpu.machine import Machine
+
+    with pytest.MonkeyPatch.context() as patch:
+        yield Machine(patch, tmp_path_factory.mktemp("user-cache"))
+        gc.collect()  # models close while the stand-ins are still there
+
+
+@pytest.fixture
+def gpu(machine):
+    """For this test, the machine has a GPU."""
+    with machine.plugged_in():
+        yield machine
+    machine.driver.reset()
+
+
+@pytest.fixture(scope="session", params=["dense", "paged", pytest.param("tensorrt", marks=pytest.mark.full)])
 def load(request, exported):
-    """Loads a tiny family, in each cache layout in turn."""
+    """Loads a tiny family: on the CPU in each cache layout, and on TensorRT."""
 
     def get(name="llama", **options):
-        return twostroke.load(exported(name, request.param), "onnxruntime", threads=1, **options)
+        path = exported(name, "cpu" if request.param == "dense" else "tensorrt")
+        if request.param != "tensorrt":
+            return twostroke.load(path, "onnxruntime", threads=1, **options)
+        with request.getfixturevalue("machine").plugged_in():
+            return twostroke.load(path, **options)
 
     return get
 

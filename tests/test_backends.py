@@ -1,13 +1,19 @@
 """The conformance suite: what every backend promises, through the Backend protocol alone."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
 from tests.families import family
 from tests.helpers import assert_close, tokens, torch_logits
 from twostroke.bundle.manifest import Bundle
-from twostroke.runtime.backends import open_backend
+from twostroke.progress import Progress
+from twostroke.runtime.backends.gpu import find_gpu
+from twostroke.runtime.backends.tensorrt import store
 from twostroke.runtime.batch import Batch, Chunk, Limits, PageCopy
+from twostroke.runtime.placement import Placement
+from twostroke.runtime.sampling import Choice, choose
 
 ROWS, LENGTH = 4, 160
 
@@ -15,8 +21,8 @@ ROWS, LENGTH = 4, 160
 class Driver:
     """Feeds sequences to a backend, and holds every row that comes back to torch's for the whole sequence."""
 
-    def __init__(self, backend, model):
-        self.backend, self.model = backend, model
+    def __init__(self, backend, model, tolerance):
+        self.backend, self.model, self.tolerance = backend, model, tolerance
         self.history = [[] for _ in range(ROWS)]
 
     def pages(self, row, length):
@@ -32,7 +38,7 @@ class Driver:
         found = self.backend.forward(Batch.pack(chunks))
         assert len(found) == sum(map(len, expected))
         if len(found):
-            assert_close(found, np.concatenate(expected))
+            assert_close(found, np.concatenate(expected), self.tolerance)
 
     def fork(self, source, destination):
         length, size = len(self.history[source]), self.backend.page_size
@@ -41,18 +47,44 @@ class Driver:
         self.history[destination] = list(self.history[source])
 
 
-@pytest.fixture(params=["llama", "gemma2"])
-def name(request):
-    return request.param
+BACKENDS = {
+    "dense": ("llama", "cpu"),
+    "dense-windows": ("gemma2", "cpu"),
+    "dense-both-graphs": ("gemma2", "cpu"),
+    "paged": ("gemma2", "tensorrt"),
+    "cuda": ("llama", "cuda", "fp16"),
+    "tensorrt-split": ("gemma2", "tensorrt"),
+    "tensorrt-shared": ("llama", "tensorrt"),
+}
 
 
-@pytest.fixture(params=[("cpu", False), ("cpu", True), ("tensorrt", True)], ids=["dense", "dense-split", "paged"])
-def driver(request, exported, name):
-    target, both_graphs = request.param
-    bundle = Bundle.open(exported(name, target))
-    backend = open_backend(bundle, "onnxruntime", Limits(ROWS, LENGTH), threads=1, both_graphs=both_graphs)
-    yield Driver(backend, family(name))
+@pytest.fixture(params=BACKENDS)
+def driver(request, exported):
+    kind, limits = request.param, Limits(ROWS, LENGTH)
+    bundle, gpu, engines = Bundle.open(exported(*BACKENDS[kind])), None, None
+    if kind.startswith(("cuda", "tensorrt")):
+        request.getfixturevalue("gpu")
+        gpu = find_gpu()
+    if kind.startswith("tensorrt"):
+        spec = store.choose_spec(bundle, gpu, limits, kind.removeprefix("tensorrt-"))
+        engines = store.cached_engines(bundle, spec, gpu, lambda _: None, Progress(shown=False))
+    backend = Placement(bundle, gpu, engines).open(limits, threads=1, both_graphs=kind.endswith("both-graphs"))
+    yield Driver(backend, family(BACKENDS[kind][0]), 1e-4 if bundle.manifest.dtype == "fp32" else 1e-2)
     backend.close()
+
+
+def poison(backend):
+    """All bits set is NaN in every dtype."""
+    if hasattr(backend, "pool"):
+        pool = backend.pool
+        blocks = [
+            (at, pool.pages * backend.page_size * n) for at, n in zip(pool.addresses, pool._token_bytes, strict=True)
+        ]
+    else:
+        memory = backend.cache.memory
+        blocks = [(memory.address(each, 0), memory.item_size * np.prod(each.shape)) for each in backend.cache.tensors]
+    for address, size in blocks:
+        ctypes.memset(address, 0xFF, int(size))
 
 
 @pytest.mark.parametrize("sizes", [(24,), (16, 8), (23, 1), (1, 1, 22), (15, 2, 15, 1, 100)])
@@ -82,8 +114,7 @@ def test_logits_come_only_for_the_rows_asked_for(driver):
 
 def test_unused_cache_full_of_nan_changes_nothing(driver):
     driver.feed({row: tokens(LENGTH) for row in range(ROWS)}, slice(0))
-    for tensor in driver.backend.cache.tensors:
-        tensor.fill(np.nan)
+    poison(driver.backend)
     driver.history = [[] for _ in range(ROWS)]
     driver.feed({1: tokens(3), 2: tokens(20)})
     driver.feed({0: tokens(18), 1: tokens(1), 2: tokens(2)})
@@ -96,3 +127,17 @@ def test_copied_pages_go_their_own_way_and_a_rollback_forgets(driver):
     driver.feed({0: tokens(1, 1), 3: tokens(1, 2)})
     del driver.history[0][10:]
     driver.feed({3: tokens(3), 0: tokens(2)})
+
+
+@pytest.mark.parametrize("new", [1, 6], ids=["decode", "prefill"])
+def test_choosing_is_the_host_sampler_on_the_logits(driver, new):
+    batch = Batch.pack([Chunk(tokens(new, row), 0, driver.pages(row, new), [new - 1]) for row in range(3)])
+    logits = driver.backend.forward(batch).copy()
+    best = logits.argsort()[:, ::-1].tolist()
+    choices = [
+        Choice(best[0][:3], repetition_penalty=50.0),
+        Choice([], seed=2**63 + 5, counter=7, temperature=1.5, top_k=20, top_p=0.9),
+        Choice([], banned=best[2][:2]),
+    ]
+    for each in choices, [*choices[:2], Choice([], banned=best[2][:20])], [Choice([], forced=[5])] * 3:
+        assert driver.backend.choose(batch, each) == list(map(choose, logits.copy(), each))

@@ -16,20 +16,21 @@ QUICK = {
     *((name, "tensorrt", "fp32") for name in ("llama", "gemma2", "mixtral")),
     *((name, "tensorrt", dtype) for name in ("gpt2", "qwen3_moe") for dtype in ("fp16", "bf16")),
     ("gemma3_text", "cpu", "bf16"),
-    ("mixtral", "cpu", "fp16"),
+    ("mixtral", "cuda", "fp16"),
 }
 MATRIX = [
     pytest.param(name, target, dtype, marks=() if (name, target, dtype) in QUICK else pytest.mark.full)
     for name in FAMILIES
-    for target in ("cpu", "tensorrt")
+    for target in ("cpu", "cuda", "tensorrt")
     for dtype in ("fp32", "fp16", "bf16")
+    if (target, dtype) != ("cuda", "fp32")
 ]
 
 
 @pytest.mark.parametrize(("name", "target", "dtype"), MATRIX)
 def test_matches_torch_at_the_full_length(exported, name, target, dtype):
     path = exported(name, target, dtype)
-    model, prompt = twostroke.load(path, "onnxruntime", threads=1), tokens(LENGTH)
+    model, prompt = twostroke.load(path, "onnxruntime", threads=1, device="cpu"), tokens(LENGTH)
     expected = torch_logits(family(name), prompt)
     if dtype == "fp32":
         assert_close(model.forward(prompt), expected)

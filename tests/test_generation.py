@@ -10,7 +10,7 @@ from tests.families import family
 from tests.helpers import assert_close, edit_json, reseal, stored_weight, tokens, torch_generate, torch_logits
 from tests.tiny import LENGTH
 from twostroke import RequestError
-from twostroke.runtime.backends import host_cache
+from twostroke.runtime.backends.onnxruntime.memory import HostMemory
 
 PROMPTS = [tokens(1), tokens(40), [5, 2, 7, 2], tokens(7), tokens(19)]  # 2 is the end token
 GREEDY = [
@@ -163,16 +163,16 @@ def test_nan_logits_raise_and_spare_other_requests(bundle):
     assert model.generate([8], max_new_tokens=3) == expected
 
 
-def test_running_out_of_memory_half_way_through_growing_the_cache_spoils_nothing(load, monkeypatch):
-    model, allocate, calls = load(), host_cache._untouched, itertools.count()
+def test_running_out_of_memory_half_way_through_growing_the_cache_spoils_nothing(exported, monkeypatch):
+    model, allocate, calls = twostroke.load(exported(), threads=1), HostMemory.zeros, itertools.count()
     model.generate(tokens(3), max_new_tokens=1)
 
-    def failing(shape):
+    def failing(self, shape):
         if next(calls) == 2:
             raise twostroke.TwostrokeError("no memory")
-        return allocate(shape)
+        return allocate(self, shape)
 
-    monkeypatch.setattr(host_cache, "_untouched", failing)
+    monkeypatch.setattr(HostMemory, "zeros", failing)
     with pytest.raises(twostroke.TwostrokeError, match="no memory"):
         model.generate(tokens(70))
     options = {"max_new_tokens": 90, "min_new_tokens": 90}

@@ -56,7 +56,7 @@ def test_a_changed_weight_that_no_compared_token_reaches_fails(bundle):
 
 
 @pytest.mark.parametrize("file", ["prefill.onnx", "decode.onnx"])
-@pytest.mark.parametrize(("name", "target", "dtype"), [("llama", "cpu", "fp32"), ("qwen3_moe", "tensorrt", "bf16")])
+@pytest.mark.parametrize(("name", "target", "dtype"), [("qwen3", "cpu", "fp32"), ("qwen3_moe", "tensorrt", "bf16")])
 def test_swapped_keys_and_values_in_either_graph_fail(exported, tmp_path, file, name, target, dtype):
     bundle = shutil.copytree(exported(name, target, dtype), tmp_path / "bundle")
     edit_graph(bundle, file, swap_keys_and_values)
@@ -86,7 +86,7 @@ def test_against_a_live_model(exported, tmp_path, cli):
 def test_a_backend_that_cannot_run_is_no_pass(exported, cli):
     status, out, err = cli("parity", exported("llama", "tensorrt"))
     assert (status, out) == (1, "")
-    assert "TensorRT" in err
+    assert "was not run" in err
 
 
 def test_figures_on_known_numbers():

@@ -1,12 +1,26 @@
 """Verified prefill and decode ONNX graphs from a transformers model, and a runtime for them."""
 
+import importlib
 import os
+from typing import TYPE_CHECKING
+
+from twostroke.errors import BundleError, RequestError, TwostrokeError, UnsupportedModelError
+
+if TYPE_CHECKING:
+    from twostroke.deploy import build, load
+    from twostroke.runtime.model import Model
+    from twostroke.runtime.requests import Result
+
+__all__ = ["BundleError", "Model", "RequestError", "Result", "TwostrokeError", "UnsupportedModelError", "build", "load"]
 
 # onnxruntime's wheels upload usage events unless this is set before they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-from twostroke.errors import BundleError, RequestError, TwostrokeError, UnsupportedModelError
-from twostroke.runtime.model import Model, load
-from twostroke.runtime.requests import Result
+# Imported on first use, so that the kernels can be built and checked with numpy alone.
+_HOMES = {"build": "deploy", "load": "deploy", "Model": "runtime.model", "Result": "runtime.requests"}
 
-__all__ = ["BundleError", "Model", "RequestError", "Result", "TwostrokeError", "UnsupportedModelError", "load"]
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'twostroke' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"twostroke.{_HOMES[name]}"), name)

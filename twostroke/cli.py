@@ -15,9 +15,10 @@ from msgspec import inspect
 import twostroke
 from twostroke.bundle.manifest import DType, Target
 from twostroke.errors import RequestError, TwostrokeError
-from twostroke.runtime.backends import BACKENDS
+from twostroke.runtime.backends.tensorrt.spec import AttentionKind, Layout
 from twostroke.runtime.model import Prompt
 from twostroke.runtime.options import Options
+from twostroke.runtime.placement import BACKENDS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,13 +46,26 @@ def _export(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _build(arguments: argparse.Namespace) -> int:
+    options = ("engines", "attention", "max_batch", "max_length", "device")
+    twostroke.build(arguments.bundle, arguments.out, **{name: getattr(arguments, name) for name in options})
+    return 0
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    from twostroke.doctor import diagnosis
+
+    print(diagnosis())
+    return 0
+
+
 def _generate(arguments: argparse.Namespace) -> int:
     texts = [*arguments.prompts, *(_read_prompts(arguments.prompts_file) if arguments.prompts_file else [])]
     if not texts:
         raise RequestError("there is no prompt. Give one after the bundle, or a file of them with --prompts-file.")
     prompts: list[Prompt] = [_token_ids(text) if arguments.token_ids else text for text in texts]
     options = {name: value for name in Options.__struct_fields__ if (value := getattr(arguments, name)) is not None}
-    settings = {name: getattr(arguments, name) for name in ("max_batch", "threads")}
+    settings = {name: getattr(arguments, name) for name in ("max_batch", "threads", "device", "engines")}
     with twostroke.load(arguments.bundle, arguments.backend, **settings) as model:
         start = time.perf_counter()
         results = model.generate(prompts, **options)
@@ -69,7 +83,9 @@ def _generate(arguments: argparse.Namespace) -> int:
 def _parity(arguments: argparse.Namespace) -> int:
     from twostroke.parity import check
 
-    report = check(arguments.bundle, arguments.against, arguments.backend)
+    report = check(
+        arguments.bundle, arguments.against, arguments.backend, device=arguments.device, engines=arguments.engines
+    )
     if arguments.json:
         _print_json(report)
     else:
@@ -114,28 +130,41 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     def runs_a_bundle(each: argparse.ArgumentParser) -> None:
         each.add_argument("bundle", metavar="BUNDLE")
         each.add_argument("--backend", choices=BACKENDS, help="default: that of the bundle's target")
+        each.add_argument("--device", help="cuda:N or cpu; default: that of the bundle's target")
+        each.add_argument("--engines", metavar="DIR", help="use these engines, from `twostroke build -o`")
         each.add_argument("--json", action="store_true", help="print JSON, and nothing else, on standard output")
 
     export = command("export", _export, "trace a model into a bundle, and check it against torch")
     export.add_argument("model", metavar="MODEL", help="a hub id or a folder")
     export.add_argument("-o", "--out", metavar="DIR", help="default: bundles/ and the model's name")
     export.add_argument("--target", choices=get_args(Target), help="default: the best that this machine can run")
-    export.add_argument("--dtype", choices=get_args(DType), help="default: fp32 for cpu, otherwise fp16")
+    export.add_argument("--dtype", choices=get_args(DType), help="default: fp32 for cpu, otherwise 16 bits")
     export.add_argument("--tokenizer", help="a hub id or a folder; default: the model's")
     export.add_argument("--force", action="store_true", help="replace an existing bundle")
+
+    build = command("build", _build, "build a tensorrt bundle's engines, and check them if this machine can run them")
+    build.add_argument("bundle", metavar="BUNDLE")
+    build.add_argument("-o", "--out", metavar="DIR", help="also write them here, to ship")
+    build.add_argument("--engines", choices=get_args(Layout), help="default: split, if the GPU has room for it")
+    build.add_argument("--attention", choices=get_args(AttentionKind), default="plugin", help="native is a baseline")
+    build.add_argument("--max-batch", type=int, metavar="N", help="default: 8")
+    build.add_argument("--max-length", type=int, metavar="N", help="default: the model's")
+    build.add_argument("--device", help="default: cuda:0")
 
     generate = command("generate", _generate, "continue prompts")
     runs_a_bundle(generate)
     generate.add_argument("prompts", nargs="*", metavar="PROMPT")
     generate.add_argument("--prompts-file", type=Path, metavar="FILE", help="UTF-8 text, one prompt a line")
     generate.add_argument("--token-ids", action="store_true", help='read and print token ids, as in "464 2068"')
-    generate.add_argument("--max-batch", type=int, default=8, metavar="N", help="prompts at one time; default: 8")
+    generate.add_argument("--max-batch", type=int, metavar="N", help="prompts at one time; default: 8")
     generate.add_argument("--threads", type=int, metavar="N", help="default: the cores that this process may use")
     _add_generation_options(generate)
 
     parity = command("parity", _parity, "compare a bundle's logits with torch's")
     runs_a_bundle(parity)
     parity.add_argument("--against", metavar="MODEL", help="run this model, in place of the logits in the bundle")
+
+    command("doctor", _doctor, "say what is installed, what can run, and what to install for the rest")
 
     if argv and argv[0] in commands.choices:  # so that options may stand between a command's other arguments
         return commands.choices[argv[0]].parse_intermixed_args(argv[1:])

@@ -20,6 +20,10 @@ class RequestError(TwostrokeError):
     """A prompt or an option cannot be honoured. The model stays usable."""
 
 
+class UnavailableError(TwostrokeError):
+    """This machine lacks a GPU or a package that the work needs."""
+
+
 def summary(error: BaseException) -> str:
     """The first line of a library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()

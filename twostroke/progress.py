@@ -7,8 +7,14 @@ import time
 class Progress:
     def __init__(self, shown: bool = True) -> None:
         self._shown = shown
-        self._start = time.monotonic()
+        self._start = self._last = time.monotonic()
+
+    @property
+    def silence(self) -> float:
+        """Seconds since the last message."""
+        return time.monotonic() - self._last
 
     def __call__(self, message: str) -> None:
+        self._last = time.monotonic()
         if self._shown:
-            print(f"[{time.monotonic() - self._start:4.0f} s] {message}", file=sys.stderr, flush=True)
+            print(f"[{self._last - self._start:4.0f} s] {message}", file=sys.stderr, flush=True)

@@ -34,7 +34,7 @@ def locked(name: str) -> Iterator[Path]:
         yield entry
 
 
-def cached_file(name: str, make: Callable[[Path], None]) -> Path:
+def cached_file(name: str, make: Callable[[Path], object]) -> Path:
     """Calls `make` with a path to write, unless the file exists. A file that exists is whole."""
     with locked(name) as entry:
         if not entry.exists():
@@ -42,3 +42,17 @@ def cached_file(name: str, make: Callable[[Path], None]) -> Path:
             make(partial)
             partial.rename(entry)
         return entry
+
+
+def file_digest(file: Path) -> str:
+    """Its SHA-256. That of a large file is kept until the file is written to: no program can set back a ctime."""
+
+    def read() -> str:
+        with file.open("rb") as opened:
+            return hashlib.file_digest(opened, "sha256").hexdigest()
+
+    status = file.stat()
+    if status.st_size < 2**28:
+        return read()
+    key = fingerprint(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return cached_file(f"digest-{key}", lambda record: record.write_text(read())).read_text()

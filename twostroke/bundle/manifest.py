@@ -14,7 +14,7 @@ from twostroke.errors import BundleError
 FORMAT = "twostroke"
 FORMAT_VERSION = 1
 
-Target = Literal["cpu", "tensorrt"]
+Target = Literal["cpu", "cuda", "tensorrt"]
 DType = Literal["fp32", "fp16", "bf16"]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 T = TypeVar("T")

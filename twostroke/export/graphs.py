@@ -21,7 +21,7 @@ from twostroke.export.trace import module_of
 from twostroke.export.weights import write_weights
 
 # 23 has fused RMS norm and RoPE, which onnxruntime has kernels for. TensorRT fuses the plain ops by itself.
-OPSETS: dict[Target, int] = {"cpu": 23, "tensorrt": 22}
+OPSETS: dict[Target, int] = {"cpu": 23, "cuda": 23, "tensorrt": 22}
 
 
 def write_graphs(traced: ir.Model, anatomy: Anatomy, target: Target, folder: Path) -> str:
@@ -37,8 +37,8 @@ def write_graphs(traced: ir.Model, anatomy: Anatomy, target: Target, folder: Pat
         model.graph.name = Path(file).stem
         if decode:
             _give_logits_for_every_token(model.graph)
-        if target == "cpu":
-            dense_attention.lower(model.graph, anatomy.layers, decode)
+        if target != "tensorrt":
+            dense_attention.lower(model.graph, anatomy.layers, decode, ragged=target == "cpu")
             model.opset_imports.pop("twostroke")
         else:
             paged_attention.lower(model, anatomy.layers, decode)
@@ -65,8 +65,9 @@ def _speed_up(model: ir.Model, anatomy: Anatomy, target: Target) -> None:
         projections.fuse_biases,
     ]
     if target == "cpu":
-        fold_rotary = partial(rotary.fold_rotary, layers=anatomy.layers)
-        passes = [fold_rotary, *passes, projections.merge_projections, experts.lower_fused]
+        passes.insert(0, partial(rotary.fold_rotary, layers=anatomy.layers))
+    if target != "tensorrt":  # which merges sibling products by itself
+        passes += [projections.merge_projections, experts.lower_fused]
     _tidy(model)
     for each in passes:
         each(model.graph)

@@ -38,6 +38,14 @@ def load_model(source: Source, dtype: DType, progress: Progress | None = None) -
     return model
 
 
+def narrow_dtype(source: Source) -> DType:
+    """fp16 is the more exact, but a model that was trained in bf16 may overflow it."""
+    stored: object = getattr(source, "dtype", None)
+    if isinstance(source, str | os.PathLike):
+        stored = _read_config(location(source)).dtype
+    return "bf16" if stored == torch.bfloat16 else "fp16"
+
+
 def location(source: str | os.PathLike[str]) -> str:
     """A folder that exists, or what can only be a hub id."""
     path = Path(source).expanduser()
@@ -76,24 +84,10 @@ def quiet() -> Iterator[None]:
         logging.disable(previous)
 
 
-def _read(name: str, dtype: torch.dtype, progress: Progress | None) -> PreTrainedModel:
-    if Path(name).is_dir() and not Path(name, "config.json").is_file():
-        raise TwostrokeError(f"{name} has no config.json. Give a folder that transformers' save_pretrained wrote.")
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        saved_as = [getattr(transformers, each) for each in config.architectures or [] if hasattr(transformers, each)]
-        _check_kind(config, saved_as)
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=dtype,
-            attn_implementation="eager",
-            trust_remote_code=False,
-            weights_only=True,
-            ignore_mismatched_sizes=True,  # so that the report names them
-            output_loading_info=True,
-        )
-    except TwostrokeError:
-        raise
+        yield
     except Exception as error:  # transformers passes on whatever its file readers raise
         if "trust_remote_code" in str(error):
             raise UnsupportedModelError(
@@ -104,6 +98,31 @@ def _read(name: str, dtype: torch.dtype, progress: Progress | None) -> PreTraine
                 f"the weights file of {name} is damaged, or holds more than tensors. Save it as safetensors."
             ) from error
         raise TwostrokeError(f"cannot load {name}: {summary(error)}.") from error
+
+
+def _read_config(name: str) -> PreTrainedConfig:
+    if Path(name).is_dir() and not Path(name, "config.json").is_file():
+        raise TwostrokeError(f"{name} has no config.json. Give a folder that transformers' save_pretrained wrote.")
+    with _reading(name):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return config
+
+
+def _read(name: str, dtype: torch.dtype, progress: Progress | None) -> PreTrainedModel:
+    config = _read_config(name)
+    _check_kind(
+        config, [getattr(transformers, each) for each in config.architectures or [] if hasattr(transformers, each)]
+    )
+    with _reading(name):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=dtype,
+            attn_implementation="eager",
+            trust_remote_code=False,
+            weights_only=True,
+            ignore_mismatched_sizes=True,  # so that the report names them
+            output_loading_info=True,
+        )
     model, report = loaded
     if absent := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise UnsupportedModelError(

@@ -40,7 +40,7 @@ def load_text_model(source: Source, given: object) -> TextModel | None:
         return _convert(given)
     if given is not None:
         raise TwostrokeError(f"a tokenizer is a hub id, a folder or a loaded one, not a {type(given).__name__}.")
-    name = source.name_or_path if isinstance(source, PreTrainedModel) else location(source)
+    name = (source.name_or_path or "") if isinstance(source, PreTrainedModel) else location(source)
     vanished = name.startswith(("/", ".")) and not Path(name).exists()
     found = _read(name) if name and not vanished else None
     return _convert(found) if found is not None else None

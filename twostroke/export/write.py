@@ -12,9 +12,9 @@ from twostroke.errors import UnsupportedModelError
 from twostroke.export.cases import choose_cases
 from twostroke.export.eager import record_reference
 from twostroke.export.graphs import OPSETS, write_graphs
-from twostroke.export.lowering.paged_attention import PAGE_SIZE
+from twostroke.export.lowering.paged_attention import HEAD_SIZES, PAGE_SIZE
 from twostroke.export.probe import probe
-from twostroke.export.source import Source, load_model, quiet
+from twostroke.export.source import Source, load_model, narrow_dtype, quiet
 from twostroke.export.text_files import TextModel, generation_defaults, load_text_model
 from twostroke.export.trace import trace
 from twostroke.progress import Progress
@@ -23,10 +23,11 @@ _ONE_AT_A_TIME = threading.Lock()  # transformers' registries and torch's tracer
 
 
 def write_bundle(
-    source: Source, tokenizer: object, target: Target, dtype: DType, folder: Path, progress: Progress
+    source: Source, tokenizer: object, target: Target, dtype: DType | None, folder: Path, progress: Progress
 ) -> Manifest:
     with _ONE_AT_A_TIME, quiet():
         progress("loading the model")
+        dtype = dtype or ("fp32" if target == "cpu" else narrow_dtype(source))
         model = load_model(source, dtype, progress)
         write_json(folder / names.GENERATION_CONFIG, generation_defaults(source, model))
         if text := load_text_model(source, tokenizer):
@@ -45,6 +46,8 @@ def _write_model(
     model: PreTrainedModel, text: TextModel | None, target: Target, dtype: DType, folder: Path, progress: Progress
 ) -> Manifest:
     anatomy = probe(model)
+    if target == "tensorrt" and (odd := {layer.head_size for layer in anatomy.layers} - set(HEAD_SIZES)):
+        raise UnsupportedModelError(f"its head size is {min(odd)}, and the tensorrt target takes {HEAD_SIZES}")
     if anatomy.length.reason:
         progress(f"the bundle will hold {anatomy.length.tokens:,} tokens: {anatomy.length.reason}")
     progress("recording torch's logits")

@@ -12,7 +12,7 @@ from polygraphy.common import TensorMetadata
 
 from twostroke.bundle.reference import Case, Reference
 from twostroke.parity.steps import Span, compared_tokens, row_name
-from twostroke.runtime.batch import Backend, Batch, Chunk
+from twostroke.runtime.batch import Backend, Batch, Chunk, Limits
 
 Rows = dict[str, NDArray[np.float32]]
 
@@ -55,9 +55,10 @@ class ReferenceRunner(_StepRunner):
 class BackendRunner(_StepRunner):
     """Runs the steps on a backend, whose cache carries each sequence from one to the next."""
 
-    def __init__(self, name: str, open_backend: Callable[[], Backend], cases: list[Case]) -> None:
+    def __init__(self, name: str, open_backend: Callable[[], Backend], cases: list[Case], limits: Limits) -> None:
         super().__init__(name, cases)
         self._open_backend = open_backend
+        self._lanes = limits.max_batch
         self._backend: Backend | None = None
 
     def activate_impl(self) -> None:
@@ -74,7 +75,7 @@ class BackendRunner(_StepRunner):
         for span in step:
             case = self._cases[span.case]
             # The cases take pages in turn, so that none has two that are adjacent.
-            pages = range(span.case, len(self._cases) * -(-span.stop // self._backend.page_size), len(self._cases))
+            pages = range(span.case % self._lanes, self._lanes * -(-span.stop // self._backend.page_size), self._lanes)
             wanted = [token - span.start for token in compared_tokens(case, span)]
             chunks.append(Chunk(case.token_ids[span.start : span.stop].tolist(), span.start, pages, wanted))
             positions.append(case.position_ids[span.start : span.stop])

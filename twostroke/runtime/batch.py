@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from twostroke.runtime.sampling import Choice
+
 
 class Chunk(NamedTuple):
     """One sequence's share of a forward pass."""
@@ -58,17 +60,16 @@ class Batch:
         """One token for each sequence, and logits for all of them."""
         return len(self.token_ids) == len(self.cached_lengths) == len(self.logit_indices)
 
-    def reordered(self, order: NDArray[np.intp]) -> "Batch":
-        """The same work with the sequences in another order. The rows of logits keep theirs."""
-        tokens = np.concatenate([np.arange(self.query_offsets[i], self.query_offsets[i + 1]) for i in order])
-        return Batch(
-            self.token_ids[tokens],
-            self.position_ids[tokens],
-            np.cumsum([0, *self.query_lengths[order]], dtype=np.int32),
-            self.cached_lengths[order],
-            self.page_table[order],
-            np.argsort(tokens).astype(np.int32)[self.logit_indices],
-        )
+    def only(self, sequences: list[int]) -> tuple["Batch", NDArray[np.intp]]:
+        """The work of these sequences, in this order, and which rows of logits it gives. The rows keep their order."""
+        tokens = np.concatenate([np.arange(self.query_offsets[i], self.query_offsets[i + 1]) for i in sequences])
+        moved_to = np.full(len(self.token_ids), -1, np.int32)
+        moved_to[tokens] = np.arange(len(tokens))
+        rows = np.flatnonzero(moved_to[self.logit_indices] >= 0)
+        offsets = np.cumsum([0, *self.query_lengths[sequences]], dtype=np.int32)
+        by_sequence = self.cached_lengths[sequences], self.page_table[sequences]
+        indices = moved_to[self.logit_indices[rows]]
+        return Batch(self.token_ids[tokens], self.position_ids[tokens], offsets, *by_sequence, indices), rows
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,9 @@ class Backend(Protocol):
 
     def forward(self, batch: Batch) -> NDArray[np.float32]:
         """Adds the batch's tokens to the cache. Returns [rows, vocab] logits, valid until the next call."""
+
+    def choose(self, batch: Batch, choices: Sequence[Choice]) -> list[int]:
+        """As `forward`, then `sampling.choose` for each row, wherever the logits are."""
 
     def copy_pages(self, copies: Sequence[PageCopy]) -> None:
         """Copies the leading tokens of each source page, in order."""

@@ -5,6 +5,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Many
 from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
 
 from twostroke.errors import TwostrokeError
 from twostroke.runtime.batch import Backend, Batch, Limits
@@ -78,19 +82,26 @@ class Engine:
 
     def _run(self, step: Step) -> None:
         self.backend.copy_pages(step.copies)
-        logits = self.backend.forward(Batch.pack(list(step.chunks.values())))
+        batch = Batch.pack(list(step.chunks.values()))
+        rows = {self._requests[each]: len(chunk.logit_indices) for each, chunk in step.chunks.items()}
+        requests = [request for request in rows if rows[request]]
+        choices = [choice for request in requests if (choice := request.choice())]
+        if len(choices) == len(requests):
+            results = [
+                partial(request.accept, token)
+                for request, token in zip(requests, self.backend.choose(batch, choices), strict=True)
+            ]
+        else:
+            logits = np.split(self.backend.forward(batch), list(accumulate(rows[each] for each in requests[:-1])))
+            results = [partial(request.advance, each) for request, each in zip(requests, logits, strict=True)]
         self.scheduler.commit(step)
-        stop = 0
-        for sequence, chunk in step.chunks.items():
-            start, stop = stop, stop + len(chunk.logit_indices)
-            request = self._requests[sequence]
+        for request, deliver in zip(requests, results, strict=True):
             try:
-                if stop > start:
-                    request.advance(logits[start:stop])
+                deliver()
             except TwostrokeError as error:
                 request.fail(error)
             if request.done:
-                self._retire(sequence)
+                self._retire(request.sequence)
 
     def _take_queued(self) -> None:
         # Whatever has departed by now arrived earlier, so it is among the arrivals taken below.

@@ -1,7 +1,5 @@
 """The public face of a loaded bundle."""
 
-import ctypes
-import os
 from collections.abc import Generator, Sequence
 from functools import cached_property
 from numbers import Integral
@@ -13,8 +11,7 @@ from tokenizers import Tokenizer
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import Bundle, damaged
-from twostroke.errors import RequestError, TwostrokeError, summary
-from twostroke.runtime.backends import open_backend
+from twostroke.errors import RequestError, summary
 from twostroke.runtime.batch import Backend, Limits
 from twostroke.runtime.engine import Engine
 from twostroke.runtime.options import count_new_tokens, resolve
@@ -22,41 +19,6 @@ from twostroke.runtime.requests import Generation, Result, Scoring
 from twostroke.runtime.text import TextStream
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer]
-
-
-def load(
-    path: str | os.PathLike[str],
-    backend: str | None = None,
-    *,
-    max_batch: int = 8,
-    max_length: int | None = None,
-    threads: int | None = None,
-    cache_bytes: int | None = None,
-    device: str | int | None = None,
-) -> "Model":
-    """Opens a bundle.
-
-    Args:
-        backend: "onnxruntime" or "tensorrt". The default follows the bundle's target.
-        max_batch: How many sequences run at one time. Further prompts wait their turn.
-        max_length: The most tokens in a sequence, prompt included. The default is the model's own limit.
-        threads: The default is the number of cores that this process may use.
-        cache_bytes: A ceiling on the KV cache, which grows with use.
-        device: Where the backend runs.
-    """
-    counts = {"max_length": max_length, "threads": threads, "cache_bytes": cache_bytes}
-    for name, count in {"max_batch": max_batch, **{k: v for k, v in counts.items() if v is not None}}.items():
-        most = 4096 if name in ("max_batch", "threads") else 2**62
-        if not _is_integer(count) or not 1 <= count <= most:
-            raise TwostrokeError(f"{name} must be a whole number from 1 to {most:,}, not {count!r}.")
-    bundle = Bundle.open(path)
-    if max_length is not None and max_length > bundle.manifest.max_length:
-        raise TwostrokeError(f"max_length is {max_length:,}, and {_capacity(bundle)}. Lower max_length.")
-    limits = Limits(max_batch, max_length or bundle.manifest.max_length, cache_bytes)
-    model = Model(bundle, open_backend(bundle, backend, limits, threads=threads, device=device), limits)
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)  # glibc would keep what parsing the graph and the tokenizer freed: some 30 MB
-    return model
 
 
 class Model:
@@ -165,7 +127,7 @@ class Model:
     def _holds(self) -> str:
         if self.max_length < self.bundle.manifest.max_length:
             return f"this model was loaded with max_length={self.max_length}"
-        return _capacity(self.bundle)
+        return describe_capacity(self.bundle)
 
     def _need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
@@ -175,7 +137,7 @@ class Model:
         return self.tokenizer
 
 
-def _capacity(bundle: Bundle) -> str:
+def describe_capacity(bundle: Bundle) -> str:
     reason = bundle.manifest.max_length_reason
     return f"this model holds {bundle.manifest.max_length:,}" + (f" ({reason})" if reason else "")
 

@@ -49,6 +49,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         return _listed(self.eos_token_id)
 
     @property
+    def forced_end_tokens(self) -> list[int]:
+        return _listed(self.forced_eos_token_id)
+
+    @property
     def stop_strings(self) -> list[str]:
         return _listed(self.stop)
 

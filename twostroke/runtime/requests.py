@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twostroke.runtime.options import Options
-from twostroke.runtime.sampling import TokenChooser, check_finite
+from twostroke.runtime.sampling import Choice, Policy, check_finite, checked, choose
 from twostroke.runtime.scheduler import Sequence
 from twostroke.runtime.text import TextStream
 
@@ -33,6 +33,14 @@ class Request(ABC):
     def advance(self, logits: NDArray[np.float32]) -> None:
         """Takes the [rows, vocab] logits that a step gave this request's sequence."""
 
+    def choice(self) -> Choice | None:
+        """How to choose its next token, if that token is all that it needs. The backend may then keep the logits."""
+        return None
+
+    def accept(self, token: int) -> None:
+        """Takes the result of `choice`, in place of `advance`."""
+        raise NotImplementedError
+
     def fail(self, error: Exception) -> None:
         self.error = error
         self.done = True
@@ -46,7 +54,7 @@ class Scoring(Request):
         self.logits = np.empty((len(prompt), vocab_size), np.float32)
 
     def advance(self, logits: NDArray[np.float32]) -> None:
-        check_finite(float(logits.max()))
+        check_finite(logits)
         stop = self.sequence.cached
         self.logits[stop - len(logits) : stop] = logits
         self.done = not self.sequence.pending
@@ -62,7 +70,7 @@ class Generation(Request):
         self._prompt_length = len(prompt)
         self._final_length = len(prompt) + new_tokens
         self._end_tokens = options.end_tokens
-        self._chooser = TokenChooser(options, self._prompt_length, self._final_length)
+        self._policy = Policy(options, self._prompt_length, self._final_length)
         self._text = text
         self._unread = self._prompt_length  # the first token that the text has not been given
         self.follows_text = bool(options.stop_strings)  # otherwise the text is decoded once, at the end
@@ -72,10 +80,15 @@ class Generation(Request):
         text = "".join(self.pieces) if self._text else None
         return Result(text, self.sequence.token_ids[self._prompt_length :], self._finish_reason)
 
+    def choice(self) -> Choice:
+        return self._policy.next_choice(self.sequence.token_ids)
+
     def advance(self, logits: NDArray[np.float32]) -> None:
+        self.accept(choose(logits[-1], self.choice()))
+
+    def accept(self, token: int) -> None:
         token_ids = self.sequence.token_ids
-        token = self._chooser.choose(logits[-1], token_ids)
-        token_ids.append(token)
+        token_ids.append(checked(token))
         stopped = token in self._end_tokens
         last = stopped or len(token_ids) == self._final_length
         if self._text and (last or self.follows_text):

@@ -1,6 +1,9 @@
-"""Token choice, with transformers' processors in transformers' order."""
+"""Token choice, with transformers' processors in transformers' order. The sampling kernel is this module's twin."""
 
 import math
+import secrets
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +14,27 @@ from twostroke.runtime.options import Options
 Scores = NDArray[np.float32]
 Tokens = NDArray[np.intp]
 
+NOT_FINITE, NO_TOKEN_LEFT = -1, -2  # in place of a token, so that one row's failure spares the others
+_MASK = 2**64 - 1
 
-class TokenChooser:
-    """Holds one request's random state, so that its tokens do not depend on its neighbours in a batch."""
+
+class Choice(NamedTuple):
+    """How to choose one token. It holds no state, so a token does not depend on its neighbours in a batch."""
+
+    history: list[int]
+    seed: int = 0
+    counter: int = 0
+    temperature: float = 0.0  # 0 for greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    banned: Sequence[int] = ()
+    forced: Sequence[int] = ()
+
+
+class Policy:
+    """What one request's options mean at each length."""
 
     def __init__(self, options: Options, prompt_length: int, final_length: int) -> None:
         self._options = options
@@ -21,50 +42,74 @@ class TokenChooser:
         self._final_length = final_length
         new_tokens = options.min_new_tokens
         self._min_length = options.min_length if new_tokens is None else prompt_length + new_tokens
-        self._random = np.random.default_rng(options.seed) if options.do_sample else None
+        self._seed = secrets.randbits(64) if options.seed is None else options.seed & _MASK
+        self._temperature = max(options.temperature, 1e-30) if options.do_sample else 0.0
 
-    def choose(self, logits: Scores, token_ids: list[int]) -> int:
-        """The token after `token_ids`, from its [vocab] logits, which are overwritten."""
-        options = self._options
-        self._constrain(logits, token_ids)
-        best = int(logits.argmax())
-        score = float(logits[best])  # argmax finds a NaN, if there is one
-        if score == -math.inf:
-            raise RequestError("the options leave no token to choose. Suppress fewer, or lower repetition_penalty.")
-        check_finite(score)
-        if self._random is None:
-            return best
-        tokens, weights = candidates(logits, options.temperature, options.top_k, options.top_p, options.min_p)
-        return int(tokens[draw(weights, self._random.random())])
-
-    def _constrain(self, logits: Scores, token_ids: list[int]) -> None:
-        options, length = self._options, len(token_ids)
-        if options.repetition_penalty != 1:
-            seen = np.array(token_ids)
-            scores = logits[seen]
-            logits[seen] = np.where(
-                scores < 0, scores * options.repetition_penalty, scores / options.repetition_penalty
-            )
-        if length < self._min_length:
-            for token in options.end_tokens:
-                logits[token] = -math.inf
-        forces_start = options.forced_bos_token_id is not None
-        if forces_start and length == 1:
-            _force(logits, options.forced_bos_token_id)
+    def next_choice(self, history: list[int]) -> Choice:
+        options, length = self._options, len(history)
+        forced = []
+        if options.forced_bos_token_id is not None and length == 1:
+            forced = [options.forced_bos_token_id]
         if options.forced_eos_token_id is not None and length == self._final_length - 1:
-            _force(logits, options.forced_eos_token_id)
-        if options.suppress_tokens:
-            logits[options.suppress_tokens] = -np.inf
-        if options.begin_suppress_tokens and length == max(self._prompt_length, 2 if forces_start else 1):
-            logits[options.begin_suppress_tokens] = -np.inf
+            forced = options.forced_end_tokens
+        banned = options.suppress_tokens
+        if length < self._min_length and not forced:
+            banned = banned + options.end_tokens
+        if length == max(self._prompt_length, 1 if options.forced_bos_token_id is None else 2):
+            banned = banned + options.begin_suppress_tokens
+        warps = (self._temperature, options.top_k, options.top_p, options.min_p, options.repetition_penalty)
+        return Choice(history, self._seed, length - self._prompt_length, *warps, banned, forced)
 
 
-def check_finite(best_logit: float) -> None:
-    if not math.isfinite(best_logit):
+def choose(logits: Scores, choice: Choice) -> int:
+    """A token, or a code for `checked`, from [vocab] logits, which are overwritten."""
+    constrain(logits, choice)
+    return pick(logits, choice)
+
+
+def constrain(logits: Scores, choice: Choice) -> None:
+    if (penalty := choice.repetition_penalty) != 1:
+        seen = np.array(choice.history)
+        scores = logits[seen]
+        logits[seen] = np.where(scores < 0, scores * penalty, scores / penalty)
+    if choice.forced:
+        logits[:] = -np.inf
+        logits[choice.forced] = 0
+    for token in choice.banned:
+        logits[token] = -math.inf
+
+
+def pick(scores: Scores, choice: Choice) -> int:
+    best = int(scores.argmax())  # it finds a NaN, if there is one
+    if not math.isfinite(score := float(scores[best])):
+        return NO_TOKEN_LEFT if score == -math.inf else NOT_FINITE
+    if not choice.temperature:
+        return best
+    tokens, weights = candidates(scores, choice.temperature, choice.top_k, choice.top_p, choice.min_p)
+    return int(tokens[draw(weights, uniform(choice.seed, choice.counter))])
+
+
+def checked(token: int) -> int:
+    if token == NO_TOKEN_LEFT:
+        raise RequestError("the options leave no token to choose. Suppress fewer, or lower repetition_penalty.")
+    if token == NOT_FINITE:
         raise TwostrokeError(
             "the model gave NaN or infinite logits. Run `twostroke parity` to see whether the bundle is damaged; "
             "if it is fp16, export it as bf16 or fp32."
         )
+    return token
+
+
+def check_finite(logits: Scores) -> None:
+    checked(0 if math.isfinite(logits.max()) else NOT_FINITE)
+
+
+def uniform(seed: int, counter: int) -> float:
+    """Output number `counter` of SplitMix64, in [0, 1)."""
+    state = (seed + (counter + 1) * 0x9E3779B97F4A7C15) & _MASK
+    state = ((state ^ state >> 30) * 0xBF58476D1CE4E5B9) & _MASK
+    state = ((state ^ state >> 27) * 0x94D049BB133111EB) & _MASK
+    return ((state ^ state >> 31) >> 11) / 2**53
 
 
 def candidates(logits: Scores, temperature: float, top_k: int, top_p: float, min_p: float) -> tuple[Tokens, Scores]:
@@ -120,8 +165,3 @@ def _top_p(weights: Scores, p: float) -> Tokens:
     if tied := dropped - int(ascending.searchsorted(lightest)):
         keep[np.flatnonzero(weights == lightest)[:tied]] = False
     return indices[np.flatnonzero(keep)]
-
-
-def _force(logits: Scores, tokens: int | list[int] | None) -> None:
-    logits[:] = -np.inf
-    logits[tokens] = 0

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from twostroke.bundle import names
 from twostroke.bundle.manifest import AttentionLayer
 from twostroke.export.lowering.cache_io import add_cache, add_index_input, attention_nodes
-from twostroke.export.ops import Ops, replace
+from twostroke.export.ops import Ops, dims, replace
 
 _ZERO, _ONE = np.int32(0), np.int32(1)
 _INPUTS = (
@@ -17,8 +17,9 @@ _INPUTS = (
 )
 
 
-def lower(graph: ir.Graph, layers: tuple[AttentionLayer, ...], decode: bool) -> None:
-    rows = _Rows(graph, decode)
+def lower(graph: ir.Graph, layers: tuple[AttentionLayer, ...], decode: bool, ragged: bool) -> None:
+    """Unless `ragged`, a run takes one sequence, or one token for each: only the CPU's kernel is known to take more."""
+    rows = _Rows(graph, decode, ragged)
     for node, index in attention_nodes(graph):
         layer, ops = layers[index], Ops(graph, node)
         inputs = dict(zip(_INPUTS, (rows.pad(ops, each) for each in _fewest(node.inputs[:3])), strict=False))
@@ -48,12 +49,16 @@ def _fewest(heads: Sequence[ir.Value | None]) -> Sequence[ir.Value | None]:
 class _Rows:
     """The way between the graph's packed [tokens, width] and the kernel's padded [sequences, most tokens, width]."""
 
-    def __init__(self, graph: ir.Graph, decode: bool) -> None:
+    def __init__(self, graph: ir.Graph, decode: bool, ragged: bool) -> None:
         ops = Ops(graph)
-        offsets = None if decode else add_index_input(graph, names.QUERY_OFFSETS, "sequences + 1")
+        offsets = None if decode or not ragged else add_index_input(graph, names.QUERY_OFFSETS, "sequences + 1")
         self.last = add_index_input(graph, names.CACHED_LENGTHS, "sequences")  # each sequence's last cache index
         self.lengths = self._real = None
-        if offsets is None:
+        self._sequences = None if decode or ragged else ops.Shape(self.last)
+        if self._sequences:
+            each = ops.Div(ops.Shape(graph.inputs[0]), self._sequences)
+            self.last = ops.Add(self.last, ops.Cast(ops.Sub(each, 1), to=ir.DataType.INT32))
+        elif offsets is None:
             self.source = ops.Unsqueeze(ops.Range(0, ops.Squeeze(ops.Shape(self.last)), 1), [1])
         else:
             starts, ends = ops.Slice(offsets, [0], [-1]), ops.Slice(offsets, [1], [np.iinfo(np.int64).max])
@@ -69,7 +74,11 @@ class _Rows:
         self.longest = ops.Add(ops.ReduceMax(self.last, keepdims=0), _ONE)
 
     def pad(self, ops: Ops, packed: ir.Value | None) -> ir.Value:
+        if self._sequences:
+            return ops.Reshape(packed, ops.Concat(self._sequences, [-1, dims(packed)[-1]], axis=0))
         return ops.Gather(packed, self.source) if self._real else ops.Unsqueeze(packed, [1])
 
     def unpad(self, ops: Ops, padded: ir.Value) -> ir.Value:
+        if self._sequences:
+            return ops.Flatten(padded, axis=2)
         return ops.GatherND(padded, self._real) if self._real else ops.Squeeze(padded, [1])

@@ -19,7 +19,7 @@ def lower_fused(graph: ir.Graph) -> None:
         assert gate_up is not None
         ops, (experts, _, width), k = Ops(graph, node), dims(gate_up), dims(chosen)[1]
         rows = ops.Reshape(ops.Expand(ops.Unsqueeze(hidden, [1]), [1, k, 1]), [-1, width])
-        route = ops.Cast(ops.Equal(ops.Reshape(chosen, [-1, 1]), np.arange(experts)), to=ir.DataType.FLOAT)
+        route = ops.Cast(ops.Equal(ops.Reshape(chosen, [-1, 1]), np.arange(experts)), to=gate_up.dtype)
         attributes = {"k": 1, "normalize_routing_weights": 1, "activation_type": "swiglu", "swiglu_fusion": 1}
         attributes |= {"activation_alpha": 1.0, "activation_beta": 0.0}
         inputs = [rows, route, _interleaved(graph, gate_up), None, down]

@@ -11,6 +11,7 @@ from twostroke.export.lowering.cache_io import add_cache, add_index_input, atten
 from twostroke.export.ops import Ops, replace
 
 PAGE_SIZE = 16
+HEAD_SIZES = (32, 64, 80, 96, 128, 256)  # those that the kernels are compiled for
 
 
 def definition() -> ir.Function:
@@ -34,8 +35,8 @@ def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], decode: bool) -> 
         heads = (layer.heads, layer.kv_heads, layer.kv_heads)
         inputs = [ops.Reshape(each, [-1, n, layer.head_size]) for each, n in zip(node.inputs, heads, strict=True)]
         fields = {"scale": layer.scale, "window": layer.window or 0, "softcap": layer.softcap or 0.0, "causal": 1}
-        attributes = {**fields, "plugin_namespace": function.domain, "plugin_version": "1"}
+        attributes = {**fields, "cached": 1, "plugin_namespace": function.domain, "plugin_version": "1"}
         with add_cache(graph, node, index, "pages", PAGE_SIZE, layer.kv_heads, layer.head_size) as (past, present):
-            inputs += [*past, offsets, cached, page_table]
+            inputs += [offsets, *past, cached, page_table]
             output, *present[:] = ops.node(function.name, inputs, attributes, function.domain, outputs=3)
         replace(node, ops.Reshape(output, [-1, layer.heads * layer.head_size]))

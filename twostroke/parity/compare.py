@@ -1,7 +1,7 @@
 """Runs a bundle beside its reference, and lets Polygraphy's comparator give the verdict."""
 
 import os
-from functools import partial
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -16,41 +16,64 @@ from twostroke.errors import TwostrokeError, needs_export_extra
 from twostroke.parity.report import Divergence, Report, Row, measure
 from twostroke.parity.runners import BackendRunner, ReferenceRunner, feed
 from twostroke.parity.steps import compared_tokens, plan_steps, row_name
-from twostroke.runtime.backends import backend_name, open_backend, serves_with_one_graph
-from twostroke.runtime.batch import Limits
+from twostroke.runtime.batch import Batch, Chunk, Limits
+from twostroke.runtime.placement import Placement
+from twostroke.runtime.sampling import Choice, candidates, constrain
 
 if TYPE_CHECKING:
     from twostroke.export.source import Source
 
 FP32_TOLERANCE = 1e-4  # of a row's largest logit; docs/parity.md gives the reasons
+GPU_MARGIN = 3  # times torch's own worst error in the bundle's dtype
 
 
-def check(path: str | os.PathLike[str], against: "Source | None" = None, backend: str | None = None) -> Report:
-    """Compares a bundle with the logits that it keeps from torch, or with those of the model `against`."""
-    bundle = Bundle.open(path)
-    backend = backend_name(bundle, backend)
+def check_placement(placement: Placement, against: "Source | None") -> Report:
+    bundle = placement.bundle
     bundle.generation_config()  # a bundle that cannot be loaded does not pass
     intact = weights_digest(bundle.path) == bundle.manifest.weights_sha256
     if against is None:
-        report = compare_with_reference(bundle, backend)
+        report = compare_with_reference(placement)
     else:
         name = str(against) if isinstance(against, str | os.PathLike) else type(against).__name__
-        report = compare_with_reference(bundle, backend, _live_reference(bundle, against), name)
+        report = compare_with_reference(placement, _live_reference(bundle, against), name)
     return msgspec.structs.replace(report, weights_intact=intact, passed=report.passed and intact)
 
 
-def compare_with_reference(
-    bundle: Bundle, backend: str, reference: Reference | None = None, against: str = "the bundle's torch logits"
-) -> Report:
-    reference = reference or Reference.load(bundle.path / names.REFERENCE)
-    cases, steps = reference.cases, plan_steps(reference.cases)
-    limits = Limits(max_batch=len(cases), max_length=max(len(case.token_ids) for case in cases))
-    runners = [ReferenceRunner(reference)]
-    for both_graphs in (True, False) if serves_with_one_graph(bundle) else (True,):
-        opener = partial(open_backend, bundle, backend, limits, both_graphs=both_graphs)
-        runners.append(BackendRunner("both graphs" if both_graphs else "as served", opener, cases))
+def check_token_choice(placement: Placement) -> None:
+    """A backend that chooses tokens where its logits are must choose among the host's candidates."""
+    batch = Batch.pack([Chunk([0], 0, [0], [0])])
+    with closing(placement.open(Limits(max_batch=1, max_length=1))) as backend:
+        logits = backend.forward(batch)[0].copy()
+        history = [int(logits.argmax())]
+        for choice in (
+            Choice(history),
+            Choice(history, repetition_penalty=9.0, banned=[1]),
+            *(Choice(history, seed, temperature=2.0, top_k=40, top_p=0.6, min_p=0.01) for seed in range(4)),
+        ):
+            constrain(scores := logits.copy(), choice)
+            warps = (choice.temperature, choice.top_k, choice.top_p + 0.01, choice.min_p / 2)  # a margin for rounding
+            if (
+                backend.choose(batch, [choice])[0]
+                not in candidates(scores, *(warps if choice.temperature else (1, 1, 1, 0)))[0]
+            ):
+                raise TwostrokeError(f"{placement.name} chooses other tokens than the host does, so it is not used.")
 
-    tolerance = FP32_TOLERANCE + float(np.median(reference.torch_errors))
+
+def compare_with_reference(
+    placement: Placement, reference: Reference | None = None, against: str = "the bundle's torch logits"
+) -> Report:
+    reference = reference or Reference.load(placement.bundle.path / names.REFERENCE)
+    cases = reference.cases
+    limits = Limits(max_batch=len(cases), max_length=max(len(case.token_ids) for case in cases))
+    if placement.engines:
+        spec = placement.engines.spec
+        limits = Limits(min(limits.max_batch, spec.max_batch), min(limits.max_length, spec.max_length))
+    steps = plan_steps(cases, limits)
+    runners = [ReferenceRunner(reference)]
+    runners += [BackendRunner(name, way, cases, limits) for name, way in placement.ways_to_open(limits).items()]
+
+    errors = reference.torch_errors
+    tolerance = FP32_TOLERANCE + float(GPU_MARGIN * errors.max() if placement.gpu else np.median(errors))
     allowed = {
         row_name(index, token): tolerance * float(scale)
         for index, (case, logits) in enumerate(zip(cases, reference.logits, strict=True))
@@ -76,9 +99,9 @@ def compare_with_reference(
     ]
     return Report(
         **msgspec.structs.asdict(measure(rows, tolerance)),
-        rows=len(allowed),
+        rows=len(rows) // len(runs),
         passed=not failed,
-        backend=backend,
+        backend=placement.name,
         against=against,
         steps=len(steps),
         tolerance=tolerance,

@@ -1,0 +1,235 @@
+"""What the GPU backends promise beyond the conformance suite, over the stand-ins."""
+
+import gc
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tensorrt_rtx as trt
+
+import twostroke
+from tests.families import family
+from tests.gpu import engine
+from tests.gpu.driver import STREAM
+from tests.helpers import assert_close, edit_graph, python, tokens, torch_logits
+from tests.test_parity import swap_keys_and_values
+from twostroke import TwostrokeError
+from twostroke.doctor import best_target
+from twostroke.parity import check
+from twostroke.runtime.backends.onnxruntime.session import CPU, CUDA
+from twostroke.runtime.backends.tensorrt import library, pool, staging
+from twostroke.runtime.batch import Batch, Chunk
+
+PROMPTS = [tokens(5), tokens(20), tokens(1)]
+SAMPLED = {"do_sample": True, "seed": 3, "top_k": 30, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.3}
+
+
+@pytest.fixture
+def path(exported):
+    return exported("llama", "tensorrt")
+
+
+def lengths(count):
+    return {"max_new_tokens": count, "min_new_tokens": count}
+
+
+def test_the_device_samples_the_tokens_that_the_host_does(gpu, path, exported):
+    prompts, options = [*PROMPTS, tokens(9), tokens(2)], SAMPLED | lengths(12)
+    with twostroke.load(path, max_batch=3) as model:
+        assert model.generate(prompts, **options) == twostroke.load(exported()).generate(prompts, **options)
+
+
+def test_a_steady_step_is_one_replay_that_allocates_nothing_and_moves_no_logits(gpu, path):
+    driver = gpu.driver
+    with twostroke.load(path) as model:
+        model.generate(PROMPTS, **SAMPLED, **lengths(3))
+        stream = model.stream(PROMPTS[0], **SAMPLED, **lengths(40))
+        model.generate(PROMPTS[0], **lengths(3))
+        next(stream)
+        allocations, replays, driver.transfers = driver.allocations, driver.replays, []
+        request = next(iter(model._engine._requests.values()))
+        remaining = len(PROMPTS[0]) + 40 - len(request.sequence.token_ids)
+        list(stream)
+        assert (driver.allocations, driver.replays - replays) == (allocations, remaining)
+        block = model._engine.backend._staging._block.nbytes
+        assert block < 8192
+        assert max(size for size in driver.transfers if size != block) <= 16
+        assert len(driver.transfers) <= 2 * remaining + 3  # up and down, and a row of the table for each new page
+
+
+def test_the_pool_grows_under_live_sequences(gpu, path, exported, monkeypatch):
+    monkeypatch.setattr(pool, "_FIRST_PAGES", 2)
+    with twostroke.load(path) as model:
+        assert model.generate(PROMPTS, **lengths(30)) == twostroke.load(exported()).generate(PROMPTS, **lengths(30))
+        assert 8 <= model._engine.backend.pool.pages <= 20
+
+
+def test_running_out_of_memory_says_what_to_lower_and_the_model_goes_on(gpu, path, monkeypatch):
+    monkeypatch.setattr(pool, "_FIRST_PAGES", 2)
+    with twostroke.load(path) as model:
+        expected = model.generate(tokens(3), **lengths(5))
+        gpu.driver.total = sum(each.size for each in gpu.driver.device_memory.values()) + 80_000
+        with pytest.raises(TwostrokeError, match="Lower max_batch"):
+            model.generate(tokens(100))
+        assert model.generate(tokens(3), **lengths(5)) == expected
+        gpu.driver.total = 2**32
+        assert_close(model.forward(tokens(100)), torch_logits(family("llama"), tokens(100)))
+
+
+@pytest.mark.parametrize("ending", ["close", "drop", "failed load"])
+def test_everything_is_given_back(gpu, path, ending):
+    driver = gpu.driver
+    twostroke.load(path).close()
+    gc.collect()
+    held = [set(each) for each in (driver.device_memory, driver.pinned_memory, driver.graphs)]
+    if ending == "failed load":
+        with pytest.raises(TwostrokeError, match="cache_bytes"):
+            twostroke.load(path, cache_bytes=1)
+    else:
+        with ThreadPoolExecutor(1) as worker:  # loaded on one thread, used on a second, and closed on the first
+            model = twostroke.load(path)
+            assert worker.submit(lambda: (model.generate(PROMPTS, **lengths(3)), driver.depth)).result()[1] == 0
+        if ending == "close":
+            model.close()
+        else:
+            model = None
+            gc.collect()
+    assert [set(each) for each in (driver.device_memory, driver.pinned_memory, driver.graphs)] == held
+    assert driver.depth == 0
+
+
+def test_a_graph_that_cannot_be_captured_says_so(gpu, path):
+    with twostroke.load(path) as model:
+        expected = model.generate(tokens(3), **lengths(4))
+    gpu.driver.can_capture = False
+    with twostroke.load(path) as model, pytest.warns(UserWarning, match="without a CUDA graph"):
+        assert model.generate(tokens(3), **lengths(4)) == expected
+
+
+@pytest.mark.parametrize(
+    ("chunk", "words"),
+    [
+        (Chunk([320], 0, [0], [0]), "token id"),
+        (Chunk([1], 0, [10**6], [0]), "page"),
+        (Chunk([1], 16, [0], [0]), "sequence length"),
+        (Chunk([1], 0, [0], [1]), "logit index"),
+    ],
+)
+def test_a_bad_batch_is_stopped_before_the_launch(gpu, path, chunk, words):
+    with twostroke.load(path) as model, pytest.raises(TwostrokeError, match=words):
+        model._engine.backend.forward(Batch.pack([chunk]))
+
+
+def test_a_false_from_tensorrt_raises_with_its_reason(gpu, path, monkeypatch):
+    with twostroke.load(path) as model:
+        monkeypatch.setattr(engine.Context, "set_input_shape", lambda self, *_: self._verdict(False, "its own words"))
+        with pytest.raises(TwostrokeError, match="its own words"):
+            model.generate([1])
+
+
+def test_engines_that_fail_parity_are_not_published(gpu, path, tmp_path):
+    bundle = shutil.copytree(path, tmp_path / "bundle")
+    edit_graph(bundle, "decode.onnx", swap_keys_and_values)
+    before = set(gpu.cache.glob("engines-*"))
+    for attempt in (lambda: twostroke.build(bundle, tmp_path / "out"), lambda: twostroke.load(bundle)):
+        with pytest.raises(TwostrokeError, match="does not give torch's logits"):
+            attempt()
+    assert set(gpu.cache.glob("engines-*")) == before
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_sampler_that_disagrees_with_the_host_is_not_used(gpu, path, monkeypatch):
+    monkeypatch.setattr(staging.Staging, "_seen_row", lambda *_: -1)
+    with pytest.raises(TwostrokeError, match="chooses other tokens"):
+        twostroke.load(path, max_batch=1, max_length=7)
+
+
+def test_shipped_engines_are_checked_at_their_first_load_and_fit_only_their_bundle(
+    machine, path, exported, tmp_path, capsys
+):
+    with machine.own_cache():
+        out = twostroke.build(path, tmp_path / "out", attention="native", max_batch=2, max_length=30)
+    with machine.plugged_in():
+        for first in (True, False):
+            capsys.readouterr()
+            with twostroke.load(path, engines=out) as model:
+                assert ("checking" in capsys.readouterr().err, model.max_length) == (first, 30)
+        assert check(path, engines=out).backend == "tensorrt on Stand-in"
+        with pytest.raises(TwostrokeError, match="max_batch=2"):
+            twostroke.load(path, engines=out, max_batch=3)
+        with pytest.raises(TwostrokeError, match="another bundle"):
+            twostroke.load(exported("gemma2", "tensorrt"), engines=out)
+        (out / "decode.engine").write_bytes(b"cut")
+        with pytest.raises(TwostrokeError, match="truncated or changed"):
+            twostroke.load(path, engines=out)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("gpt2", "fp16"), ("qwen3_moe", "bf16")])
+def test_16_bit_engines_pass_parity_in_16_bit_arithmetic(gpu, exported, name, dtype):
+    report = check(exported(name, "tensorrt", dtype))
+    assert report.passed
+    assert report.max_rel_error > 1e-4
+
+
+def test_the_plugin_is_right_when_past_and_present_are_apart(gpu, path):
+    library.load_tensorrt().use_kernels(90)
+    driver, plugin = gpu.driver, engine.create_plugin(scale=1.0, window=0, softcap=0.0, causal=1, cached=1)
+    driver._move(1)
+    blocks = [driver.mem_alloc(4 * 16 * 32) for _ in range(4)]
+    caches = [np.asarray(block).view(np.float32).reshape(1, 16, 1, 32) for block in blocks]
+    caches[0][0, 0], caches[1][0, 0] = 0, 3
+    new, output = np.ones((1, 1, 32), np.float32), np.empty((1, 1, 32), np.float32)
+    inputs = [0 * new, new, new, np.int32([0, 1]), *caches[:2], np.int32([1]), np.int32([[0]])]
+    with pytest.warns(UserWarning, match="copies the cache"):
+        (
+            driver.submit(STREAM, lambda: engine.enqueue(plugin, inputs, [output, *caches[2:]], STREAM)),
+            driver._synchronize(),
+        )
+    assert (output == 2).all()
+    assert caches[3][0, :2, 0, 0].tolist() == [3, 1]
+    assert np.isnan(caches[1][0, 1]).all()
+    for block in blocks:
+        block.free()
+    driver._move(-1)
+
+
+def test_the_cuda_target_never_runs_on_the_cpu_unasked(machine, exported):
+    path = exported("llama", "cuda", "fp16")
+    with pytest.raises(TwostrokeError, match=r"was not run.*onnxruntime-gpu"):
+        twostroke.load(path)
+    assert check(path, device="cpu").passed
+    with machine.plugged_in():
+        machine.provider_of = lambda op_type: CPU if op_type == "GroupQueryAttention" else CUDA
+        with pytest.raises(TwostrokeError, match="GroupQueryAttention on the CPU"):
+            twostroke.load(path)
+        machine.provider_of = lambda _: CUDA
+        with twostroke.load(path) as model:
+            assert_close(model.forward(tokens(9)), torch_logits(family("llama"), tokens(9)), 1e-2)
+
+
+def test_doctor_and_the_default_target_follow_the_machine(machine, cli):
+    assert "pycuda is not installed" in cli("doctor")[1]
+    assert best_target() == "cpu"
+    with machine.plugged_in():
+        assert "Stand-in, sm_90" in cli("doctor")[1]
+        assert best_target() == "tensorrt"
+
+
+def test_importing_and_running_on_the_cpu_touch_no_gpu_package(exported):
+    code = "import twostroke.cli; twostroke.load(sys.argv[1]).generate([1])\n"
+    code += "assert not {'pycuda', 'cuda', 'tensorrt', 'tensorrt_rtx'} & set(sys.modules)"
+    assert python(code, exported()).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("stand_in", "real"),
+    [
+        (engine.Engine, trt.ICudaEngine),
+        (engine.Context, trt.IExecutionContext),
+        (engine.RuntimeConfig, trt.IRuntimeConfig),
+        (engine.Runtime, trt.Runtime),
+    ],
+)
+def test_the_stand_ins_offer_nothing_that_tensorrt_lacks(stand_in, real):
+    assert {name for name in dir(stand_in) if not name.startswith("_")} <= set(dir(real))

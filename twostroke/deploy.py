@@ -1,0 +1,198 @@
+"""From a bundle to something that runs. Whatever a GPU is to run is first checked against torch's logits, once."""
+
+import ctypes
+import os
+from importlib import import_module
+from importlib.metadata import version
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+from twostroke.bundle import names
+from twostroke.bundle.manifest import Bundle
+from twostroke.errors import TwostrokeError, UnavailableError
+from twostroke.progress import Progress
+from twostroke.runtime.backends.gpu import Gpu, find_gpu
+from twostroke.runtime.backends.tensorrt.spec import AttentionKind, Layout
+from twostroke.runtime.batch import Limits
+from twostroke.runtime.model import Model, describe_capacity
+from twostroke.runtime.placement import Placement, choose_device
+from twostroke.user_cache import cached_file, file_digest, fingerprint
+
+if TYPE_CHECKING:
+    from twostroke.export.source import Source
+    from twostroke.parity.report import Report
+    from twostroke.runtime.backends.tensorrt.store import Engines
+
+PathLike = str | os.PathLike[str]
+DEFAULT_BATCH = 8
+
+
+def load(
+    path: PathLike,
+    backend: str | None = None,
+    *,
+    max_batch: int | None = None,
+    max_length: int | None = None,
+    threads: int | None = None,
+    cache_bytes: int | None = None,
+    device: str | int | None = None,
+    engines: PathLike | None = None,
+) -> Model:
+    """Opens a bundle.
+
+    Args:
+        backend: "onnxruntime" or "tensorrt". The default follows the bundle's target.
+        max_batch: How many sequences run at one time: 8 by default. Further prompts wait their turn.
+        max_length: The most tokens in a sequence, prompt included. The default is the model's own limit.
+        threads: The default is the number of cores that this process may use.
+        cache_bytes: A ceiling on the KV cache, which grows with use.
+        device: "cuda:N", a number, or "cpu". The default follows the bundle's target.
+        engines: A folder from `build`. Engines are native code: name only a folder that you trust.
+    """
+    _check_counts(max_batch=max_batch, max_length=max_length, threads=threads, cache_bytes=cache_bytes)
+    placement, limits = _place(Bundle.open(path), backend, device, engines, max_batch, max_length)
+    if placement.gpu:
+        _check_once(placement, Progress())
+    limits = Limits(limits.max_batch, limits.max_length, cache_bytes)
+    model = Model(placement.bundle, placement.open(limits, threads), limits)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc would keep what parsing the graph and the tokenizer freed: some 30 MB
+    return model
+
+
+def build(
+    path: PathLike,
+    out: PathLike | None = None,
+    *,
+    engines: Layout | None = None,
+    attention: AttentionKind = "plugin",
+    max_batch: int | None = None,
+    max_length: int | None = None,
+    device: str | int | None = None,
+) -> Path:
+    """Builds a tensorrt bundle's engines into the per-user cache, copies them to `out` if given, and says where."""
+    from twostroke.runtime.backends.tensorrt import store
+    from twostroke.runtime.backends.tensorrt.library import load_tensorrt
+
+    _check_counts(max_batch=max_batch, max_length=max_length)
+    if engines not in (None, *get_args(Layout)) or attention not in get_args(AttentionKind):
+        raise TwostrokeError('engines is "split" or "shared", and attention is "plugin" or "native".')
+    bundle, progress = Bundle.open(path), Progress()
+    if bundle.manifest.target != "tensorrt":
+        raise TwostrokeError(f"this is a {bundle.manifest.target} bundle. Export the model with --target tensorrt.")
+    library, gpu, absence = load_tensorrt(), None, None
+    try:
+        gpu = find_gpu(device)
+    except UnavailableError as error:
+        if device is not None or not library.is_rtx:  # only RTX builds without a GPU
+            raise
+        absence = error
+    if out is not None:
+        store.check_shippable(Path(out))
+
+    built = _cached_engines(bundle, gpu, _limits(bundle, max_batch, max_length), progress, engines, attention)
+    if gpu:
+        _check_once(Placement(bundle, gpu, built), progress)
+    else:
+        progress(f"the engines are UNCHECKED, and their first load will check them. They cannot run here: {absence}")
+    if out is not None:
+        store.ship(built, Path(out))
+    progress(f"the engines are in {out or built.path}")
+    return Path(out or built.path)
+
+
+def check_parity(
+    path: PathLike,
+    against: "Source | None" = None,
+    backend: str | None = None,
+    *,
+    device: str | int | None = None,
+    engines: PathLike | None = None,
+) -> "Report":
+    """Compares a bundle with the logits that it keeps from torch, or with those of the model `against`."""
+    from twostroke.parity.compare import check_placement
+
+    placement, _ = _place(Bundle.open(path), backend, device, engines, None, None)
+    return check_placement(placement, against)
+
+
+def _place(
+    bundle: Bundle,
+    backend: str | None,
+    device: str | int | None,
+    shipped: PathLike | None,
+    max_batch: int | None,
+    max_length: int | None,
+) -> tuple[Placement, Limits]:
+    limits = _limits(bundle, max_batch, max_length)
+    backend, gpu = choose_device(bundle, backend, device)
+    if backend == "onnxruntime" or gpu is None:
+        if shipped is not None:
+            raise TwostrokeError("engines are for the tensorrt backend. Leave them out, or choose that backend.")
+        return Placement(bundle, gpu), limits
+    if shipped is None:
+        return Placement(bundle, gpu, _cached_engines(bundle, gpu, limits, Progress())), limits
+
+    from twostroke.runtime.backends.tensorrt.store import shipped_engines
+
+    engines = shipped_engines(bundle, Path(shipped).expanduser(), gpu)
+    spec = engines.spec
+    limits = Limits(max_batch or spec.max_batch, max_length or spec.max_length)
+    if limits.max_batch > spec.max_batch or limits.max_length > spec.max_length:
+        raise TwostrokeError(
+            f"these engines were built for max_batch={spec.max_batch} and max_length={spec.max_length}. "
+            "Ask for no more, or build them again."
+        )
+    return Placement(bundle, gpu, engines), limits
+
+
+def _cached_engines(
+    bundle: Bundle,
+    gpu: Gpu | None,
+    limits: Limits,
+    progress: Progress,
+    layout: Layout | None = None,
+    attention: AttentionKind = "plugin",
+) -> "Engines":
+    from twostroke.runtime.backends.tensorrt import store
+
+    def check(built: "Engines") -> None:
+        if gpu:
+            _check_once(Placement(bundle, gpu, built), progress)
+
+    return store.cached_engines(bundle, store.choose_spec(bundle, gpu, limits, layout, attention), gpu, check, progress)
+
+
+def _check_once(placement: Placement, progress: Progress) -> None:
+    """Raises unless this code, on this kind of GPU, has given torch's logits."""
+
+    def check(record: Path) -> None:
+        from twostroke.parity.compare import check_token_choice, compare_with_reference
+
+        progress(f"checking {placement.name} against torch's logits")
+        report = compare_with_reference(placement)
+        if not report.passed:
+            raise TwostrokeError(f"{placement.name} does not give torch's logits, so it is not used.\n{report}")
+        check_token_choice(placement)
+        progress(report.headline())
+        record.write_text(str(report))
+
+    assert placement.gpu is not None
+    files = (names.REFERENCE,) if placement.engines else (names.REFERENCE, names.PREFILL, names.WEIGHTS)
+    digests = [file_digest(placement.bundle.path / file) for file in files]
+    runner = placement.engines.digest if placement.engines else import_module("onnxruntime").__version__
+    cached_file(f"checked-{fingerprint(digests, runner, placement.gpu.name, version('twostroke'))}", check)
+
+
+def _limits(bundle: Bundle, max_batch: int | None, max_length: int | None) -> Limits:
+    if max_length is not None and max_length > bundle.manifest.max_length:
+        raise TwostrokeError(f"max_length is {max_length:,}, and {describe_capacity(bundle)}. Lower max_length.")
+    return Limits(int(max_batch or DEFAULT_BATCH), int(max_length or bundle.manifest.max_length))
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        most = 4096 if name in ("max_batch", "threads") else 2**62
+        if count is not None and (not isinstance(count, Integral) or isinstance(count, bool) or not 1 <= count <= most):
+            raise TwostrokeError(f"{name} must be a whole number from 1 to {most:,}, not {count!r}.")

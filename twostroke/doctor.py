@@ -1,0 +1,95 @@
+"""What this machine has, what it can run, and what to install for the rest."""
+
+from collections.abc import Callable
+from importlib import metadata
+
+from twostroke.bundle.manifest import Target
+from twostroke.errors import TwostrokeError, UnavailableError
+from twostroke.runtime.backends.gpu import find_gpu
+
+_PACKAGES = (
+    *("twostroke", "torch", "transformers", "onnxscript", "onnxruntime", "onnxruntime-gpu", "polygraphy"),
+    *("tensorrt", "tensorrt-rtx", "pycuda", "cuda-bindings"),
+)
+
+
+def best_target() -> Target:
+    targets: tuple[Target, ...] = ("tensorrt", "cuda")
+    return next((target for target in targets if all(_passes(need)[0] for need in _NEEDS[target])), "cpu")
+
+
+def diagnosis() -> str:
+    lines = ["Installed", *(f"  {name:<17}{_version(name) or '-'}" for name in _PACKAGES), "", "Can this machine"]
+    for task, needs in _NEEDS.items():
+        findings = [_passes(need) for need in needs]
+        able = all(passed for passed, _ in findings)
+        lines.append(f"  {_TASKS[task]:<26}{'yes' if able else 'no'}")
+        lines += [f"      {text}" for passed, text in findings if text and passed == able]
+    return "\n".join([*lines, "", f"The default target is {best_target()}."])
+
+
+def _passes(need: Callable[[], str]) -> tuple[bool, str]:
+    try:
+        return True, need()
+    except TwostrokeError as error:
+        return False, str(error)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _installed(extra: str, *packages: str) -> Callable[[], str]:
+    def need() -> str:
+        if missing := [package for package in packages if not _version(package)]:
+            raise UnavailableError(f'{", ".join(missing)} is not installed. In a clone: pip install ".[{extra}]".')
+        return ""
+
+    return need
+
+
+def _gpu() -> str:
+    gpu = find_gpu()
+    return f"{gpu.name}, sm_{gpu.sm}, {gpu.memory / 2**30:.0f} GiB"
+
+
+def _cuda_provider() -> str:
+    from twostroke.runtime.backends.onnxruntime.session import check_cuda_provider
+
+    check_cuda_provider()
+    return ""
+
+
+def _tensorrt() -> str:
+    from twostroke.runtime.backends.tensorrt.library import load_tensorrt
+
+    return load_tensorrt().version
+
+
+def _nvcc() -> str:
+    from twostroke.runtime.backends.tensorrt.library import describe_compiler
+
+    return describe_compiler()
+
+
+def _gpu_unless_rtx() -> str:
+    return "" if _passes(_tensorrt)[1].startswith("tensorrt_rtx") else _gpu()
+
+
+_TASKS = {
+    "export": "export a model",
+    "cpu": "run a cpu bundle",
+    "cuda": "run a cuda bundle",
+    "build": "build engines",
+    "tensorrt": "run a tensorrt bundle",
+}
+_NEEDS: dict[str, list[Callable[[], str]]] = {
+    "export": [_installed("export", "torch", "transformers", "onnxscript")],
+    "cpu": [],
+    "cuda": [_gpu, _cuda_provider],
+    "build": [_gpu_unless_rtx, _tensorrt, _nvcc],
+    "tensorrt": [_gpu, _tensorrt, _nvcc, _installed("gpu", "cuda-bindings")],
+}

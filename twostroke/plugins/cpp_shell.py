@@ -1,0 +1,32 @@
+"""Builds cpp_shell.cpp against a TensorRT SDK's headers."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+from twostroke.errors import TwostrokeError
+from twostroke.plugins.compile import FLAGS, INSTALL, find_nvcc
+
+HEADER = "NvInferRuntime.h"
+
+
+def build_cpp_shell(kernels: Path, tensorrt_root: Path, out: Path) -> Path:
+    """Writes the plugin's library, and beside it the kernels' one, which it loads."""
+    root = tensorrt_root.expanduser()
+    headers = next(
+        (file.parent for pattern in ("include", "include/*") for file in root.glob(f"{pattern}/{HEADER}")), None
+    )
+    if headers is None:
+        raise TwostrokeError(f"{root} has no include/{HEADER}. Give a TensorRT SDK, or a clone of NVIDIA/TensorRT.")
+    if (nvcc := find_nvcc()) is None:
+        raise TwostrokeError(f"there is no nvcc. {INSTALL}")
+    out.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(kernels, out / "libtwostroke_kernels.so")
+    plugin = out / "libtwostroke_tensorrt.so"
+    command = [str(nvcc), *FLAGS, "-isystem", str(headers), str(Path(__file__).with_suffix(".cpp"))]
+    command += [f"-L{nvcc.resolve().parent.parent / 'lib'}"]  # where the wheels keep the CUDA runtime
+    command += ["-o", str(plugin), f"-L{out}", "-ltwostroke_kernels", "-ldl", r"-Xlinker=-rpath=\$ORIGIN"]
+    run = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if run.returncode:
+        raise TwostrokeError(f"the plugin does not compile against {headers}:\n{run.stdout}{run.stderr}")
+    return plugin

@@ -1,0 +1,125 @@
+"""Runs a bundle's graphs on onnxruntime, with the cache updated in place."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from twostroke.bundle import names
+from twostroke.bundle.manifest import Bundle
+from twostroke.runtime.backends.gpu import Gpu
+from twostroke.runtime.backends.onnxruntime.cache import DenseCache, PagedCache
+from twostroke.runtime.backends.onnxruntime.memory import DeviceMemory, HostMemory
+from twostroke.runtime.backends.onnxruntime.session import failure, open_session
+from twostroke.runtime.batch import Batch, Limits, PageCopy
+from twostroke.runtime.sampling import Choice, choose
+
+
+class OnnxRuntimeBackend:
+    """Each session that packs the weights for its matrix kernels, or moves them to a GPU, holds a copy of them.
+
+    So either one session runs every step on prefill.onnx, which is the fast way, or both graphs get a session on the
+    CPU and read the weights unpacked, through one mapping of the file.
+    """
+
+    def __init__(self, bundle: Bundle, limits: Limits, threads: int | None, gpu: Gpu | None, both_graphs: bool) -> None:
+        manifest = bundle.manifest
+        self._is_ragged = manifest.target != "cuda"  # whether one run takes sequences of unequal new lengths
+        self._memory = DeviceMemory(gpu, manifest.dtype) if gpu else HostMemory()
+        self._mapped = np.memmap(bundle.path / names.WEIGHTS, mode="r") if both_graphs else None
+        self._logits = np.empty((1, manifest.vocab_size), np.float32)
+        files = (names.PREFILL, names.DECODE) if both_graphs else (names.PREFILL,)
+        with self._memory.active():
+            self.cache = (PagedCache if manifest.page_size else DenseCache)(manifest, limits, self._memory)
+            self._graphs = [_Graph(open_session(bundle, file, threads, gpu, self._mapped)) for file in files]
+        self.page_size = self.cache.page_size
+        self.page_count = self.cache.page_count
+
+    def forward(self, batch: Batch) -> NDArray[np.float32]:
+        with self._memory.active():
+            if self._is_ragged or len(batch.cached_lengths) in (1, len(batch.token_ids)):
+                return self._run(batch)
+            lengths = batch.query_lengths.tolist()
+            groups = [[index] for index, length in enumerate(lengths) if length > 1]
+            groups.append([index for index, length in enumerate(lengths) if length == 1])
+            logits = np.empty((len(batch.logit_indices), self._logits.shape[1]), np.float32)
+            for part, rows in map(batch.only, filter(None, groups)):
+                logits[rows] = self._run(part)
+            return logits
+
+    def choose(self, batch: Batch, choices: Sequence[Choice]) -> list[int]:
+        return list(map(choose, self.forward(batch), choices))
+
+    def copy_pages(self, copies: Sequence[PageCopy]) -> None:
+        for copy in copies:
+            with self._memory.active():
+                self.cache.copy(copy)
+
+    def close(self) -> None:
+        self._graphs.clear()
+        self.cache.tensors.clear()
+        self._memory.close()
+        self._mapped = None
+
+    def _run(self, batch: Batch) -> NDArray[np.float32]:
+        graph = self._graphs[-1 if batch.is_decode else 0]
+        rows = len(batch.logit_indices)
+        placed, part = self.cache.place(batch)
+        inputs = {
+            names.INPUT_IDS: placed.token_ids,
+            names.POSITION_IDS: placed.position_ids,
+            names.QUERY_OFFSETS: placed.query_offsets,
+            names.CACHED_LENGTHS: placed.cached_lengths,
+            names.PAGE_TABLE: placed.page_table,
+            names.LOGIT_INDICES: placed.logit_indices if rows else np.zeros(1, np.int32),  # a graph gives at least one
+        }
+        if len(self._logits) != max(rows, 1):
+            self._logits = np.empty((max(rows, 1), self._logits.shape[1]), np.float32)
+        self._memory.synchronize()
+        graph.run(inputs, self.cache, part, self._logits)
+        return self._logits[:rows] if names.LOGIT_INDICES in graph.inputs else self._logits[placed.logit_indices]
+
+
+class _Graph:
+    """Binds again only what has moved: binding everything would cost a few percent of a step."""
+
+    def __init__(self, session: ort.InferenceSession) -> None:
+        self._session = session
+        self.inputs = {value.name for value in session.get_inputs()}
+        self._binding = session.io_binding()
+        self._bound: tuple[int, range] | None = None
+        self._arrays: dict[str, NDArray[Any]] = {}  # what the names other than the cache's are bound to
+
+    def run(
+        self, inputs: dict[str, NDArray[np.int32]], cache: DenseCache | PagedCache, rows: range, logits: NDArray[Any]
+    ) -> None:
+        binding, memory = self._binding, cache.memory
+        if self._bound != (cache.moves, rows):
+            self._bound = None
+            for index, tensor in enumerate(cache.tensors):
+                layer, kind = divmod(index, 2)
+                shape = (len(rows), *tensor.shape[1:])
+                where = (*memory.place, memory.onnx_type, shape, memory.address(tensor, rows.start))
+                binding.bind_input(names.past(layer)[kind], *where)
+                binding.bind_output(names.present(layer)[kind], *where)
+            self._bound = cache.moves, rows
+        for name in self.inputs.intersection(inputs):
+            # For a GPU, binding an input is what copies it there.
+            if (
+                isinstance(memory, HostMemory)
+                and name in self._arrays
+                and self._arrays[name].shape == inputs[name].shape
+            ):
+                self._arrays[name][...] = inputs[name]
+            else:
+                self._arrays[name] = inputs[name].copy()
+                binding.bind_ortvalue_input(name, ort.OrtValue.ortvalue_from_numpy(self._arrays[name]))
+        if self._arrays.get(names.LOGITS) is not logits:
+            self._arrays[names.LOGITS] = logits
+            binding.bind_ortvalue_output(names.LOGITS, ort.OrtValue.ortvalue_from_numpy(logits))
+        try:
+            self._session.run_with_iobinding(binding)
+        except Exception as error:
+            raise failure(error) from error

@@ -1,0 +1,91 @@
+"""Opens one of a bundle's graphs."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from twostroke.bundle import names
+from twostroke.bundle.manifest import Bundle, damaged
+from twostroke.errors import TwostrokeError, UnavailableError, summary
+from twostroke.runtime.backends.gpu import OUT_OF_MEMORY, Gpu
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+_HEAVY = {"MatMul", "Gemm", "GroupQueryAttention", "MoE", "MatMulNBits", "MultiHeadAttention"}
+
+
+def check_cuda_provider() -> None:
+    if CUDA not in ort.get_available_providers():
+        raise UnavailableError(
+            "onnxruntime has no CUDA provider. Replace it: pip uninstall onnxruntime; pip install onnxruntime-gpu."
+        )
+
+
+def open_session(
+    bundle: Bundle, file: str, threads: int | None, gpu: Gpu | None, mapped: NDArray[np.uint8] | None = None
+) -> ort.InferenceSession:
+    """With `mapped`, the session reads the weights from that mapping of their file, and makes no packed copy."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads or _usable_cores()
+    options.log_severity_level = 4  # failures arrive as exceptions
+    options.enable_mem_pattern = False  # it would keep a plan and a buffer for each shape ever seen
+    settings, disabled = [], set()
+    if mapped is not None:
+        options.add_external_initializers_from_files_in_memory([names.WEIGHTS], [mapped], [mapped.nbytes])
+        settings += ["use_external_initializer_file_buffers_directly", "disable_prepacking"]
+        settings += ["force_spinning_stop"]  # another session needs the cores
+        if bundle.manifest.dtype != "fp32":
+            disabled = {"ConstantFolding"}  # it would give each session an fp32 copy of the weights
+    providers: list[object] = [CPU]
+    if gpu:
+        ort.preload_dlls()
+        providers = [(CUDA, {"device_id": gpu.index, "use_tf32": 0})]
+        settings += ["record_ep_graph_assignment_info"]
+    for name in settings:
+        options.add_session_config_entry(f"session.{name}", "1")
+
+    path = bundle.path / file
+    try:
+        narrow = not gpu and bundle.manifest.target != "cpu" and bundle.manifest.dtype != "fp32"
+        model = _widened(path) if narrow else str(path)
+        session = ort.InferenceSession(model, options, providers, disabled_optimizers=disabled, enable_fallback=False)
+    except Exception as error:  # onnxruntime's and protobuf's errors share no narrower base
+        if gpu:
+            raise failure(error) from error
+        raise damaged(path, summary(error)) from error
+    if gpu:
+        _check_runs_on_the_gpu(session)
+    return session
+
+
+def failure(error: Exception) -> TwostrokeError:
+    if "cuda" in str(error).lower() and ("out of memory" in str(error) or "Failed to allocate" in str(error)):
+        return TwostrokeError(OUT_OF_MEMORY)
+    return TwostrokeError(f"onnxruntime could not run the graph: {summary(error)}.")
+
+
+def _check_runs_on_the_gpu(session: ort.InferenceSession) -> None:
+    """onnxruntime moves to the CPU whatever its CUDA provider cannot run, and the whole graph if that cannot start."""
+    if CUDA not in session.get_providers():
+        raise UnavailableError("onnxruntime's CUDA provider did not start. Install the CUDA and cuDNN that it needs.")
+    for part in session.get_provider_graph_assignment_info():
+        if part.ep_name != CUDA and (heavy := _HEAVY.intersection(node.op_type for node in part.get_nodes())):
+            raise TwostrokeError(f"onnxruntime would run {min(heavy)} on the CPU. Export the model for tensorrt.")
+
+
+def _widened(file: Path) -> bytes:
+    import onnx_ir as ir
+
+    from twostroke.bundle.widen import widen
+
+    model = ir.load(file)
+    widen(model)
+    return bytes(ir.to_proto(model).SerializeToString())
+
+
+def _usable_cores() -> int:
+    """Physical cores, within the process's affinity mask and its container's CPU quota."""
+    import joblib
+
+    return int(joblib.cpu_count(only_physical_cores=True))

@@ -1,0 +1,1 @@
+"""The TensorRT backend and its engine builder."""

@@ -1,0 +1,146 @@
+"""Runs a bundle's engines. A decode step is one CUDA graph: upload, engine, sampling, download."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twostroke.bundle import names
+from twostroke.bundle.manifest import Bundle
+from twostroke.errors import TwostrokeError
+from twostroke.plugins.binding import MAX_BANNED, Sample
+from twostroke.runtime.backends.gpu import Device, Gpu
+from twostroke.runtime.backends.tensorrt.execution import Executor
+from twostroke.runtime.backends.tensorrt.library import load_tensorrt
+from twostroke.runtime.backends.tensorrt.pool import Pool
+from twostroke.runtime.backends.tensorrt.staging import CHOICES, Staging
+from twostroke.runtime.backends.tensorrt.store import Engines
+from twostroke.runtime.batch import Batch, Limits, PageCopy
+from twostroke.runtime.sampling import Choice, choose
+
+
+class TensorRTBackend:
+    def __init__(self, bundle: Bundle, engines: Engines, limits: Limits, gpu: Gpu) -> None:
+        self._manifest, self._spec, self._max_batch = bundle.manifest, engines.spec, limits.max_batch
+        self._library = load_tensorrt()
+        self._kernels = self._library.use_kernels(gpu.sm)
+        self._graphs: dict[int, Callable[[], None]] = {}  # by batch size
+        self._device = device = Device(gpu)
+        manifest, spec, vocab_size = self._manifest, self._spec, self._manifest.vocab_size
+        try:
+            with device.active():
+                self._executor = Executor(self._library, device, [engines.path / name for name in spec.engines])
+                self._staging = Staging(
+                    device, spec.max_tokens, self._max_batch, spec.table_width(manifest), vocab_size
+                )
+                self._tokens = device.pinned(self._max_batch, np.int32)
+                self._tokens_address = device.allocate(self._tokens.nbytes)
+                self._workspace = device.allocate(self._kernels.sample_workspace(self._max_batch, vocab_size))
+                self._logits = device.pinned((self._max_batch, vocab_size), np.float32)
+                self._logits_address = device.allocate(self._logits.nbytes)
+                self.pool = Pool(device, self._kernels, manifest, spec.max_pages(manifest), limits.cache_bytes)
+                device.synchronize()
+        except BaseException:
+            device.close()
+            raise
+        self.page_size = manifest.page_size or 0
+        self.page_count = self.pool.limit - 1
+
+    def forward(self, batch: Batch) -> NDArray[np.float32]:
+        self._step(batch, (), wants_logits=True)
+        return self._logits[: len(batch.logit_indices)]
+
+    def choose(self, batch: Batch, choices: Sequence[Choice]) -> list[int]:
+        if any(len(each.banned) > MAX_BANNED or each.forced for each in choices):
+            return list(map(choose, self.forward(batch), choices))
+        self._step(batch, choices, wants_logits=False)
+        return list(self._tokens[: len(choices)].tolist())
+
+    def copy_pages(self, copies: Sequence[PageCopy]) -> None:
+        if copies:
+            with self._device.active():
+                self._reserve(max(max(copy.source, copy.destination) for copy in copies), rows=0)
+                self.pool.copy(copies)
+
+    def close(self) -> None:
+        self._graphs.clear()
+        self._device.close()
+
+    def _step(self, batch: Batch, choices: Sequence[Choice], wants_logits: bool) -> None:
+        self._check(batch)
+        device, sequences, rows = self._device, len(batch.cached_lengths), len(batch.logit_indices)
+        self._library.use_kernels(device.gpu.sm)
+        with device.active():
+            try:
+                self._reserve(int(batch.page_table.max()), rows)
+                if batch.is_decode:
+                    size = min(1 << (sequences - 1).bit_length(), self._max_batch)
+                    self._staging.write(batch, size, choices)
+                    self._decode(size)
+                else:
+                    self._staging.write(batch, sequences, choices)
+                    self._enqueue(False, len(batch.token_ids), sequences, max(rows, 1), len(choices))
+                if wants_logits and rows:
+                    device.download(self._logits[:rows], self._logits_address)
+            except BaseException:
+                self._staging.forget()
+                raise
+            finally:
+                device.synchronize()
+
+    def _decode(self, size: int) -> None:
+        if size in self._graphs:
+            self._graphs[size]()
+        else:  # TensorRT must have run a shape once before it can be captured
+            enqueue = partial(self._enqueue, True, size, size, size, size)
+            enqueue()
+            self._graphs[size] = self._device.capture(enqueue)
+
+    def _enqueue(self, decode: bool, tokens: int, sequences: int, rows: int, choices: int) -> None:
+        staging, shared = self._staging, self._spec.layout == "shared"
+        staging.upload()
+        self._executor.enqueue(
+            key=sequences if decode else "prefill",
+            engine=int(decode and not shared),
+            profile=int(decode and shared),
+            shapes=self._spec.shapes(self._manifest, tokens, sequences, rows, self.pool.pages),
+            addresses={**staging.addresses, **self.pool.bindings(), names.LOGITS: self._logits_address},
+        )
+        if choices:
+            buffers = (staging.addresses[CHOICES], staging.seen_address, self._tokens_address, self._workspace)
+            call = Sample(self._logits_address, *buffers, choices, self._manifest.vocab_size)
+            self._kernels.launch(call, self._device.stream)
+            self._device.download(self._tokens[:choices], self._tokens_address)
+
+    def _reserve(self, last_page: int, rows: int) -> None:
+        if last_page + 1 < self.pool.pages and rows <= len(self._logits):
+            return
+        self._graphs.clear()  # they hold the old addresses
+        self._device.drop_graphs()
+        if last_page + 1 >= self.pool.pages:
+            self.pool.grow(last_page + 2)
+        if rows > len(self._logits):
+            logits = self._device.pinned((min(2 * rows, self._spec.max_tokens), self._logits.shape[1]), np.float32)
+            old, self._logits_address = self._logits_address, self._device.allocate(logits.nbytes)
+            self._logits = logits
+            self._device.free(old)
+
+    def _check(self, batch: Batch) -> None:
+        """The GPU would read or write out of bounds, and say nothing."""
+        manifest, table = self._manifest, batch.page_table
+        longest = table.shape[1] * self.page_size
+        for subject, values, least, most in (
+            ("token id", batch.token_ids, 0, manifest.vocab_size - 1),
+            ("position", batch.position_ids, 0, manifest.max_length - 1),
+            ("page", table.ravel(), 0, self.page_count - 1),
+            ("logit index", batch.logit_indices, 0, len(batch.token_ids) - 1),
+            ("count of new tokens", batch.query_lengths, 1, self._spec.max_tokens),
+            ("sequence length", batch.cached_lengths + batch.query_lengths, 1, longest),
+            ("count of tokens", np.array([len(batch.token_ids), len(batch.logit_indices)]), 0, self._spec.max_tokens),
+            ("count of sequences", np.array([len(table)]), 1, self._max_batch),
+            ("page table's width", np.array([table.shape[1]]), 1, self._spec.table_width(manifest)),
+        ):
+            listed = values.tolist()
+            if listed and not least <= min(listed) <= max(listed) <= most:
+                raise TwostrokeError(f"a batch has a {subject} outside {least:,} to {most:,}.")

@@ -1,0 +1,57 @@
+"""Deserialized engines, and execution contexts that share one scratch buffer."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from twostroke.runtime.backends.gpu import Device
+from twostroke.runtime.backends.tensorrt.library import TensorRT
+from twostroke.runtime.backends.tensorrt.spec import Shape
+
+
+class Executor:
+    """Changing a context spoils a CUDA graph that was captured from it, so each key has a context of its own."""
+
+    def __init__(self, library: TensorRT, device: Device, files: Sequence[Path]) -> None:
+        self._library, self._device = library, device
+        self._contexts: dict[Hashable, tuple[Any, dict[str, object]]] = {}
+        self._engines: list[Any] = []
+        self._settings: list[Any] = []  # they must outlive their contexts
+        runtime = [library.api.Runtime(library.logger)]
+        for holder in runtime, self._engines, self._settings, self._contexts:  # they are released in the opposite order
+            device.on_close(holder.clear)
+        for file in files:
+            self._engines.append(library.require(runtime[0].deserialize_cuda_engine(file.read_bytes()), f"load {file}"))
+        self._tensors = [list(map(each.get_tensor_name, range(each.num_io_tensors))) for each in self._engines]
+        self._scratch_bytes = max(engine.device_memory_size_v2 for engine in self._engines)
+        self._scratch = device.allocate(self._scratch_bytes)
+
+    def enqueue(
+        self, key: Hashable, engine: int, profile: int, shapes: Mapping[str, Shape], addresses: Mapping[str, int]
+    ) -> None:
+        require = self._library.require
+        if key not in self._contexts:
+            self._contexts[key] = self._new_context(self._engines[engine], profile), {}
+        context, bound = self._contexts[key]
+        for name in self._tensors[engine]:
+            if bound.get(name) != (wanted := (shapes.get(name), addresses[name])):
+                if name in shapes:
+                    require(context.set_input_shape(name, shapes[name]), f"give {name} the shape {shapes[name]}")
+                require(context.set_tensor_address(name, addresses[name]), f"bind {name}")
+                bound[name] = wanted
+        require(context.execute_async_v3(self._device.stream), "run its engine")
+
+    def _new_context(self, engine: Any, profile: int) -> Any:
+        trt, require = self._library.api, self._library.require
+        settings = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if self._library.is_rtx and (profile or engine is not self._engines[0]):
+            # RTX would specialise its kernels for a shape in the background, after the graph had captured others.
+            strategy, settings = settings, engine.create_runtime_config()
+            settings.set_execution_context_allocation_strategy(strategy)
+            settings.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            self._settings.append(settings)
+        context = require(engine.create_execution_context(settings), "create an execution context")
+        context.set_device_memory(self._scratch, self._scratch_bytes)
+        if profile:
+            require(context.set_optimization_profile_async(profile, self._device.stream), "choose a profile")
+        return context

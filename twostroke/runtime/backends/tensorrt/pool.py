@@ -1,0 +1,83 @@
+"""The paged KV cache, on the GPU."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from twostroke.bundle import names
+from twostroke.bundle.manifest import Manifest
+from twostroke.errors import TwostrokeError
+from twostroke.plugins.binding import Copy, Kernels
+from twostroke.runtime.backends.gpu import Device
+from twostroke.runtime.batch import PageCopy
+
+FILLER_PAGE = 0  # for the rows that round a batch up to its CUDA graph's size. The scheduler's page p is page p + 1.
+_FIRST_PAGES = 512
+_COPIES_A_LAUNCH = 64
+
+
+class Pool:
+    """Starts small and doubles, so that a model which claims a long context stays small on a short run."""
+
+    def __init__(self, device: Device, kernels: Kernels, manifest: Manifest, most: int, budget: int | None) -> None:
+        assert manifest.page_size is not None
+        self._device, self._kernels, self._page_size = device, kernels, manifest.page_size
+        item = 4 if manifest.dtype == "fp32" else 2
+        self._token_bytes = [item * layer.kv_heads * layer.head_size for layer in manifest.layers for _ in "kv"]
+        self._names = [
+            pair for i in range(len(manifest.layers)) for pair in zip(names.past(i), names.present(i), strict=True)
+        ]
+        page_bytes = self._page_size * sum(self._token_bytes)
+        # Growing holds one tensor twice, and TensorRT wants some room for each CUDA graph.
+        affordable = int(0.9 * device.free_bytes() / (1 + 1 / len(self._token_bytes))) if budget is None else budget
+        self.limit = min(most, affordable // page_bytes)
+        if self.limit < 2:
+            raise TwostrokeError(
+                f"the KV cache needs at least {2 * page_bytes:,} bytes, and may have {affordable:,}. "
+                + ("Raise cache_bytes." if budget else "Free some GPU memory, or lower max_batch.")
+            )
+        self.pages = 0
+        self.addresses: list[int] = []
+        count = len(self._token_bytes)
+        self._table = device.pinned(3 * count + 3 * _COPIES_A_LAUNCH, np.int32)  # addresses, token bytes, copies
+        self._table_address = device.allocate(self._table.nbytes)
+        self.grow(min(_FIRST_PAGES, self.limit))
+
+    def bindings(self) -> dict[str, int]:
+        """Past and present at one address, so that the plugin updates the cache in place."""
+        return {name: address for pair, address in zip(self._names, self.addresses, strict=True) for name in pair}
+
+    def grow(self, pages: int) -> None:
+        """Moves the tensors. If it fails half way, each of them still holds all of the old pages."""
+        assert self.pages < pages <= self.limit
+        pages = min(max(pages, 2 * self.pages), self.limit)
+        for index, token_bytes in enumerate(self._token_bytes):
+            new = self._device.allocate(pages * self._page_size * token_bytes)
+            if index == len(self.addresses):
+                self.addresses.append(new)
+            else:
+                self._device.copy(new, self.addresses[index], self.pages * self._page_size * token_bytes)
+                old, self.addresses[index] = self.addresses[index], new
+                self._device.free(old)
+        self.pages = pages
+
+    def copy(self, copies: Sequence[PageCopy]) -> None:
+        """In order: a launch ends before a copy that touches a page which an earlier one of it touches, and writes."""
+        together: list[PageCopy] = []
+        for copy in copies:
+            clash = any(copy.source == each.destination or copy.destination in each[:2] for each in together)
+            if clash or len(together) == _COPIES_A_LAUNCH:
+                self._launch(together)
+                together = []
+            together.append(copy)
+        self._launch(together)
+
+    def _launch(self, copies: list[PageCopy]) -> None:
+        count, address = len(self.addresses), self._table_address
+        self._table[: 2 * count].view(np.uint64)[:] = self.addresses
+        self._table[2 * count : 3 * count] = self._token_bytes
+        self._table[3 * count :][: 3 * len(copies)] = (np.array(copies) + np.array([1, 1, 0])).ravel()
+        self._device.upload(address, self._table)
+        call = Copy(address, address + 8 * count, address + 12 * count, count, len(copies), self._page_size)
+        self._kernels.launch(call, self._device.stream)
+        self._device.synchronize()  # the table is about to be written again

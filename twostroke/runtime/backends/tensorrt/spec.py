@@ -1,0 +1,79 @@
+"""What a set of engines is built for, and the shapes that its profiles allow."""
+
+from typing import Literal
+
+import msgspec
+
+from twostroke.bundle import names
+from twostroke.bundle.manifest import Manifest
+from twostroke.runtime.batch import Limits
+
+Layout = Literal["split", "shared"]
+AttentionKind = Literal["plugin", "native"]
+Shape = tuple[int, ...]
+
+
+class EngineSpec(msgspec.Struct, frozen=True):
+    """Everything that an engine depends on. Its hash is the engine's key in the cache."""
+
+    bundle: str  # a digest of the graphs and the weights
+    tensorrt: str
+    builder: str  # a digest of the plugin's and the builder's source
+    gpu: str | None  # None: built without one, for any that TensorRT-RTX supports
+    layout: Layout
+    attention: AttentionKind
+    max_batch: int
+    max_length: int
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.max_batch, self.max_length)
+
+    @property
+    def max_tokens(self) -> int:
+        return self.limits.step_tokens + self.max_batch
+
+    @property
+    def engines(self) -> dict[str, tuple[str, list[bool]]]:
+        """By engine file: the graph that it is built from, and whether each of its profiles is for decoding."""
+        if self.layout == "shared":
+            return {"shared.engine": (names.PREFILL, [False, True])}
+        return {"prefill.engine": (names.PREFILL, [False]), "decode.engine": (names.DECODE, [True])}
+
+    def table_width(self, manifest: Manifest) -> int:
+        return -(-self.max_length // _page_size(manifest))
+
+    def max_pages(self, manifest: Manifest) -> int:
+        """With the page for filler rows. TensorRT limits a tensor to 2^31 elements."""
+        widest = _page_size(manifest) * max(layer.kv_heads * layer.head_size for layer in manifest.layers)
+        return min(self.max_batch * self.table_width(manifest) + 1, (2**31 - 1) // widest)
+
+    def profile(self, manifest: Manifest, decode: bool) -> list[dict[str, Shape]]:
+        """The least, the usual and the greatest shapes."""
+        batch, pages, tokens = self.max_batch, self.max_pages(manifest), self.max_tokens
+        if decode:
+            sizes = [(1, 1, 1, 2), (batch, batch, batch, pages), (batch, batch, batch, pages)]
+        else:
+            sizes = [(1, 1, 1, 2), (self.limits.step_tokens, 1, 1, pages), (tokens, batch, tokens, pages)]
+        return [self.shapes(manifest, *each) for each in sizes]
+
+    def shapes(self, manifest: Manifest, tokens: int, sequences: int, rows: int, pages: int) -> dict[str, Shape]:
+        caches = {
+            name: (pages, _page_size(manifest), layer.kv_heads, layer.head_size)
+            for index, layer in enumerate(manifest.layers)
+            for name in names.past(index)
+        }
+        return {
+            names.INPUT_IDS: (tokens,),
+            names.POSITION_IDS: (tokens,),
+            names.LOGIT_INDICES: (rows,),
+            names.QUERY_OFFSETS: (sequences + 1,),
+            names.CACHED_LENGTHS: (sequences,),
+            names.PAGE_TABLE: (sequences, self.table_width(manifest)),
+            **caches,
+        }
+
+
+def _page_size(manifest: Manifest) -> int:
+    assert manifest.page_size is not None
+    return manifest.page_size

@@ -1,0 +1,97 @@
+"""The small arrays that a step sends to the GPU, in pinned memory at addresses that never change."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twostroke.bundle import names
+from twostroke.plugins.binding import CHOICE, MAX_BANNED
+from twostroke.runtime.backends.gpu import Device
+from twostroke.runtime.backends.tensorrt.pool import FILLER_PAGE
+from twostroke.runtime.batch import Batch
+from twostroke.runtime.sampling import Choice
+
+CHOICES = "choices"
+_ALIGNMENT = 256  # of TensorRT's input addresses
+_GREEDY = (0, 0, 0, 0.0, 1.0, 0.0, 1.0, -1, [-1] * MAX_BANNED)
+
+
+class Staging:
+    """One block goes up at every step. The page table and the penalty's token sets go up only where they change."""
+
+    def __init__(self, device: Device, max_tokens: int, max_batch: int, table_width: int, vocab_size: int) -> None:
+        self._device, self._vocab_size = device, vocab_size
+        sizes = {names.INPUT_IDS: max_tokens, names.POSITION_IDS: max_tokens, names.LOGIT_INDICES: max_tokens}
+        sizes |= {names.QUERY_OFFSETS: max_batch + 1, names.CACHED_LENGTHS: max_batch}
+        sizes[CHOICES] = max_batch * CHOICE.itemsize // 4
+        starts = np.cumsum([0, *(-(-4 * size // _ALIGNMENT) * _ALIGNMENT for size in sizes.values())]).tolist()
+        self._block = device.pinned(starts[-1] // 4, np.int32)
+        self._block_address = device.allocate(starts[-1])
+        self._arrays: dict[str, NDArray[Any]] = {}
+        self.addresses: dict[str, int] = {}
+        for (name, size), start in zip(sizes.items(), starts, strict=False):
+            self._arrays[name], self.addresses[name] = self._block[start // 4 :][:size], self._block_address + start
+        self._choices = self._arrays[CHOICES].view(CHOICE)
+
+        self._table = device.pinned((max_batch, table_width), np.int32)
+        self.addresses[names.PAGE_TABLE] = device.allocate(self._table.nbytes)
+        self._seen = device.pinned((max_batch, -(-vocab_size // 32)), np.uint32)
+        self.seen_address = device.allocate(self._seen.nbytes)
+        # For each row of `seen` on the GPU: the history that it stands for, and how many of its tokens.
+        self._histories: list[tuple[list[int] | None, int]] = [(None, 0)] * max_batch
+
+    def write(self, batch: Batch, sequences: int, choices: Sequence[Choice]) -> None:
+        """Filler rows, up to `sequences`, each decode token 0 into the filler page."""
+        tokens, real = len(batch.token_ids), len(batch.cached_lengths)
+        fillers = sequences - real
+        for name, values, padding in (
+            (names.INPUT_IDS, batch.token_ids, [0] * fillers),
+            (names.POSITION_IDS, batch.position_ids, [0] * fillers),
+            (names.CACHED_LENGTHS, batch.cached_lengths, [0] * fillers),
+            (names.QUERY_OFFSETS, batch.query_offsets, range(tokens + 1, tokens + fillers + 1)),
+            (names.LOGIT_INDICES, batch.logit_indices, range(tokens, tokens + fillers) or [0]),
+        ):
+            self._arrays[name][: len(values) + len(padding)] = [*values.tolist(), *padding][: len(self._arrays[name])]
+
+        table = np.full((sequences, batch.page_table.shape[1]), FILLER_PAGE, np.int32)
+        table[:real] = batch.page_table + 1
+        for row in np.flatnonzero((self._table[:sequences, : table.shape[1]] != table).any(axis=1)).tolist():
+            staged = self._table[row, : table.shape[1]]
+            staged[:] = table[row]
+            self._device.upload(self.addresses[names.PAGE_TABLE] + row * self._table.strides[0], staged)
+
+        self._choices[len(choices) :] = _GREEDY
+        for row, each in enumerate(choices):
+            seen_row = self._seen_row(each.history, choices) if each.repetition_penalty != 1 else -1
+            banned = [*each.banned, *[-1] * (MAX_BANNED - len(each.banned))]
+            settings = (each.temperature, each.top_p, each.min_p, each.repetition_penalty)
+            self._choices[row] = (
+                each.seed,
+                each.counter,
+                min(each.top_k, self._vocab_size),
+                *settings,
+                seen_row,
+                banned,
+            )
+
+    def upload(self) -> None:
+        self._device.upload(self._block_address, self._block)
+
+    def forget(self) -> None:
+        """After a failed step, nothing is known about what is on the GPU."""
+        self._table.fill(-1)
+        self._histories = [(None, 0)] * len(self._histories)
+
+    def _seen_row(self, history: list[int], batch: Sequence[Choice]) -> int:
+        owners = [owner for owner, _ in self._histories]
+        own = [row for row, owner in enumerate(owners) if owner is history]
+        row = (own or [i for i, owner in enumerate(owners) if not any(owner is each.history for each in batch)])[0]
+        if not own or self._histories[row][1] != len(history):
+            bits = np.zeros(32 * self._seen.shape[1], bool)
+            bits[history] = True
+            self._seen[row] = np.packbits(bits, bitorder="little").view(np.uint32)
+            self._device.upload(self.seen_address + row * self._seen.strides[0], self._seen[row])
+        self._histories[row] = (history, len(history) + 1)  # the kernel adds the token that it chooses
+        return row

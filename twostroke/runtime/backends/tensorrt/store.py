@@ -1,0 +1,128 @@
+"""Where engines live: in the per-user cache, or in a folder that their owner ships."""
+
+import hashlib
+import shutil
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from twostroke.bundle import names
+from twostroke.bundle.manifest import Bundle, damaged, write_json
+from twostroke.bundle.publish import publishing
+from twostroke.errors import TwostrokeError, summary
+from twostroke.plugins import python_shell
+from twostroke.plugins.compile import source_fingerprint
+from twostroke.progress import Progress
+from twostroke.runtime.backends.gpu import Device, Gpu
+from twostroke.runtime.backends.tensorrt import builder, spec
+from twostroke.runtime.backends.tensorrt.library import load_tensorrt
+from twostroke.runtime.backends.tensorrt.spec import AttentionKind, EngineSpec, Layout
+from twostroke.runtime.batch import Limits
+from twostroke.user_cache import file_digest, fingerprint, locked
+
+INDEX = "engines.json"
+_WORKSPACE_SM = 80  # without a GPU, the kernels are asked only how much workspace they need
+
+
+class _Index(msgspec.Struct, frozen=True):
+    spec: EngineSpec
+    files: dict[str, str]  # SHA-256, by name
+
+
+@dataclass(frozen=True)
+class Engines:
+    path: Path
+    spec: EngineSpec
+    digest: str  # of the engine files
+
+
+Check = Callable[[Engines], None]
+
+
+def choose_spec(
+    bundle: Bundle, gpu: Gpu | None, limits: Limits, layout: Layout | None = None, attention: AttentionKind = "plugin"
+) -> EngineSpec:
+    if layout is None:
+        layout = "shared" if gpu and 2 * bundle.manifest.files[names.WEIGHTS] > gpu.memory / 2 else "split"
+    weights = file_digest(bundle.path / names.WEIGHTS)
+    if weights != bundle.manifest.weights_sha256:
+        raise damaged(bundle.path / names.WEIGHTS, "it has changed since the export")
+    graphs = [file_digest(bundle.path / file) for file in (names.PREFILL, names.DECODE)]
+    sources = [Path(str(module.__file__)).read_bytes() for module in (python_shell, builder, spec)]
+    return EngineSpec(
+        bundle=fingerprint(weights, graphs, bundle.manifest.layers),
+        tensorrt=load_tensorrt().version,
+        builder=fingerprint(source_fingerprint(), sources),
+        gpu=f"{gpu.name}, sm_{gpu.sm}" if gpu else None,
+        layout=layout,
+        attention=attention,
+        max_batch=limits.max_batch,
+        max_length=limits.max_length,
+    )
+
+
+def cached_engines(bundle: Bundle, wanted: EngineSpec, gpu: Gpu | None, check: Check, progress: Progress) -> Engines:
+    """Builds them if they are missing. They enter the cache only if `check` returns."""
+    with locked(f"engines-{fingerprint(wanted)}") as folder:
+        try:
+            return _open(folder)
+        except TwostrokeError:
+            with publishing(folder, lambda _: None) as staged:
+                _build(bundle, wanted, gpu, staged, progress)
+                check(_open(staged))
+            return _open(folder)
+
+
+def check_shippable(out: Path) -> None:
+    own = {INDEX, "prefill.engine", "decode.engine", "shared.engine"}
+    held = {entry.name for entry in out.iterdir()} if out.is_dir() else set()
+    if out.is_file() or held - own or (held and INDEX not in held):
+        raise TwostrokeError(f"{out} holds something other than engines, so it is never replaced. Choose another.")
+
+
+def ship(engines: Engines, out: Path) -> None:
+    with publishing(out, check_shippable) as staged:
+        shutil.copytree(engines.path, staged, dirs_exist_ok=True)
+
+
+def shipped_engines(bundle: Bundle, folder: Path, gpu: Gpu) -> Engines:
+    engines = _open(folder)
+    found = engines.spec
+    here = choose_spec(bundle, gpu, found.limits, found.layout, found.attention)
+    for field, subject in ("bundle", "bundle"), ("tensorrt", "TensorRT"), ("builder", "twostroke release"):
+        if getattr(found, field) != getattr(here, field):
+            raise TwostrokeError(f"the engines in {folder} were built for another {subject}. Build them again.")
+    if found.gpu and found.gpu.rpartition(" ")[2] != f"sm_{gpu.sm}":
+        raise TwostrokeError(f"the engines in {folder} are for {found.gpu}, not {here.gpu}. Build them again.")
+    return engines
+
+
+def _open(folder: Path) -> Engines:
+    try:
+        index = msgspec.json.decode((folder / INDEX).read_text(encoding="utf-8-sig"), type=_Index)
+        if index.files != {name: file_digest(folder / name) for name in index.spec.engines}:
+            raise TwostrokeError(f"an engine in {folder} is truncated or changed. Copy it again, or build it again.")
+    except (OSError, ValueError) as error:
+        raise TwostrokeError(
+            f"cannot read the engines in {folder}: {summary(error)}. Give a folder from `twostroke build -o`."
+        ) from error
+    return Engines(folder, index.spec, fingerprint(index.files))
+
+
+def _build(bundle: Bundle, wanted: EngineSpec, gpu: Gpu | None, folder: Path, progress: Progress) -> None:
+    library, manifest, files = load_tensorrt(), bundle.manifest, {}
+    plugin_layers = len(manifest.layers) if wanted.attention == "plugin" else 0
+    if plugin_layers:
+        library.use_kernels(gpu.sm if gpu else _WORKSPACE_SM, progress)
+    for name, (graph, decodes) in wanted.engines.items():
+        progress(f"building {name} with {library.version}")
+        profiles = [wanted.profile(manifest, decode) for decode in decodes]
+        timing_key = fingerprint(wanted.tensorrt, wanted.gpu)
+        with Device(gpu).active() if gpu else nullcontext():
+            engine = builder.build_engine(library, bundle.path / graph, profiles, plugin_layers, timing_key, progress)
+        (folder / name).write_bytes(engine)
+        files[name] = hashlib.sha256(engine).hexdigest()
+    write_json(folder / INDEX, _Index(wanted, files))

@@ -1,0 +1,78 @@
+"""Decides which backend runs a bundle, and where. Nothing falls back to the CPU."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from twostroke.bundle.manifest import Bundle
+from twostroke.errors import TwostrokeError, UnavailableError
+from twostroke.runtime.backends.gpu import Gpu, find_gpu
+from twostroke.runtime.batch import Backend, Limits
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from twostroke.runtime.backends.tensorrt.store import Engines
+
+BACKENDS = ("onnxruntime", "tensorrt")
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A bundle on the CPU, on a GPU through onnxruntime, or on a GPU through engines."""
+
+    bundle: Bundle
+    gpu: Gpu | None = None
+    engines: "Engines | None" = None
+
+    @property
+    def name(self) -> str:
+        return ("tensorrt" if self.engines else "onnxruntime") + (f" on {self.gpu.name}" if self.gpu else "")
+
+    def open(self, limits: Limits, threads: int | None = None, both_graphs: bool = False) -> Backend:
+        if self.engines and self.gpu:
+            from twostroke.runtime.backends.tensorrt.backend import TensorRTBackend
+
+            return TensorRTBackend(self.bundle, self.engines, limits, self.gpu)
+
+        from twostroke.runtime.backends.onnxruntime.backend import OnnxRuntimeBackend
+
+        return OnnxRuntimeBackend(self.bundle, limits, threads, self.gpu, both_graphs or self._is_stand_in)
+
+    def ways_to_open(self, limits: Limits) -> "dict[str, Callable[[], Backend]]":
+        """As `load` serves it, and if that leaves decode.onnx out on the CPU, with both graphs too."""
+        ways: dict[str, Callable[[], Backend]] = {"as served": partial(self.open, limits)}
+        if not self.gpu and not self._is_stand_in:
+            ways["both graphs"] = partial(self.open, limits, both_graphs=True)
+        return ways
+
+    @property
+    def _is_stand_in(self) -> bool:
+        """Whether the CPU runs graphs that were made for a GPU."""
+        return not self.gpu and self.bundle.manifest.target != "cpu"
+
+
+def choose_device(bundle: Bundle, backend: str | None, device: str | int | None) -> tuple[str, Gpu | None]:
+    target = bundle.manifest.target
+    backend = backend or ("tensorrt" if target == "tensorrt" else "onnxruntime")
+    if backend not in BACKENDS:
+        raise TwostrokeError(f"there is no backend {backend!r}. Choose {' or '.join(BACKENDS)}.")
+    if backend == "tensorrt" and (target != "tensorrt" or device == "cpu"):
+        raise TwostrokeError(
+            "the tensorrt backend needs a GPU, and a bundle that was exported for the tensorrt target."
+        )
+    if backend == "onnxruntime" and (target != "cuda" or device == "cpu"):
+        if device not in (None, "cpu"):
+            raise TwostrokeError(f"onnxruntime runs a {target} bundle on the CPU, not on device {device!r}.")
+        return backend, None
+    try:
+        if backend == "onnxruntime":
+            from twostroke.runtime.backends.onnxruntime.session import check_cuda_provider
+
+            check_cuda_provider()
+        return backend, find_gpu(device)
+    except UnavailableError as error:
+        raise UnavailableError(
+            f"this {target} bundle was not run: {error} To run it on the CPU instead, slowly, pass "
+            '--backend onnxruntime --device cpu (backend="onnxruntime", device="cpu").'
+        ) from error
