@@ -28,10 +28,12 @@ struct Row {
     int* live;      // [segments] those that hold a candidate, in any order
 
     __host__ __device__ static size_t bytes(int vocab) {
-        return ceil_div(vocab, kSegment) * (kSegment * sizeof(float) + sizeof(Mass) + sizeof(float) + sizeof(int));
+        constexpr unsigned kEach = kSegment * sizeof(float) + sizeof(Mass) + sizeof(float) + sizeof(int);
+        return ceil_div(vocab, kSegment) * kEach;
     }
 
-    __device__ __forceinline__ Row(const TwostrokeSample& call, int row) : segments(ceil_div(call.vocab, kSegment)) {
+    __device__ __forceinline__ Row(const TwostrokeSample& call, unsigned row) {
+        segments = ceil_div(call.vocab, kSegment);
         scores = reinterpret_cast<float*>(static_cast<char*>(call.workspace) + row * bytes(call.vocab));
         masses = reinterpret_cast<Mass*>(scores + segments * kSegment);
         maxima = reinterpret_cast<float*>(masses + segments);
@@ -42,7 +44,7 @@ struct Row {
     // several at a time, since one block must keep many loads in flight.
     template <class Visit>
     __device__ __forceinline__ void for_live(int count, Visit visit) const {
-        constexpr int kBatch = 4;
+        constexpr int kBatch = 3;  // 4 outgrows the 64 registers that each of 1,024 threads gets
         const int warps = blockDim.x / kWarp;
 #pragma unroll 1
         for (int base = threadIdx.x / kWarp; base < count; base += kBatch * warps) {

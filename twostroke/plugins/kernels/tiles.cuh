@@ -16,7 +16,8 @@ struct Head {
     // An odd number of chunks to a row of shared memory puts the same chunk of any 8 rows in different banks.
     static constexpr int kStride = kSize + kChunk;
     static constexpr int kRowBytes = kStride * sizeof(T);
-    static constexpr int kLanes = kChunks % 8 == 0 ? 8 : kChunks % 4 == 0 ? 4 : 2;  // threads that copy one row
+    // The threads that copy one row.
+    static constexpr int kLanes = kChunks % 16 == 0 ? 16 : kChunks % 8 == 0 ? 8 : kChunks % 4 == 0 ? 4 : 2;
 };
 
 template <class T>
