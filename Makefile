@@ -47,6 +47,7 @@ sweep: .venv/has-dev
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.overheads
+	$(BIN)/python -m benchmarks.serving
 
 .venv/has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

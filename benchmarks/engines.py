@@ -33,10 +33,11 @@ def bundle_of(model):
 def twostroke(model):
     import twostroke
 
-    loaded = twostroke.load(bundle_of(model), threads=THREADS)
+    loaded = twostroke.load(bundle_of(model), threads=THREADS, prefix_reuse=False)
 
-    def generate(prompts, count):
-        return [each.token_ids for each in loaded.generate(prompts, max_new_tokens=count, min_new_tokens=count)]
+    def generate(prompts, count, beams=1):
+        results = loaded.generate(prompts, max_new_tokens=count, min_new_tokens=count, num_beams=beams)
+        return [each.token_ids for each in results]
 
     return generate
 
@@ -51,9 +52,9 @@ def transformers(model):
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
     @torch.inference_mode()
-    def generate(prompts, count):
-        ids = torch.tensor(prompts)
-        output = loaded.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, min_new_tokens=count)
+    def generate(prompts, count, beams=1):
+        ids, options = torch.tensor(prompts), {"max_new_tokens": count, "min_new_tokens": count, "num_beams": beams}
+        output = loaded.generate(ids, attention_mask=torch.ones_like(ids), **options)
         return output[:, ids.shape[1] :].tolist()
 
     return generate
@@ -69,9 +70,11 @@ def ctranslate2(model):
     loaded = ctranslate2.Generator(str(folder), compute_type="float32", intra_threads=THREADS)
     vocabulary = json.loads((folder / "vocabulary.json").read_text())
 
-    def generate(prompts, count):
+    def generate(prompts, count, beams=1):
         pieces = [[vocabulary[token] for token in prompt] for prompt in prompts]
-        results = loaded.generate_batch(pieces, max_length=count, min_length=count, include_prompt_in_result=False)
+        results = loaded.generate_batch(
+            pieces, max_length=count, min_length=count, beam_size=beams, include_prompt_in_result=False
+        )
         return [each.sequences_ids[0] for each in results]
 
     return generate

@@ -44,7 +44,7 @@ def capacity_ratio(model):
 
 def measuring(path):
     def measure():
-        model = twostroke.load(path, threads=THREADS)
+        model = twostroke.load(path, threads=THREADS, prefix_reuse=False)
         weights = (path / "weights.bin").stat().st_size / 1e6
         token = sum(8 * layer.kv_heads * layer.head_size for layer in model.bundle.manifest.layers) / 1e6
         shares, memory = [], []

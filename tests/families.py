@@ -10,6 +10,14 @@ from tests.tiny import WINDOW, tiny_model
 _SCALED = {"rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 40}
 _BOTH_KINDS = {"layer_types": ["sliding_attention", "full_attention"]}
 
+CHAT_TEMPLATE = """{{ bos_token }}
+{%- if tools %}{{ tools | tojson }}{% endif %}
+{% for message in messages %}
+    {% if message.role == 'robot' %}{{ raise_exception('no robots') }}{% endif %}
+{{ message.role }}: {% generation %}{{ message.content }}{% endgeneration %}{{ eos_token }}
+{% endfor %}
+{% if add_generation_prompt %}assistant: {% endif %}"""
+
 FAMILIES = {
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     "llama": ("llama", {"vocab_size": 320, "head_dim": 64}),
@@ -54,4 +62,5 @@ def tiny_tokenizer():
     )
     tokenizer.train_from_iterator([text], trainer)
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+    named = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHAT_TEMPLATE, **named)

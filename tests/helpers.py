@@ -1,6 +1,8 @@
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
+from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
@@ -61,3 +63,23 @@ def python(code, *arguments, without=(), **options):
     """Runs code in a new interpreter, in which the packages `without` cannot be imported."""
     code = f"import sys; sys.modules.update(dict.fromkeys({list(without)}))\n{code}"
     return subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def lengths(count):
+    return {"max_new_tokens": count, "min_new_tokens": count}
+
+
+@contextmanager
+def watching(model):
+    """Yields a list that gains each batch that the model's backend runs."""
+    backend, batches = model._engine.backend, []
+
+    def watched(method):
+        return lambda batch, *rest: (batch is (batches or [None])[-1] or batches.append(batch), method(batch, *rest))[1]
+
+    with mock.patch.multiple(backend, forward=watched(backend.forward), choose=watched(backend.choose)):
+        yield batches
+
+
+def computed(batches):
+    return sum(len(batch.token_ids) for batch in batches)

@@ -113,7 +113,8 @@ def test_logits_come_only_for_the_rows_asked_for(driver):
 
 
 def test_unused_cache_full_of_nan_changes_nothing(driver):
-    driver.feed({row: tokens(LENGTH) for row in range(ROWS)}, slice(0))
+    for row in range(ROWS):
+        driver.feed({row: tokens(LENGTH)}, slice(0))
     poison(driver.backend)
     driver.history = [[] for _ in range(ROWS)]
     driver.feed({1: tokens(3), 2: tokens(20)})

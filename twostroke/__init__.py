@@ -9,7 +9,7 @@ from twostroke.errors import BundleError, RequestError, TwostrokeError, Unsuppor
 if TYPE_CHECKING:
     from twostroke.deploy import build, load
     from twostroke.runtime.model import Model
-    from twostroke.runtime.requests import Result
+    from twostroke.runtime.requests.base import Result
 
 __all__ = ["BundleError", "Model", "RequestError", "Result", "TwostrokeError", "UnsupportedModelError", "build", "load"]
 
@@ -17,7 +17,7 @@ __all__ = ["BundleError", "Model", "RequestError", "Result", "TwostrokeError", "
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that the kernels can be built and checked with numpy alone.
-_HOMES = {"build": "deploy", "load": "deploy", "Model": "runtime.model", "Result": "runtime.requests"}
+_HOMES = {"build": "deploy", "load": "deploy", "Model": "runtime.model", "Result": "runtime.requests.base"}
 
 
 def __getattr__(name: str) -> object:

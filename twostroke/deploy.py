@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from numbers import Integral
@@ -15,8 +16,9 @@ from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import Gpu, find_gpu
 from twostroke.runtime.backends.tensorrt.spec import AttentionKind, Layout
 from twostroke.runtime.batch import Limits
-from twostroke.runtime.model import Model, describe_capacity
+from twostroke.runtime.model import Model
 from twostroke.runtime.placement import Placement, choose_device
+from twostroke.runtime.prompts import describe_capacity
 from twostroke.user_cache import cached_file, file_digest, fingerprint
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ def load(
     cache_bytes: int | None = None,
     device: str | int | None = None,
     engines: PathLike | None = None,
+    prefix_reuse: bool = True,
 ) -> Model:
     """Opens a bundle.
 
@@ -49,13 +52,15 @@ def load(
         cache_bytes: A ceiling on the KV cache, which grows with use.
         device: "cuda:N", a number, or "cpu". The default follows the bundle's target.
         engines: A folder from `build`. Engines are native code: name only a folder that you trust.
+        prefix_reuse: Whether a prompt starts from what earlier ones left in the cache.
     """
     _check_counts(max_batch=max_batch, max_length=max_length, threads=threads, cache_bytes=cache_bytes)
     placement, limits = _place(Bundle.open(path), backend, device, engines, max_batch, max_length)
     if placement.gpu:
         _check_once(placement, Progress())
-    limits = Limits(limits.max_batch, limits.max_length, cache_bytes)
-    model = Model(placement.bundle, placement.open(limits, threads), limits)
+    limits = Limits(limits.max_batch, limits.max_length, cache_bytes, prefix_reuse)
+    load_draft = partial(load, backend=backend, max_batch=max_batch, threads=threads, device=device)
+    model = Model(placement.bundle, placement.open(limits, threads), limits, load_draft)
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)  # glibc would keep what parsing the graph and the tokenizer freed: some 30 MB
     return model

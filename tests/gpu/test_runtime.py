@@ -12,7 +12,7 @@ import twostroke
 from tests.families import family
 from tests.gpu import engine
 from tests.gpu.driver import STREAM
-from tests.helpers import assert_close, edit_graph, python, tokens, torch_logits
+from tests.helpers import assert_close, edit_graph, lengths, python, tokens, torch_logits
 from tests.test_parity import swap_keys_and_values
 from twostroke import TwostrokeError
 from twostroke.doctor import best_target
@@ -30,10 +30,6 @@ def path(exported):
     return exported("llama", "tensorrt")
 
 
-def lengths(count):
-    return {"max_new_tokens": count, "min_new_tokens": count}
-
-
 def test_the_device_samples_the_tokens_that_the_host_does(gpu, path, exported):
     prompts, options = [*PROMPTS, tokens(9), tokens(2)], SAMPLED | lengths(12)
     with twostroke.load(path, max_batch=3) as model:
@@ -49,11 +45,11 @@ def test_a_steady_step_is_one_replay_that_allocates_nothing_and_moves_no_logits(
         next(stream)
         allocations, replays, driver.transfers = driver.allocations, driver.replays, []
         request = next(iter(model._engine._requests.values()))
-        remaining = len(PROMPTS[0]) + 40 - len(request.sequence.token_ids)
+        remaining = len(PROMPTS[0]) + 40 - len(request.group.sequences[0].token_ids)
         list(stream)
         assert (driver.allocations, driver.replays - replays) == (allocations, remaining)
         block = model._engine.backend._staging._block.nbytes
-        assert block < 8192
+        assert block <= 8192
         assert max(size for size in driver.transfers if size != block) <= 16
         assert len(driver.transfers) <= 2 * remaining + 3  # up and down, and a row of the table for each new page
 

@@ -16,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, Pre
 
 from twostroke.bundle.manifest import DType
 from twostroke.errors import TwostrokeError, UnsupportedModelError, summary
+from twostroke.export.fairseq.folder import is_fairseq, read_model
 from twostroke.progress import Progress
 
 Source: TypeAlias = str | os.PathLike[str] | PreTrainedModel
@@ -28,6 +29,8 @@ def load_model(source: Source, dtype: DType, progress: Progress | None = None) -
     if isinstance(source, PreTrainedModel):
         _check_kind(source.config, [type(source)])
         model = _converted(source, TORCH_DTYPES[dtype])
+    elif isinstance(source, str | os.PathLike) and is_fairseq(Path(location(source))):
+        model = _converted(read_model(Path(location(source))), TORCH_DTYPES[dtype])
     elif isinstance(source, str | os.PathLike):
         model = _read(location(source), TORCH_DTYPES[dtype], progress)
     else:
@@ -41,7 +44,7 @@ def load_model(source: Source, dtype: DType, progress: Progress | None = None) -
 def narrow_dtype(source: Source) -> DType:
     """fp16 is the more exact, but a model that was trained in bf16 may overflow it."""
     stored: object = getattr(source, "dtype", None)
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike) and not is_fairseq(Path(location(source))):
         stored = _read_config(location(source)).dtype
     return "bf16" if stored == torch.bfloat16 else "fp16"
 

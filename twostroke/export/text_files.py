@@ -11,6 +11,8 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTr
 
 from twostroke.bundle import names
 from twostroke.errors import TwostrokeError, UnsupportedModelError, summary
+from twostroke.export.fairseq.folder import read_tokenizer
+from twostroke.export.fairseq.modeling import FairseqForCausalLM
 from twostroke.export.source import Source, location
 
 _SAMPLES = ("Hello, world!", "  two  spaces\nand a line", "naïve 你好 🙂 12345")
@@ -26,7 +28,7 @@ class TextModel:
     special_tokens: dict[str, str]
 
 
-def load_text_model(source: Source, given: object) -> TextModel | None:
+def load_text_model(source: Source, model: PreTrainedModel, given: object) -> TextModel | None:
     """The caller's tokenizer, or else the one that goes by the model's name, if there is one."""
     if given is False:
         return None
@@ -40,6 +42,8 @@ def load_text_model(source: Source, given: object) -> TextModel | None:
         return _convert(given)
     if given is not None:
         raise TwostrokeError(f"a tokenizer is a hub id, a folder or a loaded one, not a {type(given).__name__}.")
+    if isinstance(model, FairseqForCausalLM) and not isinstance(source, PreTrainedModel):
+        return TextModel(read_tokenizer(Path(location(source)), model), {}, {})
     name = (source.name_or_path or "") if isinstance(source, PreTrainedModel) else location(source)
     vanished = name.startswith(("/", ".")) and not Path(name).exists()
     found = _read(name) if name and not vanished else None

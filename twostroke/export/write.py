@@ -30,7 +30,7 @@ def write_bundle(
         dtype = dtype or ("fp32" if target == "cpu" else narrow_dtype(source))
         model = load_model(source, dtype, progress)
         write_json(folder / names.GENERATION_CONFIG, generation_defaults(source, model))
-        if text := load_text_model(source, tokenizer):
+        if text := load_text_model(source, model, tokenizer):
             text.tokenizer.save(str(folder / names.TOKENIZER), pretty=False)
         else:
             progress("found no tokenizer, so the bundle will take token ids only")

@@ -25,7 +25,7 @@ def build_cpp_shell(kernels: Path, tensorrt_root: Path, out: Path) -> Path:
     plugin = out / "libtwostroke_tensorrt.so"
     command = [str(nvcc), *FLAGS, "-isystem", str(headers), str(Path(__file__).with_suffix(".cpp"))]
     command += [f"-L{nvcc.resolve().parent.parent / 'lib'}"]  # where the wheels keep the CUDA runtime
-    command += ["-o", str(plugin), f"-L{out}", "-ltwostroke_kernels", "-ldl", r"-Xlinker=-rpath=\$ORIGIN"]
+    command += ["-o", str(plugin), f"-L{out}", "-ltwostroke_kernels", "-ldl", "-Xlinker=-rpath=$ORIGIN"]
     run = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if run.returncode:
         raise TwostrokeError(f"the plugin does not compile against {headers}:\n{run.stdout}{run.stderr}")

@@ -77,6 +77,7 @@ class Limits:
     max_batch: int  # sequences that hold cache at one time
     max_length: int  # tokens in one sequence
     cache_bytes: int | None = None  # None: enough for max_batch sequences of max_length
+    prefix_reuse: bool = True
     step_tokens: int = 512  # prompt tokens in one forward pass, beside one for each decoding sequence
 
 

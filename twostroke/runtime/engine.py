@@ -2,19 +2,17 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from collections.abc import Sequence as Many
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
 
-import numpy as np
-
-from twostroke.errors import TwostrokeError
+from twostroke.errors import RequestError, TwostrokeError
 from twostroke.runtime.batch import Backend, Batch, Limits
 from twostroke.runtime.pages import PageAllocator
-from twostroke.runtime.requests import Request
-from twostroke.runtime.scheduler import Scheduler, Sequence, Step
+from twostroke.runtime.requests.base import Request
+from twostroke.runtime.scheduler import Group, Scheduler, Step
+
+_POLL = 0.05  # seconds: a finalizer that frees a row cannot wake anyone
 
 
 class Engine:
@@ -22,97 +20,151 @@ class Engine:
 
     def __init__(self, backend: Backend, limits: Limits) -> None:
         self.backend = backend
-        self.scheduler = Scheduler(PageAllocator(backend.page_count, backend.page_size), limits)
-        self._requests: dict[Sequence, Request] = {}
+        self.scheduler = Scheduler(PageAllocator(backend.page_count, backend.page_size, limits.prefix_reuse), limits)
+        self._requests: dict[Group, Request] = {}
         # Any thread may queue here, and so may a dropped stream's finalizer in the middle of a step.
         self._arrivals: deque[Request] = deque()
         self._departures: deque[Request] = deque()
-        self._turn = threading.Condition()
-        self._stepping = False
+        self._changed = threading.Condition()
+        self._turn: int | None = None  # the thread that may touch the scheduler and the backend
+        self._queued_for_turn = 0
         self._closed = False
 
-    @contextmanager
-    def serving(self, requests: Many[Request]) -> Iterator[None]:
-        """Queues the requests. Leaving the block cancels those that are not done."""
+    def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            self.scheduler.check_fits(request.sequence)
+            self.scheduler.check_fits(request.group)
         self._arrivals.extend(requests)
+
+    def cancel(self, requests: Sequence[Request]) -> None:
+        """Frees what the requests hold: now, or if a step is running, right after it."""
+        self._departures.extend(requests)
+        with self._changed:
+            if self._turn is None:
+                with self.turn():
+                    self._take_queued()
+
+    @contextmanager
+    def serving(self, requests: Sequence[Request]) -> Iterator[None]:
+        self.submit(requests)
         try:
             yield
         finally:
-            self._departures.extend(requests)
+            self.cancel(requests)
+
+    @contextmanager
+    def turn(self, unless: Callable[[], bool] | None = None) -> Iterator[bool]:
+        """Waits for sole use of the scheduler and the backend. Yields False, without it, once `unless` holds."""
+        me = threading.get_ident()
+        with self._changed:
+            if self._turn == me:
+                raise RequestError("a logits processor cannot call the model that runs it. Load a second one.")
+            if unless:  # a stepper, which lets the others go first: it would otherwise hardly ever let go
+                self._changed.wait_for(lambda: unless() or (self._turn is None and not self._queued_for_turn))
+            else:
+                self._queued_for_turn += 1
+                try:
+                    self._changed.wait_for(lambda: self._turn is None)
+                finally:
+                    self._queued_for_turn -= 1
+                    self._changed.notify_all()
+            if taken := not (unless and unless()):
+                self._turn = me
+        try:
+            yield taken
+        finally:
+            if taken:
+                with self._changed:
+                    self._turn = None
+                    self._changed.notify_all()
 
     def run_until(self, request: Request, ready: Callable[[], bool] = lambda: False) -> None:
         """Steps until the request is done or `ready` holds. Raises the request's error, if it has one."""
         while True:
-            with self._turn:
-                self._turn.wait_for(lambda: request.done or ready() or not self._stepping)
-                if request.done or ready():
+            with self.turn(unless=lambda: request.done or ready()) as taken:
+                if not taken:
                     break
                 if self._closed:
                     raise TwostrokeError("the model is closed. Load it again.")
-                self._stepping = True
-            try:
-                self._step()
-            finally:
-                with self._turn:
-                    self._stepping = False
-                    self._turn.notify_all()
+                ran = self._step()
+            if not ran and not request.done:
+                with self._changed:
+                    self._changed.wait(_POLL)
         if request.error:
             raise request.error
 
     def close(self) -> None:
-        with self._turn:
-            self._closed = True
-            self._turn.wait_for(lambda: not self._stepping)
+        self._closed = True
+        with self.turn():
             self.backend.close()
 
-    def _step(self) -> None:
+    def _step(self) -> bool:
+        """False if there is nothing to run, because callers who drive their own loops hold all of the cache."""
         self._take_queued()
         try:
-            self._run(self.scheduler.schedule())
+            if (step := self.scheduler.schedule()).chunks:
+                self._run(step)
         except BaseException as error:
             # The cache may be half written, so nothing that holds a part of it can go on.
-            for sequence in list(self.scheduler.running):
-                failure = error if isinstance(error, Exception) else TwostrokeError("the step was interrupted.")
-                self._requests[sequence].fail(failure)
-                self._retire(sequence)
+            failure = error if isinstance(error, Exception) else TwostrokeError("the step was interrupted.")
+            for group in list(self.scheduler.running):
+                self._requests[group].fail(failure)
+                self._retire(group)
+            self.scheduler.pages.forget_idle()
             if not isinstance(error, Exception):
                 raise
+            return True
+        me = threading.get_ident()
+        if (
+            not step.chunks
+            and self.scheduler.waiting
+            and all(self._requests[each].thread == me for each in self.scheduler.running)
+        ):
+            raise RequestError(
+                "this thread's open prefill holds the rows that are needed. Close it, or raise max_batch."
+            )
+        return bool(step.chunks)
 
     def _run(self, step: Step) -> None:
         self.backend.copy_pages(step.copies)
-        batch = Batch.pack(list(step.chunks.values()))
-        rows = {self._requests[each]: len(chunk.logit_indices) for each, chunk in step.chunks.items()}
-        requests = [request for request in rows if rows[request]]
-        choices = [choice for request in requests if (choice := request.choice())]
-        if len(choices) == len(requests):
-            results = [
-                partial(request.accept, token)
-                for request, token in zip(requests, self.backend.choose(batch, choices), strict=True)
-            ]
+        batch = Batch.pack([chunk for chunks in step.chunks.values() for chunk in chunks.values()])
+        counts = {
+            self._requests[group]: wanted
+            for group, chunks in step.chunks.items()
+            if (wanted := {each: len(chunk.logit_indices) for each, chunk in chunks.items() if chunk.logit_indices})
+        }
+        deliveries: dict[Request, Callable[[], None]] = {}
+        choices = [choice for request in counts if (choice := request.choice())]
+        if len(choices) == len(counts):
+            for request, token in zip(counts, self.backend.choose(batch, choices), strict=True):
+                deliveries[request] = partial(request.accept, token)
         else:
-            logits = np.split(self.backend.forward(batch), list(accumulate(rows[each] for each in requests[:-1])))
-            results = [partial(request.advance, each) for request, each in zip(requests, logits, strict=True)]
+            logits = self.backend.forward(batch)
+            for request, wanted in counts.items():
+                rows = {}
+                for sequence, count in wanted.items():
+                    rows[sequence], logits = logits[:count], logits[count:]
+                deliveries[request] = partial(request.advance, rows, self.scheduler)
         self.scheduler.commit(step)
-        for request, deliver in zip(requests, results, strict=True):
+        for request, deliver in deliveries.items():
             try:
                 deliver()
-            except TwostrokeError as error:
+            except Exception as error:  # its caller gets it, and the others go on
                 request.fail(error)
             if request.done:
-                self._retire(request.sequence)
+                self._retire(request.group)
+        self._take_queued()
 
     def _take_queued(self) -> None:
         # Whatever has departed by now arrived earlier, so it is among the arrivals taken below.
         departures = [self._departures.popleft() for _ in range(len(self._departures))]
         while self._arrivals:
             request = self._arrivals.popleft()
-            self._requests[request.sequence] = request
-            self.scheduler.add(request.sequence)
+            self._requests[request.group] = request
+            self.scheduler.add(request.group)
         for request in departures:
-            self._retire(request.sequence)
+            self._retire(request.group)
 
-    def _retire(self, sequence: Sequence) -> None:
-        if self._requests.pop(sequence, None):
-            self.scheduler.release(sequence)
+    def _retire(self, group: Group) -> None:
+        if request := self._requests.pop(group, None):
+            request.done = True
+            self.scheduler.release(group)

@@ -1,68 +1,92 @@
-"""The public face of a loaded bundle."""
+"""The public face of a bundle that generates."""
 
-from collections.abc import Generator, Sequence
-from functools import cached_property
-from numbers import Integral
-from typing import Any, Self, TypeAlias, overload
+import asyncio
+import os
+import threading
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, Self
 
-import numpy as np
-from numpy.typing import NDArray
-from tokenizers import Tokenizer
+import msgspec
 
-from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, damaged
-from twostroke.errors import RequestError, summary
+from twostroke.bundle.manifest import Bundle
+from twostroke.errors import RequestError
 from twostroke.runtime.batch import Backend, Limits
+from twostroke.runtime.constraints import JsonCompiler
 from twostroke.runtime.engine import Engine
-from twostroke.runtime.options import count_new_tokens, resolve
-from twostroke.runtime.requests import Generation, Result, Scoring
+from twostroke.runtime.options import LONG_ANSWER, SHORT_ANSWER, Options, count_new_tokens, resolve
+from twostroke.runtime.prompts import Prompt, PromptReader, as_many, for_each
+from twostroke.runtime.requests.base import Result
+from twostroke.runtime.requests.beams import BeamSearch
+from twostroke.runtime.requests.driven import State
+from twostroke.runtime.requests.generation import Generation, Proposer
+from twostroke.runtime.requests.scoring import Scoring
+from twostroke.runtime.sampling import Scores, nth_seed
+from twostroke.runtime.speculation import PromptLookup
 from twostroke.runtime.text import TextStream
 
-Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer]
+Messages = Sequence[Mapping[str, Any]]
 
 
 class Model:
-    """Generates from a bundle. Any thread may call it."""
+    """Generates from a bundle. Calls from several threads are batched together."""
 
-    def __init__(self, bundle: Bundle, backend: Backend, limits: Limits) -> None:
+    def __init__(self, bundle: Bundle, backend: Backend, limits: Limits, load_draft: Callable[[str], object]) -> None:
         self.bundle = bundle
         self.max_length = limits.max_length
-        self.tokenizer = _read_tokenizer(bundle)
+        self._read = PromptReader(bundle, limits.max_length)
+        self.tokenizer = self._read.tokenizer
         self._defaults = bundle.generation_config()
         self._engine = Engine(backend, limits)
+        self._load_draft, self._drafts_lock = load_draft, threading.Lock()
+        self._drafts: dict[str, Model] = {}  # those that were loaded here, by path
 
-    @overload
-    def generate(self, prompts: Prompt, **options: Any) -> Result: ...
-    @overload
-    def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[Result]: ...
-    def generate(self, prompts: Any, **options: Any) -> Result | list[Result]:
-        """Continues one prompt, or each of a list. A prompt is a string or a list of token ids."""
-        prompts = _plain(prompts)
-        several = isinstance(prompts, list) and bool(prompts) and isinstance(_plain(prompts[0]), str | list)
-        requests = self._generations(prompts if several else [prompts], options)
-        with self._engine.serving(requests):
-            for request in requests:
-                self._engine.run_until(request)
-        results = [request.result() for request in requests]
-        return results if several else results[0]
+    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> Any:
+        """Continues one prompt, giving a Result, or each of a list, giving a list.
+
+        With num_return_sequences above 1, each Result is a list of them, the best beam first.
+        """
+        return self._generate(prompts, options, SHORT_ANSWER)
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[str, None, None]:
         """Yields pieces of text that join to what `generate` gives. Dropping the stream cancels it."""
-        self._need_tokenizer("stream text")
-        (request,) = self._generations([prompt], options)
-        request.follows_text = True
-        return self._pieces(request)
+        return self._pieces(self._streamed(prompt, options, SHORT_ANSWER))
 
-    def forward(self, prompt: Prompt) -> NDArray[np.float32]:
+    def astream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[str, None]:
+        """As `stream`, for `async for`. The steps run outside the event loop."""
+        return self._async_pieces(self._streamed(prompt, options, SHORT_ANSWER))
+
+    def chat(self, messages: Messages, **options: Any) -> Any:
+        """The assistant's next turn, as from `generate`."""
+        return self._generate(self.chat_prompt(messages), options, LONG_ANSWER)
+
+    def stream_chat(self, messages: Messages, **options: Any) -> Generator[str, None, None]:
+        return self._pieces(self._streamed(self.chat_prompt(messages), options, LONG_ANSWER))
+
+    def chat_prompt(self, messages: Messages, **variables: Any) -> list[int]:
+        """The token ids of a conversation. `variables`, such as `tools`, go to the model's template."""
+        from twostroke.runtime.chat import render
+
+        return list(self._read.encode(render(self.bundle.manifest, messages, variables), add_special_tokens=False).ids)
+
+    def forward(self, prompt: Prompt) -> Scores:
         """The [tokens, vocab] logits of a prompt."""
-        request = Scoring(self._token_ids(prompt), self.bundle.manifest.vocab_size)
+        request = Scoring(self._read(prompt), self.bundle.manifest.vocab_size)
         with self._engine.serving([request]):
             self._engine.run_until(request)
         return request.logits
 
+    def prefill(self, prompts: Sequence[Prompt]) -> State:
+        """Runs the prompts, and leaves the rest of the loop to the caller."""
+        rows, pages = for_each(as_many(prompts)[0], self._read), self._engine.scheduler.pages
+        limit = max(min(self.max_length, pages.page_count // len(rows) * pages.page_size), *map(len, rows))
+        return State(self._engine, rows, limit, self._read.token_ids)
+
     def close(self) -> None:
         """Frees the weights and the cache."""
         self._engine.close()
+        for draft in self._drafts.values():
+            draft.close()
 
     def __enter__(self) -> Self:
         return self
@@ -70,93 +94,104 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _generate(self, prompts: object, given: dict[str, Any], default_length: int) -> Any:
+        prompts, several = as_many(prompts)
+        options = resolve(self._defaults, given, self.bundle.manifest.vocab_size)
+        by_prompt = for_each(prompts, partial(self._requests, options, given, default_length))
+        requests = [request for each in by_prompt for request in each]
+        with self._engine.serving(requests):
+            for request in requests:
+                self._engine.run_until(request)
+        results = [[result for request in each for result in request.results()] for each in by_prompt]
+        answers: list[Result] | list[list[Result]]
+        answers = results if options.num_return_sequences > 1 else [result for (result,) in results]
+        return answers if several else answers[0]
+
+    def _streamed(self, prompt: Prompt, given: dict[str, Any], default_length: int) -> Generation:
+        self._read.need_tokenizer("stream text")
+        options = resolve(self._defaults, given, self.bundle.manifest.vocab_size)
+        request, *others = self._requests(options, given, default_length, prompt)
+        if others or not isinstance(request, Generation):
+            raise RequestError("a stream is one text. Pass num_beams=1 and num_return_sequences=1, or use generate.")
+        self._engine.scheduler.check_fits(request.group)
+        request.follows_text = True
+        return request
+
     def _pieces(self, request: Generation) -> Generator[str, None, None]:
         with self._engine.serving([request]):
-            while True:
-                self._engine.run_until(request, lambda: bool(request.pieces))
-                if not request.pieces:
-                    return
-                yield request.pieces.popleft()
+            while piece := self._next_piece(request):
+                yield piece
 
-    def _generations(self, prompts: list[Prompt], given: dict[str, Any]) -> list[Generation]:
-        """Checks every prompt before any of them runs."""
-        options = resolve(self._defaults, given, self.bundle.manifest.vocab_size)
-        if options.stop_strings:
-            self._need_tokenizer("find stop strings")
+    async def _async_pieces(self, request: Generation) -> AsyncGenerator[str, None]:
+        with self._engine.serving([request]):
+            while piece := await asyncio.to_thread(self._next_piece, request):
+                yield piece
+
+    def _next_piece(self, request: Generation) -> str | None:
+        self._engine.run_until(request, lambda: bool(request.pieces))
+        return request.pieces.popleft() if request.pieces else None
+
+    def _requests(
+        self, options: Options, given: dict[str, Any], default_length: int, prompt: object
+    ) -> Sequence[Generation | BeamSearch]:
+        token_ids = self._read(prompt, options.bos_token_id)
+        room = self.max_length - len(token_ids)
+        new_tokens = count_new_tokens(options, given, len(token_ids), room, default_length)
+        if new_tokens > room:
+            raise RequestError(
+                f"the prompt has {len(token_ids):,} tokens and asks for {new_tokens:,} more, and {self._read.holds}. "
+                f"Shorten the prompt{f', or lower max_new_tokens to {room:,}' if room else ''}."
+            )
+        tokenizer = self._read.need_tokenizer("find stop strings") if options.stop_strings else self.tokenizer
+        text = tokenizer and TextStream(tokenizer, token_ids, options.stop_strings)
+        if options.num_beams > 1:
+            return [BeamSearch(token_ids, new_tokens, options, text)]
         requests = []
-        for number, prompt in enumerate(prompts, 1):
-            try:
-                token_ids = self._token_ids(prompt, options.bos_token_id)
-                room = self.max_length - len(token_ids)
-                new_tokens = count_new_tokens(options, given, len(token_ids), room)
-                if new_tokens > room:
-                    remedy = f", or lower max_new_tokens to {room:,}" if room else ""
-                    raise RequestError(
-                        f"the prompt has {len(token_ids):,} tokens and asks for {new_tokens:,} more, and "
-                        f"{self._holds}. Shorten the prompt{remedy}."
-                    )
-            except RequestError as error:
-                if len(prompts) == 1:
-                    raise
-                raise RequestError(f"prompt {number} of {len(prompts)}: {error}") from None
-            text = self.tokenizer and TextStream(self.tokenizer, token_ids, options.stop_strings)
-            requests.append(Generation(token_ids, new_tokens, options, text))
+        for index in range(options.num_return_sequences):
+            own = (
+                options
+                if options.seed is None
+                else msgspec.structs.replace(options, seed=nth_seed(options.seed, index))
+            )
+            constraint = None if own.json_schema is None else self._compile_json(own.json_schema, own.end_tokens)
+            requests.append(
+                Generation(token_ids, new_tokens, own, text and text.copy(), self._proposer(own), constraint)
+            )
         return requests
 
-    def _token_ids(self, prompt: Prompt, start_token: int | None = None) -> list[int]:
-        tokens = _plain(prompt)
-        if isinstance(tokens, str):
-            try:
-                tokens.encode()
-            except UnicodeEncodeError as error:
-                raise RequestError(f"the prompt is not valid Unicode: {error}.") from None
-            tokens = self._need_tokenizer("read text").encode(tokens).ids if tokens else []
-        if not isinstance(tokens, list) or not all(map(_is_integer, tokens)):
-            raise RequestError(f"a prompt is a string or a list of integer token ids, not {prompt!r:.60}.")
-        if not tokens and start_token is None:
-            raise RequestError("the prompt is empty. Give at least one token, or a bos_token_id to start from.")
-        if len(tokens) > self.max_length:
-            raise RequestError(f"the prompt has {len(tokens):,} tokens, and {self._holds}. Shorten the prompt.")
-        vocab_size = self.bundle.manifest.vocab_size
-        for token in tokens:
-            if not 0 <= token < vocab_size:
-                raise RequestError(f"token id {token} is out of range: this model's run from 0 to {vocab_size - 1:,}.")
-        return [int(token) for token in tokens or [start_token]]
+    @cached_property
+    def _compile_json(self) -> JsonCompiler:
+        return JsonCompiler(self._read.need_tokenizer("follow a JSON schema"), self.bundle.manifest.vocab_size)
+
+    def _proposer(self, options: Options) -> Proposer | None:
+        if options.draft_model is None:
+            return PromptLookup(options.prompt_lookup_num_tokens) if options.prompt_lookup_num_tokens else None
+        draft = options.draft_model
+        if isinstance(draft, str | os.PathLike):
+            with self._drafts_lock:
+                draft = self._drafts.get(path := os.path.realpath(draft)) or self._load_draft(path)
+                self._drafts[path] = self._checked_draft(draft)
+        return partial(self._checked_draft(draft)._guess, options.num_assistant_tokens, self.bundle.manifest.vocab_size)
+
+    def _checked_draft(self, draft: object) -> "Model":
+        if not isinstance(draft, Model) or draft is self:
+            raise RequestError("draft_model is another language model: a bundle's path, or a loaded one.")
+        sizes = draft.bundle.manifest.vocab_size, self.bundle.manifest.vocab_size
+        if (draft._vocabulary != self._vocabulary) if draft.tokenizer and self.tokenizer else (sizes[0] != sizes[1]):
+            raise RequestError("the draft model has another vocabulary. Choose one with this model's tokenizer.")
+        return draft
 
     @cached_property
-    def _holds(self) -> str:
-        if self.max_length < self.bundle.manifest.max_length:
-            return f"this model was loaded with max_length={self.max_length}"
-        return describe_capacity(self.bundle)
+    def _vocabulary(self) -> int:
+        return hash(frozenset(self._read.need_tokenizer("compare vocabularies").get_vocab().items()))
 
-    def _need_tokenizer(self, purpose: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise RequestError(
-                f"this bundle has no tokenizer, so it cannot {purpose}. Use token ids, or export it with tokenizer=."
-            )
-        return self.tokenizer
-
-
-def describe_capacity(bundle: Bundle) -> str:
-    reason = bundle.manifest.max_length_reason
-    return f"this model holds {bundle.manifest.max_length:,}" + (f" ({reason})" if reason else "")
-
-
-def _read_tokenizer(bundle: Bundle) -> Tokenizer | None:
-    if names.TOKENIZER not in bundle.manifest.files:
-        return None
-    try:
-        return Tokenizer.from_file(str(bundle.path / names.TOKENIZER))
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise damaged(bundle.path / names.TOKENIZER, summary(error)) from error
-
-
-def _plain(value: Any) -> Any:
-    """Arrays, tensors, tuples and ranges as lists."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return list(value) if isinstance(value, tuple | range) else value
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+    def _guess(self, most: int, vocab_size: int, token_ids: list[int], room: int) -> list[int]:
+        """As a draft: a greedy continuation. Prefix reuse keeps it from computing any token twice."""
+        pages, own_size = self._engine.scheduler.pages, self.bundle.manifest.vocab_size
+        count = min(most, room, min(self.max_length, pages.page_count * pages.page_size) - len(token_ids))
+        if count < 1 or max(token_ids) >= own_size:  # two models of one tokenizer may pad it differently
+            return []
+        request = Generation(token_ids, count, Options(suppress_tokens=list(range(vocab_size, own_size))), None)
+        with self._engine.serving([request]):
+            self._engine.run_until(request)
+        return request.results()[0].token_ids

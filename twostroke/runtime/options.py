@@ -3,7 +3,7 @@
 import difflib
 import sys
 import warnings
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
@@ -16,11 +16,12 @@ Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Text = Annotated[str, Meta(min_length=1)]
 
-DEFAULT_NEW_TOKENS = 20
+# New tokens, where nothing says how many: transformers' default, and one for a reply or a JSON document.
+SHORT_ANSWER, LONG_ANSWER = 20, 1024
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """The names and meanings are transformers', but for `seed` and `stop`."""
+    """The names and meanings are transformers', but for the last six."""
 
     max_new_tokens: Annotated[Count | None, Meta(description="the most tokens to generate")] = None
     min_new_tokens: Annotated[Natural | None, Meta(description="ban the end tokens for this many tokens")] = None
@@ -32,8 +33,6 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     top_p: Annotated[Share, Meta(description="sample among the best tokens that hold this probability")] = 1.0
     min_p: Annotated[Share, Meta(description="drop tokens under this share of the best one's probability")] = 0.0
     repetition_penalty: Annotated[Positive, Meta(description="over 1, discourage tokens already seen")] = 1.0
-    seed: Annotated[Natural | None, Meta(description="make sampling repeatable")] = None
-    stop: Annotated[Text | list[Text], Meta(description="end at this string, and leave it out of the text")] = []
     bos_token_id: Annotated[Natural | None, Meta(description="the token that an empty prompt starts from")] = None
     eos_token_id: Annotated[Natural | list[Natural], Meta(description="a token that ends generation")] = []
     forced_bos_token_id: Annotated[Natural | None, Meta(description="the token after a one-token prompt")] = None
@@ -43,6 +42,24 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     suppress_tokens: Annotated[list[Natural], Meta(description="a token that is never chosen")] = []
     begin_suppress_tokens: Annotated[list[Natural], Meta(description="a token that is never chosen first")] = []
+    no_repeat_ngram_size: Annotated[Natural, Meta(description="never repeat a run of this many tokens")] = 0
+    num_beams: Annotated[Count, Meta(description="over 1, search with this many beams")] = 1
+    length_penalty: Annotated[
+        float, Meta(ge=-30, le=30, description="divide a beam's score by its length to this power")
+    ] = 1.0
+    early_stopping: Annotated[bool | Literal["never"], Meta(description="stop once num_beams beams have ended")] = False
+    renormalize_logits: Annotated[bool, Meta(description="normalise a beam's scores after the penalties")] = False
+    num_return_sequences: Annotated[int, Meta(ge=1, le=4096, description="beams or samples for each prompt")] = 1
+    prompt_lookup_num_tokens: Annotated[
+        Natural, Meta(description="guess up to this many tokens from the text so far")
+    ] = 0
+    num_assistant_tokens: Annotated[Count, Meta(description="how many tokens draft_model guesses at a time")] = 4
+    seed: Annotated[Natural | None, Meta(description="make sampling repeatable")] = None
+    stop: Annotated[Text | list[Text], Meta(description="end at this string, and leave it out of the text")] = []
+    logprobs: Annotated[bool, Meta(description="give each new token's log-probability")] = False
+    json_schema: Annotated[str | dict[str, Any] | None, Meta(description="generate JSON that fits this schema")] = None
+    draft_model: Annotated[Any, Meta(description="a smaller bundle that guesses the next tokens")] = None
+    logits_processors: Any = ()  # functions from the token ids so far and [vocab] logits to new logits
 
     @property
     def end_tokens(self) -> list[int]:
@@ -57,6 +74,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         return _listed(self.stop)
 
 
+_FIELDS = msgspec.structs.fields(Options)
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 _TOKENS = (
     *("bos_token_id", "eos_token_id", "forced_bos_token_id", "forced_eos_token_id"),
@@ -65,10 +83,9 @@ _TOKENS = (
 
 # transformers' settings that we do not implement, each with the value that turns it off.
 _OFF: dict[str, object] = {
-    **dict.fromkeys(("num_beams", "num_return_sequences", "num_beam_groups"), 1),
-    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "typical_p"), 1),
+    **dict.fromkeys(("num_beam_groups", "encoder_repetition_penalty", "guidance_scale", "typical_p"), 1),
     **dict.fromkeys(("diversity_penalty", "penalty_alpha", "epsilon_cutoff", "eta_cutoff"), 0),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    "encoder_no_repeat_ngram_size": 0,
     **dict.fromkeys(("token_healing", "remove_invalid_values"), False),
     **dict.fromkeys(("top_h", "bad_words_ids", "force_words_ids", "constraints", "sequence_bias", "dola_layers")),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "max_time")),
@@ -76,15 +93,15 @@ _OFF: dict[str, object] = {
 }
 _OFF_WHEN_GREEDY = {"typical_p", "epsilon_cutoff", "eta_cutoff", "top_h"}
 
-# Settings that cannot change the tokens of a single-beam decoder: bookkeeping, caching and exact speculation.
+# Settings that cannot change the tokens of a decoder: bookkeeping, caching and exact speculation.
 _INERT = {
-    *("transformers_version", "_from_model_config", "pad_token_id", "decoder_start_token_id", "renormalize_logits"),
+    *("transformers_version", "_from_model_config", "pad_token_id", "decoder_start_token_id"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
     *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size", "low_memory"),
-    *("compile_config", "disable_compile", "continuous_batching_config", "length_penalty", "early_stopping"),
-    *("is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
+    *("compile_config", "disable_compile", "continuous_batching_config"),
+    *("is_assistant", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
     *("assistant_early_exit", "assistant_lookbehind", "target_lookbehind", "speculation_type", "use_mtp"),
-    *("prompt_lookup_num_tokens", "max_matching_ngram_size"),
+    "max_matching_ngram_size",
 }
 
 
@@ -97,6 +114,8 @@ def resolve(defaults: dict[str, Any], given: dict[str, Any], vocab_size: int) ->
             raise RequestError(f"there is no generation option {name}. {hint}")
 
     inherited = {"stop" if name == "stop_strings" else name: value for name, value in defaults.items()}
+    if own := {"draft_model", "logits_processors"}.intersection(inherited):  # a bundle does not choose what is loaded
+        raise RequestError(f"{min(own)} cannot be set in generation_config.json. Remove it, and pass it in the call.")
     inherited.pop("bos_token_id", None)  # an empty prompt is an error unless the caller names a start token
     for bound in ("max", "min"):
         if given.get(f"{bound}_length") is not None:
@@ -113,7 +132,7 @@ def resolve(defaults: dict[str, Any], given: dict[str, Any], vocab_size: int) ->
     options = Options(
         **{
             field.name: _checked(settings[field.name], field.type, origin(field.name))
-            for field in msgspec.structs.fields(Options)
+            for field in _FIELDS
             if field.name in settings
         }
     )
@@ -134,14 +153,15 @@ def resolve(defaults: dict[str, Any], given: dict[str, Any], vocab_size: int) ->
                 options = msgspec.structs.replace(options, **{name: real})
             else:
                 raise RequestError(f"{origin(name)} is out of range: token ids run from 0 to {vocab_size - 1:,}.")
+    _check_combinations(options, given)
     if options.do_sample and options.temperature == 0:
         raise RequestError("temperature must be above 0 for sampling. For greedy decoding, pass do_sample=False.")
     if "do_sample" not in given and not options.do_sample and (idle := [n for n in _SAMPLING if given.get(n)]):
-        warnings.warn(f"decoding is greedy, so {' and '.join(idle)} has no effect. Turn on do_sample.", stacklevel=4)
+        warnings.warn(f"decoding is greedy, so {' and '.join(idle)} has no effect. Turn on do_sample.", stacklevel=5)
     return options
 
 
-def count_new_tokens(options: Options, given: dict[str, Any], prompt_length: int, room: int) -> int:
+def count_new_tokens(options: Options, given: dict[str, Any], prompt_length: int, room: int, default: int) -> int:
     """How many tokens to generate at most. A default shrinks to the room left; the caller's own figure does not."""
     name = "max_new_tokens"
     if options.max_new_tokens is not None:
@@ -154,7 +174,8 @@ def count_new_tokens(options: Options, given: dict[str, Any], prompt_length: int
                 "Pass max_new_tokens."
             )
     else:
-        count = max(DEFAULT_NEW_TOKENS, options.min_new_tokens or 0, options.min_length - prompt_length)
+        default = default if options.json_schema is None else LONG_ANSWER
+        count = max(default, options.min_new_tokens or 0, options.min_length - prompt_length)
     if given.get(name) is None:
         count = max(min(count, room), 1)
     for name, least in (
@@ -166,7 +187,23 @@ def count_new_tokens(options: Options, given: dict[str, Any], prompt_length: int
     return count
 
 
+def _check_combinations(options: Options, given: dict[str, Any]) -> None:
+    processors = options.logits_processors
+    if not isinstance(processors, list | tuple) or not all(map(callable, processors)):
+        raise RequestError("logits_processors is a list of functions from (token_ids, logits) to logits.")
+    if options.draft_model is not None and given.get("prompt_lookup_num_tokens"):
+        raise RequestError("draft_model and prompt_lookup_num_tokens are two ways to guess. Choose one.")
+    if options.num_return_sequences > options.num_beams and not options.do_sample:
+        raise RequestError("num_return_sequences needs at least as many num_beams, or do_sample=True.")
+    if options.num_beams > 1:
+        guesses = [name for name in ("draft_model", "prompt_lookup_num_tokens") if given.get(name)]
+        if clash := ["do_sample"] * options.do_sample + ["json_schema"] * (options.json_schema is not None) + guesses:
+            raise RequestError(f"num_beams={options.num_beams} cannot be combined with {clash[0]}. Turn one off.")
+
+
 def _checked(value: object, shape: Any, origin: str) -> Any:
+    if shape is Any or get_args(shape)[:1] == (Any,):
+        return value
     try:
         return msgspec.convert(msgspec.to_builtins(value, enc_hook=lambda array: array.tolist()), shape)
     except (msgspec.ValidationError, AttributeError, UnicodeEncodeError) as error:

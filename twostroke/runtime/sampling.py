@@ -55,6 +55,8 @@ class Policy:
         banned = options.suppress_tokens
         if length < self._min_length and not forced:
             banned = banned + options.end_tokens
+        if (size := options.no_repeat_ngram_size) and not forced:
+            banned = banned + _completing_ngrams(history, size)
         if length == max(self._prompt_length, 1 if options.forced_bos_token_id is None else 2):
             banned = banned + options.begin_suppress_tokens
         warps = (self._temperature, options.top_k, options.top_p, options.min_p, options.repetition_penalty)
@@ -104,6 +106,17 @@ def check_finite(logits: Scores) -> None:
     checked(0 if math.isfinite(logits.max()) else NOT_FINITE)
 
 
+def log_softmax(logits: Scores) -> Scores:
+    shifted: Scores = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def nth_seed(seed: int, index: int) -> int:
+    """For each of a prompt's samples. Adding the index would give seed 1's first sample to seed 0 as its second."""
+    return int(uniform(seed, -1 - index) * 2**53) if index else seed
+
+
 def uniform(seed: int, counter: int) -> float:
     """Output number `counter` of SplitMix64, in [0, 1)."""
     state = (seed + (counter + 1) * 0x9E3779B97F4A7C15) & _MASK
@@ -112,11 +125,11 @@ def uniform(seed: int, counter: int) -> float:
     return ((state ^ state >> 31) >> 11) / 2**53
 
 
-def candidates(logits: Scores, temperature: float, top_k: int, top_p: float, min_p: float) -> tuple[Tokens, Scores]:
+def candidates(logits: Scores, temperature: float, k: int, top_p: float, min_p: float) -> tuple[Tokens, Scores]:
     """The tokens that sampling may pick, ascending and never none, with their unnormalised probabilities."""
     tokens = None
-    if 0 < top_k < len(logits):
-        tokens = _top_k(logits, top_k)
+    if 0 < k < len(logits):
+        tokens = top_k(logits, k)
         logits = logits[tokens]
     with np.errstate(over="ignore"):  # a tiny temperature sends every score but the best to -inf
         weights = np.exp((logits - logits.max()) / max(temperature, 1e-30))
@@ -139,7 +152,7 @@ def draw(weights: Scores, uniform: float, block: int = 256) -> int:
     return index * block + int(running.searchsorted(share * running[-1], side="right"))
 
 
-def _top_k(scores: Scores, k: int) -> Tokens:
+def top_k(scores: Scores, k: int) -> Tokens:
     """The indices of the k best scores, and of any that tie with the last of them."""
     # The k-th best of many groups' maxima is a floor for the k-th best score, and few scores reach it.
     groups = min(len(scores), max(4 * k, 1024))
@@ -165,3 +178,11 @@ def _top_p(weights: Scores, p: float) -> Tokens:
     if tied := dropped - int(ascending.searchsorted(lightest)):
         keep[np.flatnonzero(weights == lightest)[:tied]] = False
     return indices[np.flatnonzero(keep)]
+
+
+def _completing_ngrams(history: list[int], size: int) -> list[int]:
+    """The tokens that would repeat a run of `size` tokens."""
+    if len(history) < size:
+        return []
+    runs = np.lib.stride_tricks.sliding_window_view(np.array(history), size)
+    return list(set(runs[(runs[:, :-1] == runs[-1, 1:]).all(axis=1), -1].tolist()))

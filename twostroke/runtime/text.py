@@ -1,5 +1,7 @@
 """Tokens to text, a piece at a time."""
 
+import copy
+
 from tokenizers import Tokenizer
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -20,6 +22,8 @@ class TextStream:
 
     def push(self, token: int, last: bool) -> str:
         """The text that this token makes final, which is often none."""
+        if self.stopped:
+            return ""
         text = self._held + self._decode(token, last)
         if found := [index for stop in self._stop_strings if (index := text.find(stop)) >= 0]:
             self.stopped = True
@@ -27,6 +31,11 @@ class TextStream:
         final = len(text) if last else self._possible_stop(text)
         self._held = text[final:]
         return text[:final]
+
+    def copy(self) -> "TextStream":
+        twin = copy.copy(self)
+        twin._window = list(self._window)
+        return twin
 
     def _decode(self, token: int, last: bool) -> str:
         self._window.append(token)

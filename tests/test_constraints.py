@@ -1,0 +1,66 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from tests.families import family
+from tests.helpers import lengths, tokens, torch_logits
+from twostroke import RequestError
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 5},
+        "kind": {"enum": ["猫", "dog"]},
+        "ok": {"type": "boolean"},
+    },
+    "required": ["name", "kind", "ok"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def model(load):
+    return load()
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "seed": 1}, {"prompt_lookup_num_tokens": 3}])
+def test_even_a_random_model_writes_json_that_fits(model, options):
+    for result in model.generate(["the fox", '{"name": "a", "kind": "dog"}'], json_schema=SCHEMA, **options):
+        document = json.loads(result.text)
+        assert (list(document), result.finish_reason) == (SCHEMA["required"], "stop")
+        assert (len(document["name"]) <= 5, document["kind"] in ("猫", "dog"), type(document["ok"])) == (
+            True,
+            True,
+            bool,
+        )
+
+
+def test_a_document_that_is_cut_short_says_so(model):
+    assert model.generate("the", json_schema=json.dumps(SCHEMA), max_new_tokens=4).finish_reason == "length"
+
+
+@pytest.mark.parametrize("schema", ["{", {"type": "thing"}, {"type": "array", "uniqueItems": True}, 3])
+def test_a_schema_that_cannot_be_followed_is_refused(model, schema):
+    with pytest.raises(RequestError, match="json_schema"):
+        model.generate("the", json_schema=schema)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
+def test_processors_see_the_tokens_so_far_and_run_in_order(model, options):
+    def count_up(token_ids, logits):
+        logits[token_ids[-1] + 1] += 100
+        return logits
+
+    result = model.generate([10], logits_processors=[count_up, lambda _, x: np.roll(x, 1)], **lengths(3), **options)
+    assert result.token_ids == [12, 14, 16]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"do_sample": True, "temperature": 3.0, "repetition_penalty": 2.0}, {"num_beams": 2}]
+)
+def test_logprobs_are_the_models_own(model, options):
+    result = model.generate(tokens(4), logprobs=True, **lengths(6), **options)
+    expected = torch.tensor(torch_logits(family("llama"), tokens(4) + result.token_ids)).log_softmax(-1)[3:-1]
+    assert result.logprobs == pytest.approx(expected[range(6), result.token_ids].tolist(), abs=1e-4)

@@ -1,0 +1,76 @@
+"""prefill, step and reorder."""
+
+import numpy as np
+import pytest
+
+import twostroke
+from tests.families import family
+from tests.helpers import assert_close, computed, tokens, torch_logits, watching
+from tests.tiny import LENGTH, tiny_model
+from twostroke import RequestError
+from twostroke.export import export_model
+
+
+def test_rows_are_permuted_dropped_and_duplicated_without_recomputing(load):
+    model, rows = load(max_batch=4), [tokens(3), tokens(33), tokens(16)]
+    with watching(model) as batches, model.prefill(rows) as state:
+        expected = computed(batches)
+        for step, order in enumerate([[0, 1, 2], [2, 0, 1], [0, 0, 2, 0], [3, 1], [1, 0, 1], [2]]):
+            state.reorder(order)
+            assert_close(state.logits, np.stack([torch_logits(family("llama"), rows[i])[-1] for i in order]))
+            state.step(new := tokens(len(order), step))
+            rows = [[*rows[i], token] for i, token in zip(order, new, strict=True)]
+            expected += len(order)
+        assert_close(state.logits[0], torch_logits(family("llama"), rows[0])[-1])
+        assert (computed(batches), state.token_ids) == (expected, rows)
+    assert model._engine.scheduler.pages.used == 0
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("tensorrt", marks=pytest.mark.full)])
+def long_model(request, tmp_path_factory):
+    source = tiny_model("gpt2", n_positions=4096)
+    path = export_model(source, tmp_path_factory.mktemp("long"), request.param, dtype="fp32", progress=False)
+    return source, twostroke.load(path, "onnxruntime", threads=1, max_batch=4)
+
+
+@pytest.mark.parametrize(("batch", "prompt", "final"), [(4, 512, 1024), (2, 4080, 4096)])
+def test_eets_example_equals_a_cache_free_pass(long_model, batch, prompt, final):
+    source, model = long_model
+    rows, order, history = [tokens(prompt, row) for row in range(batch)], [1, 0, 2, 3][:batch], []
+    with model.prefill(rows) as state:
+        for step in range(final - prompt):
+            state.reorder(order)
+            state.step(new := tokens(batch, step))
+            rows = [[*rows[i], token] for i, token in zip(order, new, strict=True)]
+            history = np.stack([*(each[order] for each in history), state.logits])
+    for row in range(batch):
+        assert_close(history[:, row], torch_logits(source, rows[row])[prompt:])
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda state: state.step([1]), "each of the 2 rows"),
+        (lambda state: state.step([1, 999]), "out of range"),
+        (lambda state: state.reorder([2]), "from 0 to 1"),
+        (lambda state: state.reorder([0] * 4), "max_batch"),
+    ],
+)
+def test_a_mistake_leaves_the_state_as_it_was(load, mistake, words):
+    with load(max_batch=3).prefill([[4], [5, 6]]) as state:
+        with pytest.raises(RequestError, match=words):
+            mistake(state)
+        assert_close(state.step([7, 8])[1], torch_logits(family("llama"), [5, 6, 8])[-1])
+
+
+def test_limits_and_a_closed_state_are_errors_not_hangs(load):
+    model = load(max_batch=1)
+    with model.prefill([tokens(LENGTH)]) as state:
+        with pytest.raises(RequestError, match="its limit"):
+            state.step([1])
+        with pytest.raises(RequestError, match="open prefill"):
+            model.generate([1])
+    with pytest.raises(RequestError, match="closed"):
+        state.reorder([0])
+    model.prefill([[1]])  # dropped at once
+    assert model.generate([1], max_new_tokens=1).token_ids

@@ -1,0 +1,132 @@
+"""Continuous batching and prefix reuse."""
+
+import asyncio
+import gc
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import twostroke
+from tests.families import family
+from tests.helpers import computed, lengths, tokens, torch_generate, watching
+from twostroke import RequestError
+
+TOKEN_BYTES = 2 * 2 * 2 * 64 * 4  # of the tiny llama's cache
+
+
+def test_threads_are_batched_together_and_each_gets_its_own_answer(load):
+    model, start = load(), threading.Barrier(4)
+    calls = [(tokens(9), {}), (tokens(30), {"do_sample": True, "seed": 4}), (tokens(2), {"num_beams": 2})]
+    calls = [(prompt, options | lengths(40)) for prompt, options in [*calls, (tokens(5), {"repetition_penalty": 2.0})]]
+    with watching(model) as batches, ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda call: (start.wait(), model.generate(call[0], **call[1]))[1], calls))
+    assert max(len(batch.cached_lengths) for batch in batches) > 2
+    alone = load(prefix_reuse=False)
+    assert [each.token_ids for each in together] == [alone.generate(p, **options).token_ids for p, options in calls]
+
+
+def test_a_request_joins_a_running_one_and_leaves_before_it(load):
+    model = load()
+    expected, stream = model.generate("the fox", **lengths(50)).text, model.stream("the fox", **lengths(50))
+    first = next(stream)
+    with watching(model) as batches:
+        model.generate(tokens(20), **lengths(3))
+    assert [batch.query_lengths.tolist() for batch in batches] == [[1, 20], [1, 1], [1, 1]]
+    assert first + "".join(stream) == expected
+
+
+def test_async_streams_run_together_and_a_cancelled_one_frees_its_pages(load):
+    model, texts = load(), ["the fox", "a dog", "then"]
+
+    async def read(text, pieces):
+        async for piece in model.astream(text, **lengths(20 if text in texts else 140)):
+            pieces.append(piece)
+        return "".join(pieces)
+
+    async def main():
+        doomed = asyncio.create_task(read("cancelled", seen := []))
+        while not seen:
+            await asyncio.sleep(0)
+        doomed.cancel()
+        return await asyncio.gather(*(read(text, []) for text in texts))
+
+    assert asyncio.run(main()) == [each.text for each in model.generate(texts, **lengths(20))]
+    assert model._engine.scheduler.pages.used == 0
+
+
+def test_a_dropped_stream_frees_its_pages_at_once(load):
+    model = load()
+    next(stream := model.stream("the fox", **lengths(100)))
+    assert model._engine.scheduler.pages.used
+    del stream
+    assert not model._engine.scheduler.pages.used
+
+
+def test_a_full_cache_makes_requests_wait(load):
+    model, prompts = load(max_length=32, cache_bytes=80 * TOKEN_BYTES), [tokens(20, seed) for seed in range(5)]
+    with watching(model) as batches:
+        results = model.generate(prompts, **lengths(8))
+    assert max(len(batch.cached_lengths) for batch in batches) == 2
+    assert [each.token_ids for each in results] == [torch_generate(family("llama"), p, **lengths(8)) for p in prompts]
+    with pytest.raises(RequestError, match="cache_bytes"):
+        model.generate(prompts[0], num_beams=3, **lengths(8))
+
+
+@pytest.mark.parametrize("fault", [lambda _, __: 1 / 0, lambda _, logits: logits[:3], "call the model"])
+def test_one_failed_request_does_not_harm_the_others(load, fault):
+    model = load()
+    expected, stream = model.generate("the fox", **lengths(30)).text, model.stream("the fox", **lengths(30))
+    first = next(stream)
+    with pytest.raises((ZeroDivisionError, RequestError)):
+        model.generate([5], logits_processors=[fault if callable(fault) else lambda *_: model.generate([1])])
+    assert first + "".join(stream) == expected
+
+
+@pytest.mark.parametrize("max_batch", [1, 4])
+def test_a_next_turn_or_a_shared_prefix_computes_only_the_new_tokens(load, max_batch):
+    model, system = load(max_batch=max_batch), tokens(75)
+    history = system + tokens(6)
+    history += model.generate(history, **lengths(9)).token_ids
+    for prompt, new in (history + tokens(4), 5), (system + tokens(7, 1), 7), (system, 1):
+        with watching(model) as batches:
+            result = model.generate(prompt, **lengths(9))
+        assert computed(batches) == new + 8
+        assert result.token_ids == torch_generate(family("llama"), prompt, **lengths(9))
+
+
+def test_prompts_that_arrive_together_share_their_prefix_unless_reuse_is_off(load):
+    prompts, answers = [[*tokens(100), first] for first in (3, 4, 5)], []
+    for reuse, expected in (True, 103), (False, 303):
+        with watching(model := load(prefix_reuse=reuse)) as batches:
+            answers.append(model.generate(prompts, max_new_tokens=1))
+        assert computed(batches) == expected
+    assert answers[0] == answers[1]
+
+
+@pytest.mark.parametrize("target", ["cpu", pytest.param("tensorrt", marks=pytest.mark.full)])
+def test_memory_is_flat_over_2000_requests(exported, target):
+    model, random = (
+        twostroke.load(exported("llama", target), "onnxruntime", threads=1, max_length=48),
+        np.random.default_rng(0),
+    )
+
+    def serve(requests):
+        for _ in range(requests // 20):
+            prompts = [random.integers(3, 6, random.integers(1, 40)).tolist() for _ in range(18)]
+            model.generate(prompts, max_new_tokens=3)
+            model.generate(prompts[0], num_beams=2, max_new_tokens=3)
+            next(model.stream(prompts[1], **lengths(8)), None)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+    tracemalloc.start()
+    try:
+        (traced, resident), (traced_later, resident_later) = serve(400), serve(1600)
+    finally:
+        tracemalloc.stop()
+    assert traced_later - traced < 100_000
+    assert resident_later - resident < 10e6

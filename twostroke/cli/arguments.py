@@ -1,0 +1,100 @@
+"""The commands' arguments. The generation options' flags are made from their definitions."""
+
+import argparse
+from pathlib import Path
+from typing import Any, get_args
+
+from msgspec import inspect
+
+import twostroke
+from twostroke.bundle.manifest import DType, Target
+from twostroke.cli import commands
+from twostroke.runtime.backends.tensorrt.spec import AttentionKind, Layout
+from twostroke.runtime.options import Options
+from twostroke.runtime.placement import BACKENDS
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="twostroke", description=twostroke.__doc__)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, text: str) -> argparse.ArgumentParser:
+        each = subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
+        each.set_defaults(run=run)
+        return each
+
+    def runs_a_bundle(each: argparse.ArgumentParser, json: bool = True) -> None:
+        each.add_argument("bundle", metavar="BUNDLE")
+        each.add_argument("--backend", choices=BACKENDS, help="default: that of the bundle's target")
+        each.add_argument("--device", help="cuda:N or cpu; default: that of the bundle's target")
+        each.add_argument("--engines", metavar="DIR", help="use these engines, from `twostroke build -o`")
+        if json:
+            each.add_argument("--json", action="store_true", help="print JSON, and nothing else, on standard output")
+
+    export = command("export", commands.export, "trace a model into a bundle, and check it against torch")
+    export.add_argument("model", metavar="MODEL", help="a hub id or a folder")
+    export.add_argument("-o", "--out", metavar="DIR", help="default: bundles/ and the model's name")
+    export.add_argument("--target", choices=get_args(Target), help="default: the best that this machine can run")
+    export.add_argument("--dtype", choices=get_args(DType), help="default: fp32 for cpu, otherwise 16 bits")
+    export.add_argument("--tokenizer", help="a hub id or a folder; default: the model's")
+    export.add_argument("--force", action="store_true", help="replace an existing bundle")
+
+    build = command(
+        "build", commands.build, "build a tensorrt bundle's engines, and check them if this machine can run them"
+    )
+    build.add_argument("bundle", metavar="BUNDLE")
+    build.add_argument("-o", "--out", metavar="DIR", help="also write them here, to ship")
+    build.add_argument("--engines", choices=get_args(Layout), help="default: split, if the GPU has room for it")
+    build.add_argument("--attention", choices=get_args(AttentionKind), default="plugin", help="native is a baseline")
+    build.add_argument("--max-batch", type=int, metavar="N", help="default: 8")
+    build.add_argument("--max-length", type=int, metavar="N", help="default: the model's")
+    build.add_argument("--device", help="default: cuda:0")
+
+    generate = command("generate", commands.generate, "continue prompts")
+    runs_a_bundle(generate)
+    generate.add_argument("prompts", nargs="*", metavar="PROMPT")
+    generate.add_argument("--prompts-file", type=Path, metavar="FILE", help="UTF-8 text, one prompt a line")
+    generate.add_argument("--token-ids", action="store_true", help='read and print token ids, as in "464 2068"')
+    generate.add_argument("--max-batch", type=int, metavar="N", help="prompts at one time; default: 8")
+    _add_generation_options(generate)
+
+    chat = command("chat", commands.chat, "talk to an instruction-tuned model: a line is a turn, and Ctrl-D ends it")
+    runs_a_bundle(chat, json=False)
+    chat.add_argument("--system", metavar="TEXT", help="the system message")
+    _add_generation_options(chat)
+
+    parity = command("parity", commands.parity, "compare a bundle's logits with torch's")
+    runs_a_bundle(parity)
+    parity.add_argument("--against", metavar="MODEL", help="run this model, in place of the logits in the bundle")
+
+    command("doctor", commands.doctor, "say what is installed, what can run, and what to install for the rest")
+
+    if argv and argv[0] in subparsers.choices:  # so that options may stand between a command's other arguments
+        return subparsers.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return parser.parse_args(argv)
+
+
+def _add_generation_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=int, metavar="N", help="default: the cores that this process may use")
+    group = parser.add_argument_group("generation options", "The defaults are the model's generation_config.json.")
+    struct = inspect.type_info(Options)
+    assert isinstance(struct, inspect.StructType)
+    for field in struct.fields:
+        if not isinstance(field.type, inspect.Metadata):  # it has no description, and is for Python alone
+            continue
+        flag, text = "--" + field.name.replace("_", "-"), (field.type.extra_json_schema or {})["description"]
+        kinds = getattr(field.type.type, "types", [field.type.type])
+        if field.name == "early_stopping":
+            group.add_argument(flag, nargs="?", const=True, type=_truth, metavar="true|false|never", help=text)
+        elif isinstance(kinds[0], inspect.BoolType):
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            scalar = type(getattr(kinds[0], "item_type", kinds[0]))
+            convert, name = {inspect.IntType: (int, "N"), inspect.FloatType: (float, "X")}.get(scalar, (str, "TEXT"))
+            repeats = any(isinstance(kind, inspect.ListType) for kind in kinds)
+            action, text = ("append", f"{text}; may be repeated") if repeats else ("store", text)
+            group.add_argument(flag, type=convert, metavar=name, action=action, help=text)
+
+
+def _truth(word: str) -> bool | str:
+    return {"true": True, "false": False}.get(word.lower(), word)

@@ -1,0 +1,133 @@
+"""What each command does. Each imports what it needs, so that `--help` and mistakes answer at once."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+import twostroke
+from twostroke.errors import RequestError
+from twostroke.runtime.options import Options
+from twostroke.runtime.prompts import Prompt
+
+
+def export(arguments: argparse.Namespace) -> int:
+    from twostroke.pipeline import export_model
+
+    out = arguments.out or Path("bundles", Path(arguments.model).resolve().name)
+    options = {name: getattr(arguments, name) for name in ("dtype", "tokenizer", "force")}
+    export_model(arguments.model, out, arguments.target, **options)
+    return 0
+
+
+def build(arguments: argparse.Namespace) -> int:
+    options = ("engines", "attention", "max_batch", "max_length", "device")
+    twostroke.build(arguments.bundle, arguments.out, **{name: getattr(arguments, name) for name in options})
+    return 0
+
+
+def doctor(_: argparse.Namespace) -> int:
+    from twostroke.doctor import diagnosis
+
+    print(diagnosis())
+    return 0
+
+
+def generate(arguments: argparse.Namespace) -> int:
+    texts = [*arguments.prompts, *(_read_prompts(arguments.prompts_file) if arguments.prompts_file else [])]
+    if not texts:
+        raise RequestError("there is no prompt. Give one after the bundle, or a file of them with --prompts-file.")
+    prompts: list[Prompt] = [_token_ids(text) if arguments.token_ids else text for text in texts]
+    with _load(arguments, max_batch=arguments.max_batch) as model:
+        start = time.perf_counter()
+        answers = model.generate(prompts, **_options(arguments))
+        seconds = time.perf_counter() - start
+    rows = [
+        (prompt, result)
+        for prompt, answer in zip(prompts, answers, strict=True)
+        for result in (answer if isinstance(answer, list) else [answer])
+    ]
+    if arguments.json:
+        _print_json([{"prompt": prompt, **vars(result)} for prompt, result in rows])
+    else:
+        for prompt, result in rows:
+            print(*[prompt + result.text] if isinstance(prompt, str) else result.token_ids)
+    tokens = sum(len(result.token_ids) for _, result in rows)
+    print(f"{tokens} tokens in {seconds:.2f} s, prefill included: {tokens / seconds:.1f} tokens/s", file=sys.stderr)
+    return 0
+
+
+def chat(arguments: argparse.Namespace) -> int:
+    messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    options, is_live = _options(arguments), sys.stdin.isatty()
+    with _load(arguments) as model:
+        model.stream_chat([*messages, {"role": "user", "content": "?"}], **options)  # fails now, if it ever would
+        while True:
+            try:
+                line = input("> " if is_live else "").removeprefix("\ufeff").removesuffix("\r")
+            except EOFError:
+                return 0
+            if not line.strip():
+                continue
+            turn, reply = [*messages, {"role": "user", "content": line}], ""
+            try:
+                for piece in model.stream_chat(turn, **options):
+                    print(piece, end="", flush=True)
+                    reply += piece
+            except RequestError as error:  # a person can try a shorter line, and keeps the conversation
+                if not is_live:
+                    raise
+                print(f"error: {error}", file=sys.stderr)
+                continue
+            print()
+            messages = [*turn, {"role": "assistant", "content": reply}]
+
+
+def parity(arguments: argparse.Namespace) -> int:
+    from twostroke.parity import check
+
+    report = check(
+        arguments.bundle, arguments.against, arguments.backend, device=arguments.device, engines=arguments.engines
+    )
+    if arguments.json:
+        _print_json(report)
+    else:
+        print(report)
+    return 0 if report.passed else 1
+
+
+def _load(arguments: argparse.Namespace, **more: Any) -> Any:
+    settings = {name: getattr(arguments, name) for name in ("threads", "device", "engines")}
+    return twostroke.load(arguments.bundle, arguments.backend, **settings, **more)
+
+
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in Options.__struct_fields__ if (value := vars(arguments).get(name)) is not None}
+
+
+def _read_prompts(file: Path) -> list[str]:
+    try:
+        text = file.expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise RequestError(f"cannot read {file}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise RequestError(f"{file} is not UTF-8 text ({error.reason} at byte {error.start}). Save it so.") from None
+    if "\0" in text:
+        raise RequestError(f"{file} holds NUL bytes, as UTF-16 does. Save it as UTF-8.")
+    if prompts := [line for line in text.split("\n") if line.strip()]:
+        return prompts
+    raise RequestError(f"{file} is empty. Give it one prompt a line.")
+
+
+def _token_ids(text: str) -> list[int]:
+    try:
+        return [int(word) for word in text.strip(" []").replace(",", " ").split()]
+    except ValueError:
+        raise RequestError(f"with --token-ids a prompt is a list of integers, not {text!r:.60}.") from None
+
+
+def _print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value).decode()))

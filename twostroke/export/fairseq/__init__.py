@@ -1,0 +1,1 @@
+"""Reads fairseq language models without fairseq."""

@@ -1,0 +1,1 @@
+"""What callers want from the loop. Each kind of request turns logits into progress."""
