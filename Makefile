@@ -48,6 +48,7 @@ bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.encoders
 
 .venv/has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

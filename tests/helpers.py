@@ -54,7 +54,7 @@ def edit_graph(bundle, file, change):
 
 def stored_weight(bundle, part):
     """The first fp32 weight whose name holds `part`, mapped for writing."""
-    initializers = ir.load(bundle / "prefill.onnx").graph.initializers
+    initializers = ir.load(max(bundle.glob("*.onnx"))).graph.initializers
     tensor = next(value.const_value for name, value in initializers.items() if part in name)
     return np.memmap(bundle / "weights.bin", np.float32, "r+", tensor.offset, tuple(tensor.shape))
 

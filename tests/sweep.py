@@ -68,7 +68,7 @@ def judge(model_type):
 
 def feature(refusal):
     """A refusal without the names and figures that are particular to one type."""
-    text = re.sub(r"^cannot export \S+: |\. docs/models.md.*|\. (Only|Export) .*| \(.*?\)+", "", refusal)
+    text = re.sub(r"^cannot export \S+: |\.$|\. (Only|Export) .*| \(.*?\)+", "", refusal)
     text = re.sub(r"^\S+ (?=is an encoder|has no head)", "it ", text)
     return re.sub(r"the experts in \S+", "its experts", text)
 

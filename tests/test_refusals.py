@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from transformers import AutoModel, T5Config, T5ForConditionalGeneration
+from transformers import T5Config, T5ForConditionalGeneration
 
-from tests.families import family
 from tests.tiny import tiny_model
 from twostroke import UnsupportedModelError
 from twostroke.export import export_model, probe
@@ -33,7 +32,6 @@ def test_features_are_refused_by_name(tmp_path, model_type, settings, words):
 
 
 def test_other_kinds_of_model_are_refused(tmp_path):
-    assert_refused(AutoModel.from_config(family("gpt2").config), tmp_path, "GPT2Model has no head")
     config = T5Config(vocab_size=16, d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2)
     assert_refused(T5ForConditionalGeneration(config), tmp_path, "encoder-decoder")
 
@@ -54,12 +52,13 @@ def test_a_use_of_the_tokens_index_that_starts_late_is_refused(tmp_path):
 def test_fp16_overflow_is_refused(tmp_path):
     model = tiny_model("llama")
     with torch.no_grad():
-        model.model.layers[0].mlp.down_proj.weight *= 5e4
-    assert_refused(model, tmp_path, "bf16 or fp32", dtype="fp16")
+        model.model.layers[0].mlp.down_proj.weight *= 1e3
+        model.model.layers[0].mlp.up_proj.weight *= 1e3
+    assert_refused(model, tmp_path, r"layers\.0\.mlp\.down_proj gives values up to .*bf16 or fp32", dtype="fp16")
 
 
 def test_the_closing_check_catches_what_the_probe_misses(tmp_path, monkeypatch):
     monkeypatch.setattr(probe, "_first_difference", lambda *_: None)
     model = tiny_model("llama")
     model.model.norm.register_forward_hook(lambda _, __, hidden: hidden + 0.01 * hidden.cumsum(1))
-    assert_refused(model, tmp_path, "do not give torch's logits")
+    assert_refused(model, tmp_path, "do not give torch's answers")

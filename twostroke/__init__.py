@@ -8,16 +8,39 @@ from twostroke.errors import BundleError, RequestError, TwostrokeError, Unsuppor
 
 if TYPE_CHECKING:
     from twostroke.deploy import build, load
+    from twostroke.parity.figures import compare
+    from twostroke.runtime.encoder import Encoder
     from twostroke.runtime.model import Model
+    from twostroke.runtime.module import Module
     from twostroke.runtime.requests.base import Result
 
-__all__ = ["BundleError", "Model", "RequestError", "Result", "TwostrokeError", "UnsupportedModelError", "build", "load"]
+__all__ = [
+    "BundleError",
+    "Encoder",
+    "Model",
+    "Module",
+    "RequestError",
+    "Result",
+    "TwostrokeError",
+    "UnsupportedModelError",
+    "build",
+    "compare",
+    "load",
+]
 
 # onnxruntime's wheels upload usage events unless this is set before they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that the kernels can be built and checked with numpy alone.
-_HOMES = {"build": "deploy", "load": "deploy", "Model": "runtime.model", "Result": "runtime.requests.base"}
+_HOMES = {
+    "compare": "parity.figures",
+    "Encoder": "runtime.encoder",
+    "Module": "runtime.module",
+    "build": "deploy",
+    "load": "deploy",
+    "Model": "runtime.model",
+    "Result": "runtime.requests.base",
+}
 
 
 def __getattr__(name: str) -> object:

@@ -1,33 +1,36 @@
-"""From a bundle to something that runs. Whatever a GPU is to run is first checked against torch's logits, once."""
+"""From a bundle to something that runs. Whatever a GPU is to run is first checked against torch, once."""
 
 import ctypes
 import os
+from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, get_args
+from typing import TYPE_CHECKING, Any, get_args
+
+import msgspec
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.manifest import Bundle, weights_digest
 from twostroke.errors import TwostrokeError, UnavailableError
 from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import Gpu, find_gpu
 from twostroke.runtime.backends.tensorrt.spec import AttentionKind, Layout
 from twostroke.runtime.batch import Limits
+from twostroke.runtime.encoder import Encoder
 from twostroke.runtime.model import Model
+from twostroke.runtime.module import Module
 from twostroke.runtime.placement import Placement, choose_device
-from twostroke.runtime.prompts import describe_capacity
+from twostroke.runtime.prompts import Prompt, describe_capacity
 from twostroke.user_cache import cached_file, file_digest, fingerprint
 
 if TYPE_CHECKING:
-    from twostroke.export.source import Source
     from twostroke.parity.report import Report
     from twostroke.runtime.backends.tensorrt.store import Engines
 
 PathLike = str | os.PathLike[str]
-DEFAULT_BATCH = 8
 
 
 def load(
@@ -41,12 +44,12 @@ def load(
     device: str | int | None = None,
     engines: PathLike | None = None,
     prefix_reuse: bool = True,
-) -> Model:
-    """Opens a bundle.
+) -> Any:
+    """Opens a bundle, as a Model that generates, an Encoder or a Module.
 
     Args:
         backend: "onnxruntime" or "tensorrt". The default follows the bundle's target.
-        max_batch: How many sequences run at one time: 8 by default. Further prompts wait their turn.
+        max_batch: How many sequences run at one time: 8 by default, or 64 for an encoder. The others wait.
         max_length: The most tokens in a sequence, prompt included. The default is the model's own limit.
         threads: The default is the number of cores that this process may use.
         cache_bytes: A ceiling on the KV cache, which grows with use.
@@ -59,8 +62,14 @@ def load(
     if placement.gpu:
         _check_once(placement, Progress())
     limits = Limits(limits.max_batch, limits.max_length, cache_bytes, prefix_reuse)
-    load_draft = partial(load, backend=backend, max_batch=max_batch, threads=threads, device=device)
-    model = Model(placement.bundle, placement.open(limits, threads), limits, load_draft)
+    bundle = placement.bundle
+    model: object
+    if bundle.manifest.task == "generation":
+        load_draft = partial(load, backend=backend, max_batch=max_batch, threads=threads, device=device)
+        model = Model(bundle, placement.open(limits, threads), limits, load_draft)
+    else:
+        graph = placement.open_graph(threads)
+        model = Encoder(bundle, graph, limits) if bundle.manifest.encoding else Module(bundle, graph)
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)  # glibc would keep what parsing the graph and the tokenizer freed: some 30 MB
     return model
@@ -109,17 +118,42 @@ def build(
 
 def check_parity(
     path: PathLike,
-    against: "Source | None" = None,
+    against: Any = None,
     backend: str | None = None,
     *,
+    prompts: Sequence[Prompt] = (),
+    report: PathLike | None = None,
+    save_outputs: PathLike | None = None,
     device: str | int | None = None,
     engines: PathLike | None = None,
 ) -> "Report":
-    """Compares a bundle with the logits that it keeps from torch, or with those of the model `against`."""
-    from twostroke.parity.compare import check_placement
+    """Compares a bundle with the outputs that it keeps from torch.
 
-    placement, _ = _place(Bundle.open(path), backend, device, engines, None, None)
-    return check_placement(placement, against)
+    Args:
+        against: A hub id, a folder, or a loaded model or module to run instead. A failure then names the module.
+        prompts: With `against`, compare on these in place of the bundle's own sequences.
+        report: An HTML file to write.
+        save_outputs: A JSON file to write both sides' tensors to, in Polygraphy's format.
+    """
+    from twostroke.parity.comparison import Comparison
+    from twostroke.parity.page import render
+
+    bundle = Bundle.open(path)
+    if bundle.manifest.task == "generation":
+        bundle.generation_config()  # a bundle that cannot be loaded does not pass
+    placement, _ = _place(bundle, backend, device, engines, None, None)
+    comparison = Comparison(placement, against, [prompts] if isinstance(prompts, str) else prompts)
+    result = comparison.report()
+    if weights_digest(bundle.path) != bundle.manifest.weights_sha256:
+        result = msgspec.structs.replace(result, weights_intact=False, passed=False)
+    try:
+        if report is not None:
+            Path(report).expanduser().write_text(render(result), encoding="utf-8")
+        if save_outputs is not None:
+            comparison.save(Path(save_outputs).expanduser())
+    except OSError as error:
+        raise TwostrokeError(f"cannot write {error.filename}: {error.strerror}.\n{result}") from error
+    return result
 
 
 def _place(
@@ -173,27 +207,35 @@ def _check_once(placement: Placement, progress: Progress) -> None:
     """Raises unless this code, on this kind of GPU, has given torch's logits."""
 
     def check(record: Path) -> None:
-        from twostroke.parity.compare import check_token_choice, compare_with_reference
+        from twostroke.parity.comparison import Comparison
+        from twostroke.parity.decoding import check_token_choice
 
-        progress(f"checking {placement.name} against torch's logits")
-        report = compare_with_reference(placement)
+        progress(f"checking {placement.name} against torch")
+        report = Comparison(placement).report()
         if not report.passed:
-            raise TwostrokeError(f"{placement.name} does not give torch's logits, so it is not used.\n{report}")
-        check_token_choice(placement)
+            raise TwostrokeError(f"{placement.name} does not give torch's answers, so it is not used.\n{report}")
+        if placement.bundle.manifest.task == "generation":
+            check_token_choice(placement)
         progress(report.headline())
         record.write_text(str(report))
 
     assert placement.gpu is not None
-    files = (names.REFERENCE,) if placement.engines else (names.REFERENCE, names.PREFILL, names.WEIGHTS)
+    files = (
+        (names.REFERENCE,) if placement.engines else (names.REFERENCE, names.WEIGHTS, *placement.bundle.manifest.graphs)
+    )
     digests = [file_digest(placement.bundle.path / file) for file in files]
     runner = placement.engines.digest if placement.engines else import_module("onnxruntime").__version__
     cached_file(f"checked-{fingerprint(digests, runner, placement.gpu.name, version('twostroke'))}", check)
 
 
 def _limits(bundle: Bundle, max_batch: int | None, max_length: int | None) -> Limits:
+    if bundle.manifest.task == "module":  # these bound only its engine's profile
+        return Limits(int(max_batch or 64), int(max_length or 512))
     if max_length is not None and max_length > bundle.manifest.max_length:
         raise TwostrokeError(f"max_length is {max_length:,}, and {describe_capacity(bundle)}. Lower max_length.")
-    return Limits(int(max_batch or DEFAULT_BATCH), int(max_length or bundle.manifest.max_length))
+    return Limits(
+        int(max_batch or (64 if bundle.manifest.encoding else 8)), int(max_length or bundle.manifest.max_length)
+    )
 
 
 def _check_counts(**counts: int | None) -> None:

@@ -9,11 +9,12 @@ from pathlib import Path
 from benchmarks.gpu.correctness import compute_sanitizer, kernel_correctness
 from benchmarks.gpu.devices import WrongResultError
 from benchmarks.gpu.machine import Machine, NotRunError, table
+from benchmarks.gpu.runtime import engines, graph_replay
 from benchmarks.gpu.speed import decode_speed, prefill_speed, sampling_speed
 
 # A section takes the Machine and returns Markdown, or raises NotRunError; anything else that it raises is a failure.
 # Its docstring is its title. The slowest comes last, to take the time that is left.
-SECTIONS = [kernel_correctness, decode_speed, prefill_speed, sampling_speed, compute_sanitizer]
+SECTIONS = [kernel_correctness, decode_speed, prefill_speed, sampling_speed, graph_replay, engines, compute_sanitizer]
 
 
 def run_section(section, machine):

@@ -17,7 +17,13 @@ from onnx.reference.op_run import OpRun
 
 from twostroke.plugins import python_shell
 
-NUMPY = {trt.float32: np.float32, trt.float16: np.float16, trt.bfloat16: ml_dtypes.bfloat16, trt.int32: np.int32}
+NUMPY = {
+    trt.float32: np.float32,
+    trt.float16: np.float16,
+    trt.bfloat16: ml_dtypes.bfloat16,
+    trt.int32: np.int32,
+    trt.int64: np.int64,
+}
 TRT = {np.dtype(kind): name for name, kind in NUMPY.items()}
 SCRATCH = 4096
 
@@ -122,7 +128,7 @@ class Context:
         driver.allocations += 1
         self._driver, self._build, self._logger = driver, build, logger
         self._shapes, self._addresses, self._scratch, self._profile = {}, {}, None, 0
-        self._changes, self._warm_at = 0, None
+        self._changes, self._warm_at, self._dry = 0, None, (None, None)
         self._evaluator = _evaluator(self)
 
     def set_device_memory(self, address, size):
@@ -144,6 +150,17 @@ class Context:
         assert name in self._build.inputs | self._build.outputs
         self._addresses[name] = address
         return self._verdict(type(address) is int and address % 256 == 0, f"{name} is not aligned")
+
+    def get_tensor_shape(self, name):
+        """By running the graph on zeros, with attention left out."""
+        feed = {each: np.zeros(shape, NUMPY[self._build.inputs[each]]) for each, shape in self._shapes.items()}
+        if self._dry[0] != self._shapes:
+            self._stream = None
+            self._dry = (
+                dict(self._shapes),
+                dict(zip(self._build.outputs, self._evaluator.run(list(self._build.outputs), feed), strict=True)),
+            )
+        return self._dry[1][name].shape
 
     def execute_async_v3(self, stream):
         build, changes = self._build, self._changes
@@ -215,6 +232,8 @@ def _evaluator(context):
         plugin = None
 
         def _run(self, *inputs, **settings):
+            if context._stream is None:
+                return (inputs[0],)
             self.plugin = self.plugin or create_plugin(**settings)
             inputs = list(map(np.ascontiguousarray, inputs))
             caches = zip(self.onnx_node.output[1:], inputs[python_shell.PAST_KEY :], strict=False)

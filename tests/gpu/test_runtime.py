@@ -129,7 +129,7 @@ def test_engines_that_fail_parity_are_not_published(gpu, path, tmp_path):
     edit_graph(bundle, "decode.onnx", swap_keys_and_values)
     before = set(gpu.cache.glob("engines-*"))
     for attempt in (lambda: twostroke.build(bundle, tmp_path / "out"), lambda: twostroke.load(bundle)):
-        with pytest.raises(TwostrokeError, match="does not give torch's logits"):
+        with pytest.raises(TwostrokeError, match="does not give torch's answers"):
             attempt()
     assert set(gpu.cache.glob("engines-*")) == before
     assert not (tmp_path / "out").exists()

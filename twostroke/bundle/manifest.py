@@ -16,12 +16,14 @@ FORMAT_VERSION = 1
 
 Target = Literal["cpu", "cuda", "tensorrt"]
 DType = Literal["fp32", "fp16", "bf16"]
+Head = Literal["sequence", "token", "span"]
+PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 T = TypeVar("T")
 
 
 class AttentionLayer(msgspec.Struct, frozen=True):
-    """One attention node, which owns one key cache and one value cache."""
+    """One attention node. In a decoder, it owns one key cache and one value cache."""
 
     heads: Count
     kv_heads: Count
@@ -29,6 +31,40 @@ class AttentionLayer(msgspec.Struct, frozen=True):
     scale: float
     window: Count | None = None  # how many keys a token sees, its own included
     softcap: float | None = None
+    causal: bool = True
+
+
+class Pooling(msgspec.Struct, frozen=True):
+    """How a sentence-transformers model makes one vector of a text."""
+
+    modes: Annotated[tuple[PoolingMode, ...], msgspec.Meta(min_length=1)]  # their vectors are joined
+    normalize: bool
+    length: Count | None  # it cuts a text to this many tokens
+    width: Count | None  # and the vector to this many numbers
+    prefix: str
+    lowercase: bool
+
+
+class Encoding(msgspec.Struct, frozen=True):
+    head: Head | None
+    labels: tuple[str, ...]
+    token_types: int  # 0 if the graph takes none
+    padding_position: int | None  # see packing.positions
+    pooling: Pooling | None
+    truncation_side: Literal["left", "right"]
+
+
+class TensorSpec(msgspec.Struct, frozen=True):
+    dtype: Literal["float32", "int64", "int32", "int16", "int8", "uint8", "bool"]
+    shape: tuple[int | str, ...]
+
+
+class Axis(msgspec.Struct, frozen=True):
+    """A size of a module's inputs that may vary."""
+
+    least: Count
+    most: Count | None
+    example: Count
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True):
@@ -40,19 +76,33 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Manifest(Header, frozen=True, kw_only=True):
-    task: Literal["generation"]
+    task: Literal["generation", "encoding", "module"]
     model_type: str
     target: Target
     dtype: DType
-    vocab_size: Count
-    max_length: Count
-    max_length_reason: str | None  # set when max_length is less than the model's config claims
-    page_size: Count | None  # None: a dense cache
-    layers: tuple[AttentionLayer, ...]
     weights_sha256: str
-    chat_templates: dict[str, str]
-    special_tokens: dict[str, str]
     versions: dict[str, str]
+
+    # Generation and encoding
+    vocab_size: int = 0
+    max_length: int = 0
+    max_length_reason: str | None = None  # set when max_length is less than the model's config claims
+    layers: tuple[AttentionLayer, ...] = ()
+
+    # Generation
+    page_size: Count | None = None  # None: a dense cache
+    chat_templates: dict[str, str] = {}
+    special_tokens: dict[str, str] = {}
+
+    # Encoding and modules
+    inputs: dict[str, TensorSpec] = {}
+    outputs: dict[str, TensorSpec] = {}
+    encoding: Encoding | None = None
+    axes: dict[str, Axis] = {}
+
+    @property
+    def graphs(self) -> tuple[str, ...]:
+        return (names.PREFILL, names.DECODE) if self.task == "generation" else (names.MODEL,)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 MANIFEST = "manifest.json"
 PREFILL = "prefill.onnx"
 DECODE = "decode.onnx"
+MODEL = "model.onnx"
 WEIGHTS = "weights.bin"
 REFERENCE = "reference.npz"
 TOKENIZER = "tokenizer.json"
@@ -14,7 +15,10 @@ QUERY_OFFSETS = "query_offsets"
 CACHED_LENGTHS = "cached_lengths"
 LOGIT_INDICES = "logit_indices"
 PAGE_TABLE = "page_table"
+TOKEN_TYPE_IDS = "token_type_ids"
 LOGITS = "logits"
+LAST_HIDDEN_STATE = "last_hidden_state"
+HIDDEN_STATES = "hidden_states"  # and ".N"
 
 
 def past(layer: int) -> tuple[str, str]:

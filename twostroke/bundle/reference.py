@@ -1,6 +1,8 @@
-"""Logits recorded from torch, kept in the bundle so that parity needs no torch."""
+"""What torch answered, kept in the bundle so that parity needs no torch."""
 
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,9 @@ from numpy.typing import NDArray
 
 from twostroke.bundle.manifest import damaged
 from twostroke.errors import summary
+
+Tensors = dict[str, NDArray[Any]]
+_MASKED = -65504  # fp16's lowest value. One this low stands for "never", and says nothing about a tensor's scale.
 
 
 @dataclass(frozen=True)
@@ -24,10 +29,11 @@ class Case:
 
 @dataclass(frozen=True)
 class Reference:
+    """A decoder's."""
+
     cases: list[Case]
     logits: list[NDArray[np.float32]]  # [rows, vocab] for each case, computed in fp32
-    # How far torch's own run in the bundle's dtype is from these: each row's largest error, as a share of its scale.
-    torch_errors: NDArray[np.float32]  # [rows of all cases]
+    torch_errors: NDArray[np.float32]  # for each row, how far torch's own run in the bundle's dtype is from it
 
     def save(self, file: Path) -> None:
         arrays: dict[str, Any] = {"torch_errors": self.torch_errors, "cases": len(self.cases)}
@@ -37,17 +43,56 @@ class Reference:
 
     @classmethod
     def load(cls, file: Path) -> "Reference":
-        try:
-            with np.load(file, allow_pickle=False) as arrays:
-                indices = range(int(arrays["cases"]))
-                cases = [Case(*(arrays[f"{field.name}.{i}"][()] for field in fields(Case))) for i in indices]
-                return cls(cases, [arrays[f"logits.{i}"] for i in indices], arrays["torch_errors"])
-        except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
-            raise damaged(file, summary(error)) from error
+        with _reading(file) as arrays:
+            indices = range(int(arrays["cases"]))
+            cases = [Case(*(arrays[f"{field.name}.{i}"][()] for field in fields(Case))) for i in indices]
+            return cls(cases, [arrays[f"logits.{i}"] for i in indices], arrays["torch_errors"])
 
 
-def logit_scale(logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Each row's largest magnitude, leaving out tokens that a model bans with its dtype's lowest value."""
-    magnitudes = np.abs(logits)
-    scale: NDArray[np.float32] = magnitudes.max(axis=-1, where=magnitudes < np.finfo(np.float16).max, initial=0)
-    return scale
+@dataclass(frozen=True)
+class Calls:
+    """An encoder's or a module's: inputs, and the outputs that torch gave for them."""
+
+    inputs: list[Tensors]
+    outputs: list[Tensors]
+    torch_errors: NDArray[np.float32]  # for each output of each call
+
+    def save(self, file: Path) -> None:
+        arrays: dict[str, Any] = {"torch_errors": self.torch_errors, "calls": len(self.inputs)}
+        for side, calls in ("inputs", self.inputs), ("outputs", self.outputs):
+            arrays |= {f"{side}.{i}.{name}": value for i, call in enumerate(calls) for name, value in call.items()}
+        np.savez(file, **arrays)
+
+    @classmethod
+    def load(cls, file: Path) -> "Calls":
+        with _reading(file) as arrays:
+
+            def side(name: str) -> list[Tensors]:
+                prefixes = [f"{name}.{index}." for index in range(int(arrays["calls"]))]
+                return [{key[len(p) :]: arrays[key] for key in arrays if key.startswith(p)} for p in prefixes]
+
+            return cls(side("inputs"), side("outputs"), arrays["torch_errors"])
+
+
+def scale_of(tensor: NDArray[Any]) -> float:
+    """Its largest magnitude, leaving out values that only mask."""
+    values = np.asarray(tensor, np.float64 if tensor.dtype.kind != "f" else None)
+    return float(np.abs(values).max(where=(values > _MASKED) & (values < np.inf), initial=0))
+
+
+def relative_error(found: NDArray[Any], expected: NDArray[Any]) -> float:
+    """The largest error as a share of the scale, leaving out values that only mask."""
+    with np.errstate(invalid="ignore"):
+        error = np.abs(found.astype(np.float64) - expected).max(
+            where=(expected > _MASKED) & (expected < np.inf), initial=0
+        )
+    return float(np.nan_to_num(error, nan=np.inf, posinf=np.inf)) / (scale_of(expected) or 1)
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[Any]:
+    try:
+        with np.load(file, allow_pickle=False) as arrays:
+            yield arrays
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
+        raise damaged(file, summary(error)) from error

@@ -28,12 +28,12 @@ def widen(model: ir.Model) -> None:
             if node.op_type == "Gather":  # an embedding: widen the rows that were picked, not the table
                 picked = node.outputs[0]
                 readers: list[tuple[ir.Node, int]] = list(picked.uses())
-                cast = _cast(picked, f"{picked.name}.fp32")
+                cast = _cast(picked, f"{picked.name}.fp32", node)
                 picked.type = stored.type
                 graph.insert_after(node, cast)
             else:
                 readers = [(node, index)]
-                cast = _cast(stored, f"{node.outputs[0].name}.input{index}.fp32")
+                cast = _cast(stored, f"{node.outputs[0].name}.input{index}.fp32", node)
                 graph.insert_before(node, cast)
             for reader, position in readers:
                 reader.replace_input_with(position, cast.outputs[0])
@@ -44,6 +44,13 @@ def _widen_value(value: ir.Value) -> None:
         value.type = ir.TensorType(ir.DataType.FLOAT)
 
 
-def _cast(value: ir.Value, name: str) -> ir.Node:
+def _cast(value: ir.Value, name: str, like: ir.Node) -> ir.Node:
     output = ir.Value(name=name, type=ir.TensorType(ir.DataType.FLOAT), shape=value.shape)
-    return ir.node("Cast", [value], {"to": ir.DataType.FLOAT}, outputs=[output], name=name)
+    return ir.node(
+        "Cast",
+        [value],
+        {"to": ir.DataType.FLOAT},
+        outputs=[output],
+        name=name,
+        metadata_props=dict(like.metadata_props),
+    )

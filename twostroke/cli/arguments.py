@@ -63,9 +63,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
     chat.add_argument("--system", metavar="TEXT", help="the system message")
     _add_generation_options(chat)
 
-    parity = command("parity", commands.parity, "compare a bundle's logits with torch's")
+    parity = command("parity", commands.parity, "compare a bundle's outputs with torch's")
     runs_a_bundle(parity)
-    parity.add_argument("--against", metavar="MODEL", help="run this model, in place of the logits in the bundle")
+    parity.add_argument("--against", metavar="MODEL", help="run this model, and name the module at fault")
+    parity.add_argument("--prompt", action="append", metavar="TEXT", help="with --against, compare on this text")
+    parity.add_argument("--report", metavar="FILE.html", help="write a page with the details")
+    parity.add_argument("--save-outputs", metavar="FILE.json", help="write both sides' tensors, for Polygraphy")
 
     command("doctor", commands.doctor, "say what is installed, what can run, and what to install for the rest")
 

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 import twostroke
+from twostroke.bundle.manifest import Bundle
 from twostroke.errors import RequestError
 from twostroke.runtime.options import Options
 from twostroke.runtime.prompts import Prompt
@@ -89,9 +90,8 @@ def chat(arguments: argparse.Namespace) -> int:
 def parity(arguments: argparse.Namespace) -> int:
     from twostroke.parity import check
 
-    report = check(
-        arguments.bundle, arguments.against, arguments.backend, device=arguments.device, engines=arguments.engines
-    )
+    options = {name: getattr(arguments, name) for name in ("report", "save_outputs", "device", "engines")}
+    report = check(arguments.bundle, arguments.against, arguments.backend, prompts=arguments.prompt or (), **options)
     if arguments.json:
         _print_json(report)
     else:
@@ -100,6 +100,9 @@ def parity(arguments: argparse.Namespace) -> int:
 
 
 def _load(arguments: argparse.Namespace, **more: Any) -> Any:
+    if (task := Bundle.open(arguments.bundle).manifest.task) != "generation":
+        how = "load(bundle).encode(texts)" if task == "encoding" else "load(bundle)(**inputs)"
+        raise RequestError(f"this bundle does not generate. Use it from Python: twostroke.{how}.")
     settings = {name: getattr(arguments, name) for name in ("threads", "device", "engines")}
     return twostroke.load(arguments.bundle, arguments.backend, **settings, **more)
 

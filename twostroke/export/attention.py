@@ -15,7 +15,7 @@ OPAQUE_ATTENTION = "Attention"
 _UNDERSTOOD = {"scaling", "softcap", "sliding_window", "is_causal", "dropout"}
 _PASSED_THROUGH = {  # a model's own arguments, which reach attention in its **kwargs
     *("position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "position_embeddings"),
-    *("output_attentions", "output_hidden_states", "output_router_logits"),
+    *("token_type_ids", "output_attentions", "output_hidden_states", "output_router_logits"),
 }
 _FEATURES = {
     **dict.fromkeys(("s_aux", "sinks"), "attention sinks"),
@@ -26,8 +26,7 @@ _FEATURES = {
 
 @dataclass(frozen=True)
 class Mask:
-    """A causal mask."""
-
+    causal: bool = True
     window: int | None = None
     chunk: int | None = None  # set when it is causal only for sequences up to this long
 
@@ -50,6 +49,8 @@ def read_mask(visible: Callable[..., torch.Tensor], local_size: int | None, max_
     except (IndexError, RuntimeError):  # it looks something up for each token
         return None
     causal = keys <= queries
+    if found.all():
+        return Mask(causal=False)
     if (found == causal).all():
         return Mask()
     if size and (found == causal & (keys > queries - size)).all():
@@ -76,6 +77,7 @@ def read_call(
         kv_heads=key.shape[1],
         head_size=-(-max(key.shape[3], value.shape[3]) // 8) * 8,  # zeros fill it: the kernels take multiples of 8
         scale=float(query.shape[3] ** -0.5 if scale is None else scale),
+        causal=mask.causal,
         window=mask.window,
         softcap=float(options["softcap"]) if options.get("softcap") else None,
     )
@@ -84,7 +86,7 @@ def read_call(
 def opaque_attention(
     index: int, layer: AttentionLayer, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
 ) -> torch.Tensor:
-    """One node over [tokens, heads * head_size] tensors, in place of attention over [1, heads, tokens, size] ones."""
+    """One node over [tokens, heads * head_size] tensors, in place of attention over [batch, heads, length, size]."""
 
     def packed(heads: torch.Tensor) -> torch.Tensor:
         if heads.shape[3] < layer.head_size:
@@ -94,5 +96,5 @@ def opaque_attention(
     inputs = [packed(query), packed(key), packed(value)]
     output = torch.onnx.ops.symbolic(
         f"twostroke::{OPAQUE_ATTENTION}", inputs, {"layer": index}, dtype=value.dtype, shape=inputs[0].shape, version=1
-    ).reshape(1, -1, layer.heads, layer.head_size)
+    ).reshape(query.shape[0], query.shape[2], layer.heads, layer.head_size)
     return output[..., : value.shape[3]] if value.shape[3] < layer.head_size else output

@@ -1,6 +1,7 @@
 """The sequences on which a bundle is compared with torch."""
 
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from twostroke.bundle.manifest import AttentionLayer
@@ -20,14 +21,21 @@ def choose_cases(
     """A long sequence that crosses the windows, two short ones, and one whose positions reach the model's last."""
     random = np.random.default_rng(0)
 
-    def case(prompt: int, steps: int, text: list[int] | None = None, spread: bool = False) -> Case:
+    def case(prompt: int, steps: int, natural: bool = False, spread: bool = False) -> Case:
         length = min(prompt + steps, max_length)
         prompt = max(length - steps, 1)
-        token_ids = np.resize(text, length) if text else random.integers(vocab_size, size=length)
+        token_ids = sample_tokens(length, vocab_size, tokenizer if natural else None, random)
         positions = np.arange(length) + np.geomspace(1, max_length - length + 1 if spread else 1, length).round() - 1
         rows = np.union1d([0, prompt // 3, prompt * 3 // 4], np.arange(prompt - 1, length))
         return Case(token_ids.astype(np.int32), positions.astype(np.int32), prompt, rows.astype(np.int32))
 
     windows = [layer.window for layer in layers if layer.window and layer.window <= _LONGEST_WINDOW_CROSSED]
+    return [case(max(windows, default=0) + 40, 24, natural=True), case(7, 8), case(1, 5), case(6, 4, spread=True)]
+
+
+def sample_tokens(
+    length: int, vocab_size: int, tokenizer: Tokenizer | None, random: np.random.Generator
+) -> NDArray[np.int64]:
+    """Of a text, if there is a tokenizer."""
     text = [token for token in tokenizer.encode(_PASSAGE).ids if token < vocab_size] if tokenizer else None
-    return [case(max(windows, default=0) + 40, 24, text), case(7, 8), case(1, 5), case(6, 4, spread=True)]
+    return np.resize(text, length) if text else random.integers(vocab_size, size=length)

@@ -1,6 +1,7 @@
-"""From one trace to a target's prefill and decode graphs, over one weights file."""
+"""What every kind of export does between the trace and the files."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -8,54 +9,41 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from twostroke.bundle import names
-from twostroke.bundle.manifest import Target
+from twostroke.bundle.manifest import AttentionLayer, DType, Target
 from twostroke.bundle.widen import widen
 from twostroke.errors import UnsupportedModelError, summary
-from twostroke.export.lowering import dense_attention, experts, paged_attention
+from twostroke.export.lowering import experts
 from twostroke.export.lowering.cache_io import attention_nodes
-from twostroke.export.ops import Ops, replace
+from twostroke.export.lowering.paged_attention import HEAD_SIZES
 from twostroke.export.passes import projections, rotary, rows
-from twostroke.export.probe import Anatomy
 from twostroke.export.trace import module_of
 from twostroke.export.weights import write_weights
-
-# 23 has fused RMS norm and RoPE, which onnxruntime has kernels for. TensorRT fuses the plain ops by itself.
-OPSETS: dict[Target, int] = {"cpu": 23, "cuda": 23, "tensorrt": 22}
+from twostroke.progress import Progress
 
 
-def write_graphs(traced: ir.Model, anatomy: Anatomy, target: Target, folder: Path) -> str:
-    """Returns the SHA-256 of the weights file."""
-    if len(attention_nodes(traced.graph)) != len(anatomy.layers):
-        raise UnsupportedModelError("it computes attention that its logits do not depend on")
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    target: Target
+    dtype: DType
+    progress: Progress
+
+    @property
+    def opset(self) -> int:
+        """23 has fused RMS norm and RoPE, which onnxruntime has kernels for. TensorRT fuses the plain ops by itself."""
+        return 22 if self.target == "tensorrt" else 23
+
+    def check_layers(self, layers: tuple[AttentionLayer, ...]) -> None:
+        if self.target == "tensorrt" and (odd := {layer.head_size for layer in layers} - set(HEAD_SIZES)):
+            raise UnsupportedModelError(f"its head size is {min(odd)}, and the tensorrt target takes {HEAD_SIZES}")
+
+
+def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cached: bool = True) -> str:
+    """Speeds the trace up and writes its weights, which all of its lowerings share. Returns their SHA-256."""
+    job.progress(f"writing the graphs for {job.target}, in {job.dtype}")
+    if len(attention_nodes(traced.graph)) != len(layers):
+        raise UnsupportedModelError("it computes attention that its outputs do not depend on")
     _keep_only_module_names(traced)
-    _speed_up(traced, anatomy, target)
-    digest = write_weights(traced.graph, folder)
-
-    for file, decode in (names.PREFILL, False), (names.DECODE, True):
-        model = traced.clone()
-        model.graph.name = Path(file).stem
-        if decode:
-            _give_logits_for_every_token(model.graph)
-        if target != "tensorrt":
-            dense_attention.lower(model.graph, anatomy.layers, decode, ragged=target == "cpu")
-            model.opset_imports.pop("twostroke")
-        else:
-            paged_attention.lower(model, anatomy.layers, decode)
-            experts.lower_standard(model.graph, decode)
-        _name_axes(model.graph, decode)
-        _tidy(model)
-        if target == "cpu":
-            widen(model)
-        ir.save(model, folder / file)
-        try:
-            onnx.checker.check_model(folder / file)
-        except onnx.checker.ValidationError as error:
-            raise UnsupportedModelError(f"its graph is not valid ONNX ({summary(error)})") from error
-    return digest
-
-
-def _speed_up(model: ir.Model, anatomy: Anatomy, target: Target) -> None:
     passes: list[Callable[[ir.Graph], None]] = [
         projections.absorb_transposes,
         rows.cancel_transposes,
@@ -64,38 +52,36 @@ def _speed_up(model: ir.Model, anatomy: Anatomy, target: Target) -> None:
         rows.collapse_reshapes,
         projections.fuse_biases,
     ]
-    if target == "cpu":
-        passes.insert(0, partial(rotary.fold_rotary, layers=anatomy.layers))
-    if target != "tensorrt":  # which merges sibling products by itself
-        passes += [projections.merge_projections, experts.lower_fused]
-    _tidy(model)
+    if job.target == "cpu" and cached:
+        passes.insert(0, partial(rotary.fold_rotary, layers=layers))
+    if job.target != "tensorrt":  # which merges sibling products by itself
+        passes += [*[projections.merge_projections] * cached, experts.lower_fused]
+    _tidy(traced)
     for each in passes:
-        each(model.graph)
-        model.graph.sort()
-        common.RemoveUnusedNodesPass()(model)
+        each(traced.graph)
+        traced.graph.sort()
+        common.RemoveUnusedNodesPass()(traced)
+    return write_weights(traced.graph, job.folder)
 
 
-def _give_logits_for_every_token(graph: ir.Graph) -> None:
-    (indices,) = (value for value in graph.inputs if value.name == names.LOGIT_INDICES)
-    aliases = [indices]
-    for alias in aliases:
-        for node in alias.consumers():
-            if node.op_type in ("Cast", "Reshape"):
-                aliases.append(node.outputs[0])
-            elif node.op_type == "Gather" and node.inputs[1] is alias:
-                replace(node, Ops(graph, node).Identity(node.inputs[0]))
-    ops = Ops(graph)
-    every = ops.Range(0, ops.Squeeze(ops.Shape(graph.inputs[0])), 1)
-    indices.replace_all_uses_with(ops.Cast(every, to=ir.DataType.INT32))
-    graph.inputs.remove(indices)
+def save(model: ir.Model, file: str, job: Job) -> None:
+    _tidy(model)
+    if not model.functions:
+        model.opset_imports.pop("twostroke", None)
+    if job.target == "cpu":
+        widen(model)
+    ir.save(model, job.folder / file)
+    try:
+        onnx.checker.check_model(job.folder / file)
+    except onnx.checker.ValidationError as error:
+        raise UnsupportedModelError(f"its graph is not valid ONNX ({summary(error)})") from error
 
 
-def _name_axes(graph: ir.Graph, decode: bool) -> None:
-    tokens, rows = ("sequences", "sequences") if decode else ("tokens", "rows")
+def name_axes(graph: ir.Graph, axis: str, *tensors: str) -> None:
+    """Names the first axis of those of the graph's inputs and outputs."""
     for value in (*graph.inputs, *graph.outputs):
-        axis = {names.INPUT_IDS: tokens, names.POSITION_IDS: tokens, names.LOGIT_INDICES: rows, names.LOGITS: rows}
-        if value.name in axis and value.shape is not None:
-            value.shape = ir.Shape([axis[value.name], *value.shape[1:]])
+        if value.name in tensors and value.shape is not None:
+            value.shape = ir.Shape([axis, *value.shape[1:]])
 
 
 def _keep_only_module_names(model: ir.Model) -> None:

@@ -1,10 +1,13 @@
 """Adds nodes to a graph in the notation of calls: `ops.Gather(table, rows, axis=0)`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import msgspec
 import numpy as np
 import onnx_ir as ir
+
+from twostroke.bundle.manifest import TensorSpec
 
 
 class Ops:
@@ -57,3 +60,16 @@ def dims(value: ir.Value | None) -> list[Any]:
 
 def nodes_of(graph: ir.Graph, op_type: str, domain: str = "") -> list[ir.Node]:
     return [node for node in graph if node.op_type == op_type and node.domain == domain]
+
+
+def describe(values: Iterable[ir.Value]) -> dict[str, TensorSpec]:
+    return {
+        value.name or "": msgspec.convert(
+            {
+                "dtype": value.dtype and value.dtype.numpy().name,
+                "shape": [x if isinstance(x, int) else str(x) for x in value.shape or ()],
+            },
+            TensorSpec,
+        )
+        for value in values
+    }

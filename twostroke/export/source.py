@@ -1,6 +1,5 @@
 """From a hub id, a folder or a loaded model to a private torch model that export may configure."""
 
-import copy
 import logging
 import os
 import sys
@@ -12,27 +11,41 @@ from typing import Any, TypeAlias
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from twostroke.bundle.manifest import DType
+from twostroke.bundle.manifest import DType, Head
 from twostroke.errors import TwostrokeError, UnsupportedModelError, summary
+from twostroke.export.eager import sharing_copy
 from twostroke.export.fairseq.folder import is_fairseq, read_model
 from twostroke.progress import Progress
 
 Source: TypeAlias = str | os.PathLike[str] | PreTrainedModel
 
+_HEADS: dict[Head, str] = {
+    "sequence": "ForSequenceClassification",
+    "token": "ForTokenClassification",
+    "span": "ForQuestionAnswering",
+}
 TORCH_DTYPES: dict[DType, torch.dtype] = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-def load_model(source: Source, dtype: DType, progress: Progress | None = None) -> PreTrainedModel:
-    """The model on the CPU, in evaluation mode, with transformers' plainest attention and experts."""
+def load_model(
+    source: Source, dtype: DType, progress: Progress | None = None, headless: bool = False
+) -> PreTrainedModel:
+    """The model on the CPU, in evaluation mode, with transformers' plainest attention and experts.
+
+    It keeps a head that generates, classifies or finds spans, unless `headless`. Any other head is left out.
+    """
+    model: PreTrainedModel
+    if isinstance(source, str | os.PathLike) and is_fairseq(Path(location(source))):
+        source = read_model(Path(location(source)))
     if isinstance(source, PreTrainedModel):
-        _check_kind(source.config, [type(source)])
-        model = _converted(source, TORCH_DTYPES[dtype])
-    elif isinstance(source, str | os.PathLike) and is_fairseq(Path(location(source))):
-        model = _converted(read_model(Path(location(source))), TORCH_DTYPES[dtype])
+        _check_kind(source.config)
+        kept = source if not headless and (source.can_generate() or head_of(type(source))) else source.base_model
+        assert isinstance(kept, PreTrainedModel)
+        model = sharing_copy(kept, None if source.dtype == TORCH_DTYPES[dtype] else TORCH_DTYPES[dtype])
     elif isinstance(source, str | os.PathLike):
-        model = _read(location(source), TORCH_DTYPES[dtype], progress)
+        model = _read(location(source), TORCH_DTYPES[dtype], progress, headless)
     else:
         raise TwostrokeError(f"a model is a hub id, a folder or a transformers model, not a {type(source).__name__}.")
     model.set_attn_implementation("eager")
@@ -62,12 +75,12 @@ def location(source: str | os.PathLike[str]) -> str:
 
 
 def readable_tokens(model: PreTrainedModel) -> int:
-    return len(model.get_input_embeddings().get_parameter("weight"))
+    weight: Any = model.get_input_embeddings().weight
+    return len(weight)
 
 
-def sharing_copy(model: PreTrainedModel) -> PreTrainedModel:
-    """A model with modules and a config of its own, over the same weights."""
-    return _converted(model, model.dtype)
+def head_of(kind: type) -> Head | None:
+    return next((head for head, name in _HEADS.items() for base in kind.__mro__ if base.__name__.endswith(name)), None)
 
 
 @contextmanager
@@ -111,13 +124,23 @@ def _read_config(name: str) -> PreTrainedConfig:
     return config
 
 
-def _read(name: str, dtype: torch.dtype, progress: Progress | None) -> PreTrainedModel:
-    config = _read_config(name)
-    _check_kind(
-        config, [getattr(transformers, each) for each in config.architectures or [] if hasattr(transformers, each)]
-    )
+def _auto_class(config: PreTrainedConfig, headless: bool) -> Any:
+    saved_as = [getattr(transformers, name) for name in config.architectures or [] if hasattr(transformers, name)]
+    if headless:
+        return AutoModel
+    if heads := [head for kind in saved_as if (head := head_of(kind))]:
+        return getattr(transformers, f"AutoModel{_HEADS[heads[0]]}")
+    if saved_as:
+        return AutoModelForCausalLM if any(kind.can_generate() for kind in saved_as) else AutoModel
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    return AutoModel if is_encoder else AutoModelForCausalLM
+
+
+def _read(name: str, dtype: torch.dtype, progress: Progress | None, headless: bool) -> PreTrainedModel:
+    _check_kind(config := _read_config(name))
+    auto = _auto_class(config, headless)
     with _reading(name):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = auto.from_pretrained(
             name,
             dtype=dtype,
             attn_implementation="eager",
@@ -127,12 +150,22 @@ def _read(name: str, dtype: torch.dtype, progress: Progress | None) -> PreTraine
             output_loading_info=True,
         )
     model, report = loaded
-    if absent := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
+    # Without a head, nothing reads the pooler.
+    missing = {key for key in report["missing_keys"] if auto is not AutoModel or not key.startswith("pooler")}
+    if absent := sorted({*missing, *(key for key, *_ in report["mismatched_keys"])}):
         raise UnsupportedModelError(
             f"the checkpoint lacks {len(absent)} of the model's tensors, or has them in another shape than config.json "
             f"gives: {', '.join(absent[:4])}{', ...' * (len(absent) > 4)}. They would be random. Save the model again."
         )
-    if progress and (unused := sorted(report["unexpected_keys"])):
+    # Other heads' tensors are left out on purpose.
+    own = tuple(
+        f"{prefix}{child}."
+        for child, _ in model.base_model.named_children()
+        for prefix in ("", f"{model.base_model_prefix}.")
+    )
+    if progress and (
+        unused := sorted(key for key in report["unexpected_keys"] if auto is not AutoModel or key.startswith(own))
+    ):
         progress(
             f"warning: config.json has no place for {len(unused)} of the checkpoint's tensors, such as {unused[0]}"
         )
@@ -140,22 +173,8 @@ def _read(name: str, dtype: torch.dtype, progress: Progress | None) -> PreTraine
     return model
 
 
-def _check_kind(config: PreTrainedConfig, classes: list[type[PreTrainedModel]]) -> None:
+def _check_kind(config: PreTrainedConfig) -> None:
     if config.is_encoder_decoder:
-        raise UnsupportedModelError(f"{config.model_type} is an encoder-decoder model. Only decoders can be exported.")
-    if classes and not any(each.can_generate() for each in classes):
-        raise UnsupportedModelError(f"{classes[0].__name__} has no head that generates text. Export a causal LM.")
+        raise UnsupportedModelError(f"{config.model_type} is an encoder-decoder model, which is not supported.")
     if getattr(config, "quantization_config", None):
         raise UnsupportedModelError("the checkpoint is quantized. Export the unquantized one that it was made from.")
-
-
-def _converted(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
-    replacements: dict[int, object] = {}
-    convert = model.dtype != dtype
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if tensor.is_meta:
-            raise TwostrokeError(f"the model's {name} holds no data: it is offloaded. Export from the model's folder.")
-        data = tensor.detach().to("cpu", dtype if convert and tensor.is_floating_point() else tensor.dtype)
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        replacements[id(tensor)] = torch.nn.Parameter(data, requires_grad=False) if is_parameter else data
-    return copy.deepcopy(model, replacements).cpu()

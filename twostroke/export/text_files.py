@@ -4,7 +4,7 @@ import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -26,6 +26,9 @@ class TextModel:
     tokenizer: Tokenizer
     chat_templates: dict[str, str]
     special_tokens: dict[str, str]
+    has_token_types: bool = True
+    max_length: int = 2**31
+    truncation_side: Literal["left", "right"] = "right"
 
 
 def load_text_model(source: Source, model: PreTrainedModel, given: object) -> TextModel | None:
@@ -88,7 +91,14 @@ def _convert(original: PreTrainedTokenizerBase) -> TextModel:
         )
     templates = original.chat_template or {}
     special = {name: token for name, token in original.special_tokens_map.items() if isinstance(token, str)}
-    return TextModel(tokenizer, {"default": templates} if isinstance(templates, str) else dict(templates), special)
+    return TextModel(
+        tokenizer,
+        chat_templates={"default": templates} if isinstance(templates, str) else dict(templates),
+        special_tokens=special,
+        has_token_types="token_type_ids" in original.model_input_names,
+        max_length=int(min(original.model_max_length, 2**31)),
+        truncation_side="left" if original.truncation_side == "left" else "right",
+    )
 
 
 def _unbounded(tokenizer: Tokenizer) -> Tokenizer:

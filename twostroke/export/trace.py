@@ -1,67 +1,43 @@
-"""Traces the unmodified model into ONNX, with attention and experts as opaque nodes."""
+"""Traces a torch module into ONNX."""
 
 import contextlib
 import io
-from collections.abc import Iterator
+import linecache
+import re
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from transformers import PreTrainedModel
 
-from twostroke.bundle import names
+from twostroke.bundle.manifest import AttentionLayer
 from twostroke.errors import UnsupportedModelError, summary
 from twostroke.export.attention import opaque_attention, swap_attention
-from twostroke.export.eager import logits_of
+from twostroke.export.eager import sharing_copy
 from twostroke.export.experts import swap_experts
 from twostroke.export.length import pin_rope
-from twostroke.export.probe import Anatomy
-from twostroke.export.source import sharing_copy
 from twostroke.progress import Progress
 
-
-def trace(model: PreTrainedModel, anatomy: Anatomy, opset: int, progress: Progress) -> ir.Model:
-    """A graph from packed input_ids, position_ids and logit_indices to logits."""
-    traceable = _Traceable(model, anatomy)
-    example = tuple(torch.arange(count, dtype=torch.int32) for count in (5, 5, 3))
-    dynamic = torch.export.Dim.DYNAMIC
-
-    progress("tracing")
-    with _refusing_failures():
-        program = torch.export.export(traceable, example, dynamic_shapes=[{0: dynamic}] * 3, strict=False)
-    _check_holds_for_every_length(program, anatomy.length.tokens)
-    _select_rows_directly(program)
-
-    progress("converting to ONNX")
-    with _refusing_failures():
-        exported = torch.onnx.export(
-            program,
-            input_names=[names.INPUT_IDS, names.POSITION_IDS, names.LOGIT_INDICES],
-            output_names=[names.LOGITS],
-            opset_version=opset,
-            optimize=False,
-            verbose=False,
-        )
-    assert exported is not None
-    progress("simplifying the graph")
-    with _weights_hidden(
-        exported.model.graph, {name for name, _ in traceable.named_parameters(remove_duplicate=False)}
-    ):
-        exported.optimize()
-    _check_ignores_packing(exported.model.graph)
-    return exported.model
+_LIBRARIES = tuple(
+    f"{Path(file).parents[up]}/" for file, up in ((torch.__file__, 0), (__file__, 1), (contextlib.__file__, 0))
+)
 
 
-class _Traceable(torch.nn.Module):
-    def __init__(self, model: PreTrainedModel, anatomy: Anatomy) -> None:
+class Opaque(torch.nn.Module):
+    """The base of what is traced for a transformers model: the unmodified model, with attention and experts opaque."""
+
+    def __init__(self, model: PreTrainedModel, layers: tuple[AttentionLayer, ...]) -> None:
         super().__init__()
-        self.model = sharing_copy(model)
-        self._layers = anatomy.layers
+        self.model, self._layers = sharing_copy(model), layers
         pin_rope(self.model)
         swap_experts(self.model)
         self.eval()
 
-    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, logit_indices: torch.Tensor) -> torch.Tensor:
+    def swap_attention(self) -> None:
+        """To be called at the start of `forward`, which numbers the layers as it meets them."""
         layers = enumerate(self._layers)
 
         def attend(_module: object, *heads: Any, **named: Any) -> tuple[torch.Tensor, None]:
@@ -69,7 +45,67 @@ class _Traceable(torch.nn.Module):
             return opaque_attention(*next(layers), query, key, value), None
 
         swap_attention(self.model, attend, lambda **_: None)
-        return logits_of(self.model, input_ids, position_ids, logit_indices.long())
+
+
+def trace_packed(
+    traceable: Opaque, sizes: dict[str, int], outputs: Sequence[str], max_length: int, opset: int, progress: Progress
+) -> ir.Model:
+    """`sizes` names the int32 vectors that `forward` takes, and gives each a length to trace at."""
+    example = tuple(torch.zeros(size, dtype=torch.int32) for size in sizes.values())
+    progress("tracing")
+    program = capture(traceable, example, [{0: torch.export.Dim.DYNAMIC}] * len(sizes))
+    # A Python branch on the length leaves only its side of the branch in the trace, and a bound behind.
+    for bounds in program.range_constraints.values():
+        if bounds.lower > 3 or bounds.upper < max_length:
+            raise UnsupportedModelError(f"it takes another path outside lengths {bounds.lower} to {bounds.upper}")
+    model = to_onnx(program, list(sizes), outputs, opset, progress)
+    # A token's index in the packed batch means nothing. Some models use it only far beyond the probe's length.
+    for node in model.graph.all_nodes():
+        if node.op_type == "Range" and "aten.arange" in node.metadata_props.get("pkg.torch.onnx.fx_node", ""):
+            raise UnsupportedModelError(f"it counts positions itself, ignoring position_ids (in {module_of(node)})")
+    return model
+
+
+def capture(module: torch.nn.Module, example: tuple[Any, ...], shapes: Any) -> torch.export.ExportedProgram:
+    with _refusing_failures():
+        return torch.export.export(module, example, dynamic_shapes=shapes, strict=False)
+
+
+def to_onnx(
+    program: torch.export.ExportedProgram, inputs: Sequence[str], outputs: Sequence[str], opset: int, progress: Progress
+) -> ir.Model:
+    _select_rows_directly(program)
+    progress("converting to ONNX")
+    with _refusing_failures():
+        exported = torch.onnx.export(
+            program, input_names=inputs, output_names=outputs, opset_version=opset, optimize=False, verbose=False
+        )
+    assert exported is not None
+    progress("simplifying the graph")
+    with _refusing_failures(), _weights_hidden(exported.model.graph, set(program.graph_signature.parameters)):
+        exported.optimize()
+    return exported.model
+
+
+def module_of(node: ir.Node) -> str:
+    """The path of the torch module that a traced node came from, within the wrapper's `model`."""
+    scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes", "").split("'")[1::2]
+    return scopes[-2].partition(".")[2] if len(scopes) > 1 else ""
+
+
+def users_line(places: Sequence[tuple[str, int | None]]) -> str | None:
+    """The innermost of these files and lines that is not torch's, Python's or ours."""
+    for file, line in reversed(places):
+        in_a_library = file.startswith(_LIBRARIES[:2]) or (file.startswith(_LIBRARIES[2]) and "-packages" not in file)
+        if not in_a_library and not file.startswith(("<frozen", "<eval", "torch/")) and "sympy" not in file:
+            code = linecache.getline(file, line or 0).strip()
+            return f"{file}, line {line}" + (f" ({code})" if code else "")
+    return None
+
+
+def line_of(node: torch.fx.Node) -> str | None:
+    frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
+    return users_line([(file, int(line)) for file, line in frames])
 
 
 @contextlib.contextmanager
@@ -81,16 +117,16 @@ def _refusing_failures() -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        if "data-dependent" in str(cause):
-            raise UnsupportedModelError("its control flow depends on the data, so no one graph holds it") from error
-        raise UnsupportedModelError(f"torch cannot trace it ({summary(cause)[:200]})") from error
-
-
-def _check_holds_for_every_length(program: torch.export.ExportedProgram, max_length: int) -> None:
-    """A Python branch on the length leaves only its side of the branch in the trace, and a bound behind."""
-    for bounds in program.range_constraints.values():
-        if bounds.lower > 2 or bounds.upper < max_length:
-            raise UnsupportedModelError(f"it takes another path outside lengths {bounds.lower} to {bounds.upper}")
+        place = users_line([(frame.filename, frame.lineno) for frame in traceback.extract_tb(cause.__traceback__)])
+        at = f" at {place}" if place else ""
+        if re.search(r"data-dependent|\.numpy\(\) is not supported|data pointer", str(cause)):
+            raise UnsupportedModelError(
+                f"it reads a tensor's values into Python{at}, so no one graph holds it. Keep them in tensors: "
+                "torch.where for a branch, a mask or a gather for a loop, and no .item() or .numpy()"
+            ) from error
+        if "complex-valued" in str(cause):
+            raise UnsupportedModelError("it computes with complex numbers, which ONNX lacks") from error
+        raise UnsupportedModelError(f"torch cannot trace it{at} ({summary(cause)[:200]})") from error
 
 
 def _select_rows_directly(program: torch.export.ExportedProgram) -> None:
@@ -117,16 +153,3 @@ def _weights_hidden(graph: ir.Graph, parameters: set[str]) -> Iterator[None]:
         if value.uses():
             value.const_value = tensor
             graph.register_initializer(value)
-
-
-def _check_ignores_packing(graph: ir.Graph) -> None:
-    """A token's index in the packed batch means nothing. Some models use it only far beyond the probe's length."""
-    for node in graph.all_nodes():
-        if node.op_type == "Range" and "aten.arange" in node.metadata_props.get("pkg.torch.onnx.fx_node", ""):
-            raise UnsupportedModelError(f"it counts positions itself, ignoring position_ids (in {module_of(node)})")
-
-
-def module_of(node: ir.Node) -> str:
-    """The path of the torch module that a traced node came from."""
-    scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes", "").split("'")[1::2]
-    return scopes[-2].removeprefix("model").removeprefix(".") or "the model" if len(scopes) > 1 else "the model"

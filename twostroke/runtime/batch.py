@@ -8,7 +8,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from twostroke.bundle import names
 from twostroke.runtime.sampling import Choice
+
+ENCODER_TOKENS = 1024  # in one pass, unless one text has more
 
 
 class Chunk(NamedTuple):
@@ -59,6 +62,19 @@ class Batch:
     def is_decode(self) -> bool:
         """One token for each sequence, and logits for all of them."""
         return len(self.token_ids) == len(self.cached_lengths) == len(self.logit_indices)
+
+    def inputs(self) -> dict[str, NDArray[np.int32]]:
+        """By the graphs' names for them."""
+        return {
+            names.INPUT_IDS: self.token_ids,
+            names.POSITION_IDS: self.position_ids,
+            names.QUERY_OFFSETS: self.query_offsets,
+            names.CACHED_LENGTHS: self.cached_lengths,
+            names.PAGE_TABLE: self.page_table,
+            names.LOGIT_INDICES: self.logit_indices
+            if len(self.logit_indices)
+            else np.zeros(1, np.int32),  # at least one
+        }
 
     def only(self, sequences: list[int]) -> tuple["Batch", NDArray[np.intp]]:
         """The work of these sequences, in this order, and which rows of logits it gives. The rows keep their order."""

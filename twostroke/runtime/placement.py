@@ -8,6 +8,7 @@ from twostroke.bundle.manifest import Bundle
 from twostroke.errors import TwostrokeError, UnavailableError
 from twostroke.runtime.backends.gpu import Gpu, find_gpu
 from twostroke.runtime.batch import Backend, Limits
+from twostroke.runtime.graph import Graph
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -38,6 +39,17 @@ class Placement:
         from twostroke.runtime.backends.onnxruntime.backend import OnnxRuntimeBackend
 
         return OnnxRuntimeBackend(self.bundle, limits, threads, self.gpu, both_graphs or self._is_stand_in)
+
+    def open_graph(self, threads: int | None = None) -> Graph:
+        """An encoder's or a module's."""
+        if self.engines and self.gpu:
+            from twostroke.runtime.backends.tensorrt.graph import TensorRTGraph
+
+            return TensorRTGraph(self.bundle, self.engines, self.gpu)
+
+        from twostroke.runtime.backends.onnxruntime.graph import OnnxRuntimeGraph
+
+        return OnnxRuntimeGraph(self.bundle, threads, self.gpu)
 
     def ways_to_open(self, limits: Limits) -> "dict[str, Callable[[], Backend]]":
         """As `load` serves it, and if that leaves decode.onnx out on the CPU, with both graphs too."""

@@ -14,9 +14,9 @@ PAGE_SIZE = 16
 HEAD_SIZES = (32, 64, 80, 96, 128, 256)  # those that the kernels are compiled for
 
 
-def definition() -> ir.Function:
+def definition(name: str = "paged_attention") -> ir.Function:
     """The op in standard ONNX: its specification, and what runs where the plugin is absent."""
-    text = resources.files(__package__).joinpath("paged_attention.onnxtxt").read_text(encoding="utf-8")
+    text = resources.files(__package__).joinpath(f"{name}.onnxtxt").read_text(encoding="utf-8")
     return ir.serde.deserialize_function(onnx.parser.parse_function(text))
 
 
@@ -31,12 +31,18 @@ def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], decode: bool) -> 
         offsets = ops.Cast(ops.Range(0, ops.Add(ops.Squeeze(ops.Shape(cached)), 1), 1), to=ir.DataType.INT32)
 
     for node, index in attention_nodes(graph):
-        layer, ops = layers[index], Ops(graph, node)
-        heads = (layer.heads, layer.kv_heads, layer.kv_heads)
-        inputs = [ops.Reshape(each, [-1, n, layer.head_size]) for each, n in zip(node.inputs, heads, strict=True)]
-        fields = {"scale": layer.scale, "window": layer.window or 0, "softcap": layer.softcap or 0.0, "causal": 1}
-        attributes = {**fields, "cached": 1, "plugin_namespace": function.domain, "plugin_version": "1"}
+        layer = layers[index]
         with add_cache(graph, node, index, "pages", PAGE_SIZE, layer.kv_heads, layer.head_size) as (past, present):
-            inputs += [offsets, *past, cached, page_table]
-            output, *present[:] = ops.node(function.name, inputs, attributes, function.domain, outputs=3)
-        replace(node, ops.Reshape(output, [-1, layer.heads * layer.head_size]))
+            present += replace_with_plugin(graph, node, layer, [offsets, *past, cached, page_table])
+
+
+def replace_with_plugin(graph: ir.Graph, node: ir.Node, layer: AttentionLayer, rest: list[ir.Value]) -> list[ir.Value]:
+    """`rest` is the inputs after Q, K and V. Returns the present keys and values, if they hold a cache."""
+    ops, heads, cached = Ops(graph, node), (layer.heads, layer.kv_heads, layer.kv_heads), len(rest) > 1
+    inputs = [ops.Reshape(each, [-1, n, layer.head_size]) for each, n in zip(node.inputs, heads, strict=True)]
+    fields = {"scale": layer.scale, "window": layer.window or 0, "softcap": layer.softcap or 0.0}
+    fields |= {"causal": int(layer.causal), "cached": int(cached)}
+    attributes = {**fields, "plugin_namespace": "twostroke", "plugin_version": "1"}
+    output, *present = ops.node("TwostrokeAttention", [*inputs, *rest], attributes, "twostroke", outputs=1 + 2 * cached)
+    replace(node, ops.Reshape(output, [-1, layer.heads * layer.head_size]))
+    return present

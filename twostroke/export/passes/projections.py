@@ -1,5 +1,6 @@
 """Gives each matrix product its weight in the layout that it reads, and makes few, large products."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -60,6 +61,11 @@ def merge_projections(graph: ir.Graph) -> None:
             if (shape := first.outputs[0].shape) is not None:
                 merged.type, merged.shape = first.outputs[0].type, ir.Shape([*shape[:-1], sum(widths)])
             parts = ops.node("Split", [merged, widths], {"axis": -1}, outputs=len(products))
+            product = merged.producer()
+            assert product is not None
+            # So that parity can tell which module gave which columns.
+            owners = [each.metadata_props.get("module", "") for each in products]
+            product.metadata_props["columns"] = json.dumps(list(zip(owners, widths, strict=True)))
             for product, part in zip(products, parts, strict=True):
                 replace(product, part)
 

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from twostroke.bundle import names
-from twostroke.export.ops import Ops, nodes_of, replace
+from twostroke.export.ops import Ops, dims, nodes_of, replace
 
 _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Reciprocal", "Cast"),
@@ -23,7 +23,7 @@ def cancel_transposes(graph: ir.Graph) -> None:
 
 
 def drop_batch_axis(graph: ir.Graph) -> None:
-    """The trace's batch axis is always 1. Without it, the reshapes around products and attention go too."""
+    """One of the trace's two leading axes is always 1. Without it, most reshapes go too."""
     for node in list(graph):
         ops = Ops(graph, node)
         if (operands := _row_operands(node, rank=3)) is not None:
@@ -34,7 +34,7 @@ def drop_batch_axis(graph: ir.Graph) -> None:
                 node.attributes.add(ir.AttrInt64("axis", -1))
             for output in node.outputs:
                 readers = list(output.uses())
-                batched = ops.Unsqueeze(output, [0])
+                batched = ops.Unsqueeze(output, [dims(output).index(1)])
                 batched.type, batched.shape = output.type, output.shape
                 _shaped(output, like=batched)
                 for reader, index in readers:
@@ -121,16 +121,18 @@ def _row_operands(node: ir.Node, rank: int) -> dict[int, ir.Value] | None:
         fits = node.op_type in _ALONG_AN_AXIS and node.attributes.get_int("axis") in (-1, rank - 1)
         fits |= node.op_type in _ELEMENTWISE
     rows = {index: value for index, value in inputs.items() if _width(value, rank)}
+    fits &= len({(*value.shape[:-1],) for value in (*rows.values(), *node.outputs) if value.shape}) == 1
     shared = all(value.shape is not None and len(value.shape) <= 1 for i, value in inputs.items() if i not in rows)
     return rows if fits and shared and (0 in rows or node.op_type in _ELEMENTWISE) else None
 
 
 def _width(value: ir.Value | None, rank: int) -> int:
-    """The width of [tokens, width], or at rank 3 of [1, tokens, width]. 0 for any other shape."""
+    """The width of [tokens, width], or at rank 3 of that with an axis of 1 before the last. 0 for any other shape."""
     if value is None or value.shape is None or len(value.shape) != rank:
         return 0
-    *batch, tokens, width = value.shape
-    return width if batch in ([], [1]) and not isinstance(tokens, int) and isinstance(width, int) else 0
+    *leading, width = value.shape
+    fixed = [size for size in leading if isinstance(size, int)]
+    return width if fixed == [1] * (rank - 2) and isinstance(width, int) else 0
 
 
 def _as_rows(value: ir.Value | None) -> ir.Value | None:
@@ -145,5 +147,5 @@ def _as_rows(value: ir.Value | None) -> ir.Value | None:
 
 def _shaped(rows: ir.Value, like: ir.Value) -> ir.Value:
     assert like.shape is not None
-    rows.type, rows.shape = like.type, ir.Shape(like.shape[1:])
+    rows.type, rows.shape = like.type, ir.Shape([like.shape[like.shape[0] == 1], like.shape[2]])
     return rows

@@ -67,18 +67,10 @@ class OnnxRuntimeBackend:
         graph = self._graphs[-1 if batch.is_decode else 0]
         rows = len(batch.logit_indices)
         placed, part = self.cache.place(batch)
-        inputs = {
-            names.INPUT_IDS: placed.token_ids,
-            names.POSITION_IDS: placed.position_ids,
-            names.QUERY_OFFSETS: placed.query_offsets,
-            names.CACHED_LENGTHS: placed.cached_lengths,
-            names.PAGE_TABLE: placed.page_table,
-            names.LOGIT_INDICES: placed.logit_indices if rows else np.zeros(1, np.int32),  # a graph gives at least one
-        }
         if len(self._logits) != max(rows, 1):
             self._logits = np.empty((max(rows, 1), self._logits.shape[1]), np.float32)
         self._memory.synchronize()
-        graph.run(inputs, self.cache, part, self._logits)
+        graph.run(placed.inputs(), self.cache, part, self._logits)
         return self._logits[:rows] if names.LOGIT_INDICES in graph.inputs else self._logits[placed.logit_indices]
 
 

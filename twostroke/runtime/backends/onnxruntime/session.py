@@ -12,6 +12,7 @@ from twostroke.errors import TwostrokeError, UnavailableError, summary
 from twostroke.runtime.backends.gpu import OUT_OF_MEMORY, Gpu
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"  # for a graph that is given as bytes
 _HEAVY = {"MatMul", "Gemm", "GroupQueryAttention", "MoE", "MatMulNBits", "MultiHeadAttention"}
 
 
@@ -31,6 +32,9 @@ def open_session(
     options.log_severity_level = 4  # failures arrive as exceptions
     options.enable_mem_pattern = False  # it would keep a plan and a buffer for each shape ever seen
     settings, disabled = [], set()
+    narrow = not gpu and bundle.manifest.target != "cpu" and bundle.manifest.dtype != "fp32"
+    if narrow and mapped is None:
+        options.add_session_config_entry(_WEIGHTS_FOLDER, str(bundle.path))
     if mapped is not None:
         options.add_external_initializers_from_files_in_memory([names.WEIGHTS], [mapped], [mapped.nbytes])
         settings += ["use_external_initializer_file_buffers_directly", "disable_prepacking"]
@@ -47,8 +51,7 @@ def open_session(
 
     path = bundle.path / file
     try:
-        narrow = not gpu and bundle.manifest.target != "cpu" and bundle.manifest.dtype != "fp32"
-        model = _widened(path) if narrow else str(path)
+        model = _edited(path)[0] if narrow else str(path)
         session = ort.InferenceSession(model, options, providers, disabled_optimizers=disabled, enable_fallback=False)
     except Exception as error:  # onnxruntime's and protobuf's errors share no narrower base
         if gpu:
@@ -57,6 +60,17 @@ def open_session(
     if gpu:
         _check_runs_on_the_gpu(session)
     return session
+
+
+def open_tapped(bundle: Bundle, file: str) -> tuple[ort.InferenceSession, dict[str, dict[str, str]]]:
+    """A session on the CPU that gives every tensor, and the metadata of the node that makes each."""
+    options = ort.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, _usable_cores()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry(_WEIGHTS_FOLDER, str(bundle.path))
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    model, modules = _edited(bundle.path / file, tapped=True)
+    return ort.InferenceSession(model, options, [CPU]), modules
 
 
 def failure(error: Exception) -> TwostrokeError:
@@ -74,14 +88,23 @@ def _check_runs_on_the_gpu(session: ort.InferenceSession) -> None:
             raise TwostrokeError(f"onnxruntime would run {min(heavy)} on the CPU. Export the model for tensorrt.")
 
 
-def _widened(file: Path) -> bytes:
+def _edited(file: Path, tapped: bool = False) -> tuple[bytes, dict[str, dict[str, str]]]:
+    """The graph in fp32, which is all that the CPU has kernels for."""
     import onnx_ir as ir
 
     from twostroke.bundle.widen import widen
 
-    model = ir.load(file)
+    model, modules = ir.load(file), {}
     widen(model)
-    return bytes(ir.to_proto(model).SerializeToString())
+    of_weights = set(model.graph.initializers.values())
+    for node in model.graph if tapped else ():
+        if all(each in of_weights for each in node.inputs):
+            of_weights.update(node.outputs)
+        for value in node.outputs:
+            if value not in of_weights and value.dtype in (None, ir.DataType.FLOAT) and value.name:
+                modules[value.name] = node.metadata_props
+                model.graph.outputs.extend([] if value.is_graph_output() else [value])
+    return bytes(ir.to_proto(model).SerializeToString()), modules
 
 
 def _usable_cores() -> int:

@@ -4,9 +4,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from twostroke.errors import TwostrokeError
 from twostroke.runtime.backends.gpu import Device
 from twostroke.runtime.backends.tensorrt.library import TensorRT
 from twostroke.runtime.backends.tensorrt.spec import Shape
+
+Bound = dict[tuple[str, str], object]  # what a context was last told
 
 
 class Executor:
@@ -14,7 +17,7 @@ class Executor:
 
     def __init__(self, library: TensorRT, device: Device, files: Sequence[Path]) -> None:
         self._library, self._device = library, device
-        self._contexts: dict[Hashable, tuple[Any, dict[str, object]]] = {}
+        self._contexts: dict[Hashable, tuple[Any, Bound]] = {}
         self._engines: list[Any] = []
         self._settings: list[Any] = []  # they must outlive their contexts
         runtime = [library.api.Runtime(library.logger)]
@@ -29,17 +32,33 @@ class Executor:
     def enqueue(
         self, key: Hashable, engine: int, profile: int, shapes: Mapping[str, Shape], addresses: Mapping[str, int]
     ) -> None:
-        require = self._library.require
+        context, bound = self._shaped(key, engine, profile, shapes)
+        for name in self._tensors[engine]:
+            if bound.get((name, "address")) != addresses[name]:
+                self._library.require(context.set_tensor_address(name, addresses[name]), f"bind {name}")
+                bound[name, "address"] = addresses[name]
+        self._library.require(context.execute_async_v3(self._device.stream), "run its engine")
+
+    def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        """Of the one engine, under the key None."""
+        context, _ = self._shaped(None, 0, 0, shapes)
+        outputs = {name: tuple(context.get_tensor_shape(name)) for name in self._tensors[0] if name not in shapes}
+        for name, shape in outputs.items():
+            if min(shape, default=0) < 0:
+                raise TwostrokeError(f"the shape of {name} depends on the data. Export the module for cuda or cpu.")
+        return outputs
+
+    def _shaped(self, key: Hashable, engine: int, profile: int, shapes: Mapping[str, Shape]) -> tuple[Any, Bound]:
         if key not in self._contexts:
             self._contexts[key] = self._new_context(self._engines[engine], profile), {}
         context, bound = self._contexts[key]
         for name in self._tensors[engine]:
-            if bound.get(name) != (wanted := (shapes.get(name), addresses[name])):
-                if name in shapes:
-                    require(context.set_input_shape(name, shapes[name]), f"give {name} the shape {shapes[name]}")
-                require(context.set_tensor_address(name, addresses[name]), f"bind {name}")
-                bound[name] = wanted
-        require(context.execute_async_v3(self._device.stream), "run its engine")
+            if name in shapes and bound.get((name, "shape")) != shapes[name]:
+                self._library.require(
+                    context.set_input_shape(name, shapes[name]), f"give {name} the shape {shapes[name]}"
+                )
+                bound[name, "shape"] = shapes[name]
+        return context, bound
 
     def _new_context(self, engine: Any, profile: int) -> Any:
         trt, require = self._library.api, self._library.require

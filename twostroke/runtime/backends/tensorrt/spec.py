@@ -6,9 +6,9 @@ import msgspec
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import Manifest
-from twostroke.runtime.batch import Limits
+from twostroke.runtime.batch import ENCODER_TOKENS, Limits
 
-Layout = Literal["split", "shared"]
+Layout = Literal["split", "shared"]  # a decoder's
 AttentionKind = Literal["plugin", "native"]
 Shape = tuple[int, ...]
 
@@ -20,7 +20,7 @@ class EngineSpec(msgspec.Struct, frozen=True):
     tensorrt: str
     builder: str  # a digest of the plugin's and the builder's source
     gpu: str | None  # None: built without one, for any that TensorRT-RTX supports
-    layout: Layout
+    layout: Layout | None
     attention: AttentionKind
     max_batch: int
     max_length: int
@@ -36,6 +36,8 @@ class EngineSpec(msgspec.Struct, frozen=True):
     @property
     def engines(self) -> dict[str, tuple[str, list[bool]]]:
         """By engine file: the graph that it is built from, and whether each of its profiles is for decoding."""
+        if self.layout is None:
+            return {"model.engine": (names.MODEL, [False])}
         if self.layout == "shared":
             return {"shared.engine": (names.PREFILL, [False, True])}
         return {"prefill.engine": (names.PREFILL, [False]), "decode.engine": (names.DECODE, [True])}
@@ -50,12 +52,43 @@ class EngineSpec(msgspec.Struct, frozen=True):
 
     def profile(self, manifest: Manifest, decode: bool) -> list[dict[str, Shape]]:
         """The least, the usual and the greatest shapes."""
+        if self.layout is None:
+            sizes_by_axis = self._axes(manifest)
+            return [
+                {
+                    n: tuple(sizes_by_axis[x][i] if isinstance(x, str) else x for x in each.shape)
+                    for n, each in manifest.inputs.items()
+                }
+                for i in range(3)
+            ]
         batch, pages, tokens = self.max_batch, self.max_pages(manifest), self.max_tokens
         if decode:
             sizes = [(1, 1, 1, 2), (batch, batch, batch, pages), (batch, batch, batch, pages)]
         else:
             sizes = [(1, 1, 1, 2), (self.limits.step_tokens, 1, 1, pages), (tokens, batch, tokens, pages)]
         return [self.shapes(manifest, *each) for each in sizes]
+
+    def misfit(self, manifest: Manifest, shapes: dict[str, Shape]) -> str | None:
+        """Why an encoder's or a module's inputs are outside the profile, if they are."""
+        most = self.profile(manifest, decode=False)[2]
+        for name, shape in shapes.items():
+            if any(size > bound for size, bound in zip(shape, most[name], strict=True)):
+                return f"{name} has the shape {list(shape)}, and the engine takes up to {list(most[name])}"
+        return None
+
+    def _axes(self, manifest: Manifest) -> dict[str, tuple[int, int, int]]:
+        """max_batch bounds a module's leading axes, and max_length its others, unless its example was larger."""
+        if manifest.encoding:
+            tokens = max(ENCODER_TOKENS, self.max_length)
+            return {
+                "tokens": (1, tokens, tokens),
+                "sequences + 1": (2, min(self.max_batch, 16) + 1, self.max_batch + 1),
+            }
+        leading, sizes = {spec.shape[0] for spec in manifest.inputs.values() if spec.shape}, {}
+        for name, axis in manifest.axes.items():
+            most = max(self.max_batch if name in leading else self.max_length, axis.example)
+            sizes[name] = axis.least, axis.example, min(most, axis.most or most)
+        return sizes
 
     def shapes(self, manifest: Manifest, tokens: int, sequences: int, rows: int, pages: int) -> dict[str, Shape]:
         caches = {

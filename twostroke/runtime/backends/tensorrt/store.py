@@ -45,12 +45,14 @@ Check = Callable[[Engines], None]
 def choose_spec(
     bundle: Bundle, gpu: Gpu | None, limits: Limits, layout: Layout | None = None, attention: AttentionKind = "plugin"
 ) -> EngineSpec:
-    if layout is None:
+    if bundle.manifest.task != "generation":
+        layout = None
+    elif layout is None:
         layout = "shared" if gpu and 2 * bundle.manifest.files[names.WEIGHTS] > gpu.memory / 2 else "split"
     weights = file_digest(bundle.path / names.WEIGHTS)
     if weights != bundle.manifest.weights_sha256:
         raise damaged(bundle.path / names.WEIGHTS, "it has changed since the export")
-    graphs = [file_digest(bundle.path / file) for file in (names.PREFILL, names.DECODE)]
+    graphs = [file_digest(bundle.path / file) for file in bundle.manifest.graphs]
     sources = [Path(str(module.__file__)).read_bytes() for module in (python_shell, builder, spec)]
     return EngineSpec(
         bundle=fingerprint(weights, graphs, bundle.manifest.layers),
@@ -77,7 +79,7 @@ def cached_engines(bundle: Bundle, wanted: EngineSpec, gpu: Gpu | None, check: C
 
 
 def check_shippable(out: Path) -> None:
-    own = {INDEX, "prefill.engine", "decode.engine", "shared.engine"}
+    own = {INDEX, "prefill.engine", "decode.engine", "shared.engine", "model.engine"}
     held = {entry.name for entry in out.iterdir()} if out.is_dir() else set()
     if out.is_file() or held - own or (held and INDEX not in held):
         raise TwostrokeError(f"{out} holds something other than engines, so it is never replaced. Choose another.")

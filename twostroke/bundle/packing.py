@@ -1,0 +1,40 @@
+"""An encoder's inputs: several sequences, packed end to end."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twostroke.bundle import names
+from twostroke.bundle.manifest import Encoding
+
+
+class Tokens(NamedTuple):
+    ids: Sequence[int]
+    types: Sequence[int]
+
+
+def pack(sequences: Sequence[Tokens], encoding: Encoding) -> dict[str, NDArray[np.int32]]:
+    feed = {
+        names.INPUT_IDS: np.concatenate([each.ids for each in sequences]),
+        names.POSITION_IDS: np.concatenate([positions(each.ids, encoding.padding_position) for each in sequences]),
+        names.QUERY_OFFSETS: np.cumsum([0, *(len(each.ids) for each in sequences)]),
+    }
+    if encoding.token_types:
+        feed[names.TOKEN_TYPE_IDS] = np.concatenate([each.types for each in sequences])
+    return {name: values.astype(np.int32) for name, values in feed.items()}
+
+
+def positions(ids: Sequence[int], padding: int | None) -> NDArray[np.int64]:
+    """From 0, or as RoBERTa counts: from just after the padding token's id, which is that token's own position."""
+    if padding is None:
+        return np.arange(len(ids))
+    counts = np.not_equal(ids, padding)
+    return np.where(counts, padding + counts.cumsum(), padding)
+
+
+def unpack(feed: dict[str, NDArray[np.int32]]) -> list[Tokens]:
+    ids = feed[names.INPUT_IDS]
+    parts = (np.split(each, feed[names.QUERY_OFFSETS][1:-1]) for each in (ids, feed.get(names.TOKEN_TYPE_IDS, 0 * ids)))
+    return [Tokens(own_ids.tolist(), own_types.tolist()) for own_ids, own_types in zip(*parts, strict=True)]

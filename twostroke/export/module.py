@@ -1,0 +1,147 @@
+"""Exports any torch module, from example inputs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch.utils import _pytree as pytree
+
+from twostroke.bundle import names
+from twostroke.bundle.reference import Tensors
+from twostroke.errors import TwostrokeError, UnsupportedModelError, summary
+from twostroke.export.eager import computing_in_fp32, record_calls, sharing_copy
+from twostroke.export.graphs import Job, prepare, save
+from twostroke.export.module_shapes import Shapes, StatedAxes, resampled, trace_hints, widened_examples
+from twostroke.export.ops import describe
+from twostroke.export.source import TORCH_DTYPES
+from twostroke.export.trace import capture, line_of, to_onnx
+
+
+class Named(torch.nn.Module):
+    """The module with its outputs flat and named, and with fp32 at its edges whatever it computes in."""
+
+    def __init__(self, module: torch.nn.Module, inputs: Sequence[str], dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model, self._inputs = sharing_copy(module, dtype).eval(), list(inputs)
+        for buffer in self.model.buffers():  # the module may write to them, and they are its owner's
+            buffer.data = buffer.data.clone()
+        self.edge = torch.nn.Buffer(torch.zeros(0, dtype=dtype), persistent=False)  # its dtype is the inputs'
+
+    def forward(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
+        narrow = (x.to(self.edge.dtype, copy=True) if x.is_floating_point() else x.clone() for x in inputs)
+        outputs = {}
+        for path, leaf in pytree.tree_flatten_with_path(self.model(**dict(zip(self._inputs, narrow, strict=True))))[0]:
+            name = ".".join(str(key).strip(".[]'") for key in path)
+            name = f"output.{name}".rstrip(".") if not name[:1].isalpha() or name in self._inputs else name
+            if isinstance(leaf, torch.Tensor):
+                outputs[name] = leaf.float() if leaf.is_floating_point() else leaf
+            elif leaf is not None:
+                raise UnsupportedModelError(f"its {name} is a {type(leaf).__name__}. Return tensors")
+        return outputs
+
+
+def run_named(named: Named, inputs: Tensors) -> Tensors:
+    return {name: tensor.numpy() for name, tensor in named(*map(torch.tensor, inputs.values())).items()}
+
+
+def write_module(
+    module: torch.nn.Module,
+    inputs: Mapping[str, Any],
+    axes: StatedAxes | None,
+    more_inputs: Sequence[Mapping[str, Any]],
+    job: Job,
+) -> dict[str, Any]:
+    """Returns its fields of the manifest."""
+    example, dtype = _as_arrays(inputs), TORCH_DTYPES[job.dtype]
+    named = Named(module, list(example), dtype)
+    with computing_in_fp32(named) as twin:
+
+        def attempt(feed: Tensors) -> Tensors | Exception:
+            try:
+                return run_named(twin, feed)
+            except UnsupportedModelError:
+                raise
+            except Exception as error:  # the module's own way of refusing an input
+                return error
+
+        if isinstance(first := attempt(example), Exception):
+            raise TwostrokeError(f"the module fails on the example inputs: {summary(first)}.") from first
+        traced_at = next(each for each in widened_examples(example, axes) if not isinstance(attempt(each), Exception))
+        job.progress("tracing")
+        program = capture(named, tuple(map(torch.tensor, traced_at.values())), trace_hints(traced_at, axes))
+        _check_is_pure(program)
+        shapes = Shapes(program, traced_at, axes)
+        shapes.check_no_branch_was_frozen(lambda feed: not isinstance(attempt(feed), Exception))
+        job.progress(f"inputs: {shapes}")
+
+        feeds = [example, *({name: _as_arrays(each)[name] for name in example} for each in more_inputs)]
+        for sizes in shapes.trials():
+            outputs = attempt(feed := resampled(traced_at, shapes.at(sizes)))
+            if not isinstance(outputs, Exception) and all((each < np.inf).all() for each in outputs.values()):
+                feeds.append(feed)
+    if len(feeds) < 2:
+        raise UnsupportedModelError(
+            "it fails on all inputs but the example, so it cannot be checked. Pass check_inputs"
+        )
+    infinities = _infinite_constants(program)
+    for place in infinities:
+        job.progress(
+            f"warning: the infinite constant at {place} gives NaN for a row that is all masked. Use finfo.min."
+        )
+
+    job.progress("recording torch's outputs")
+    try:
+        record_calls(named, dtype, run_named, feeds).save(job.folder / names.REFERENCE)
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(
+            f"{error}{''.join(f'; see the infinite constant at {p}' for p in infinities[:1])}"
+        ) from None
+    except RuntimeError as error:
+        raise UnsupportedModelError(
+            f"torch cannot run it in {job.dtype} or on check_inputs ({summary(error)})"
+        ) from error
+    traced = to_onnx(program, list(example), list(first), job.opset, job.progress)
+    digest = prepare(traced, (), job, cached=False)
+    for value in traced.graph.inputs:
+        value.shape = ir.Shape(shapes.by_input[value.name or ""])
+    save(traced, names.MODEL, job)
+    inputs_and_outputs = {"inputs": describe(traced.graph.inputs), "outputs": describe(traced.graph.outputs)}
+    return {"task": "module", "weights_sha256": digest, "axes": shapes.axes, **inputs_and_outputs}
+
+
+def _as_arrays(inputs: Mapping[str, Any]) -> Tensors:
+    if (
+        not isinstance(inputs, Mapping)
+        or not inputs
+        or not all(isinstance(x, torch.Tensor | np.ndarray) for x in inputs.values())
+    ):
+        raise TwostrokeError('the inputs are tensors, by the names of forward\'s arguments: {"x": x, "mask": mask}.')
+    tensors = {name: torch.as_tensor(value).detach().cpu() for name, value in inputs.items()}
+    return {
+        name: np.array((x.float() if x.is_floating_point() else x).numpy(), order="C") for name, x in tensors.items()
+    }
+
+
+def _check_is_pure(program: torch.export.ExportedProgram) -> None:
+    state = {*program.graph_signature.inputs_to_buffers, *program.graph_signature.inputs_to_parameters}
+    for node in program.graph.nodes:
+        schema = getattr(node.target, "_schema", None)
+        if schema and schema.is_mutable and node.args and str(node.args[0]) in state:
+            raise UnsupportedModelError(
+                f"it changes its own state at {line_of(node)}. Make that an input and an output"
+            )
+
+
+def _infinite_constants(program: torch.export.ExportedProgram) -> list[str]:
+    """Where one is made that reaches a softmax."""
+    reaches: set[torch.fx.Node] = set()
+    for node in reversed(program.graph.nodes):
+        if node in reaches or "softmax" in str(node.target) or "scaled_dot_product" in str(node.target):
+            reaches.update(node.all_input_nodes)
+    infinite = [
+        n for n in program.graph.nodes if n in reaches and any(isinstance(a, float) and math.isinf(a) for a in n.args)
+    ]
+    return list(dict.fromkeys(line_of(node) or node.name for node in infinite))

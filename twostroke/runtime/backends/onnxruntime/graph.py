@@ -1,0 +1,26 @@
+"""Runs an encoder's or a module's graph on onnxruntime."""
+
+from collections.abc import Sequence
+
+from twostroke.bundle import names
+from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.reference import Tensors
+from twostroke.errors import TwostrokeError
+from twostroke.runtime.backends.gpu import Gpu
+from twostroke.runtime.backends.onnxruntime.session import failure, open_session
+
+
+class OnnxRuntimeGraph:
+    def __init__(self, bundle: Bundle, threads: int | None, gpu: Gpu | None) -> None:
+        self._session = open_session(bundle, names.MODEL, threads, gpu)
+
+    def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
+        if (session := self._session) is None:
+            raise TwostrokeError("the model is closed. Load it again.")
+        try:
+            return dict(zip(outputs, session.run(list(outputs), inputs), strict=True))
+        except Exception as error:
+            raise failure(error) from error
+
+    def close(self) -> None:
+        self._session = None

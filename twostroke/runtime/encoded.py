@@ -1,0 +1,96 @@
+"""What an encoder gives. It keeps each input's rows as they came, and pads an array only when it is asked for."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from twostroke.bundle import names
+from twostroke.bundle.manifest import Manifest, PoolingMode
+from twostroke.bundle.packing import Tokens
+
+Floats = NDArray[np.float32]
+
+_POOLS: dict[PoolingMode, Callable[[Floats], Any]] = {
+    "cls": lambda rows: rows[0],
+    "lasttoken": lambda rows: rows[-1],
+    "max": lambda rows: rows.max(axis=0),
+    "mean": lambda rows: rows.mean(axis=0),
+    "mean_sqrt_len_tokens": lambda rows: rows.sum(axis=0) / len(rows) ** 0.5,
+    "weightedmean": lambda rows: np.average(rows, axis=0, weights=np.arange(1, len(rows) + 1)),
+}
+
+
+class Encoded:
+    """Arrays are in the inputs' order, and padded on the right with zeros. What the model has no head for is None."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        sequences: list[Tokens],
+        offsets: list[list[tuple[int, int]] | None],
+        rows: dict[str, list[Floats]],
+        layers: dict[int, str],
+    ) -> None:
+        assert manifest.encoding is not None
+        self.token_ids = [list(each.ids) for each in sequences]
+        self.offsets = offsets  # each token's span of characters, for an input that was text
+        self._encoding, self._outputs, self._rows, self._layers = manifest.encoding, manifest.outputs, rows, layers
+
+    @cached_property
+    def attention_mask(self) -> NDArray[np.int64]:
+        lengths = np.array(list(map(len, self.token_ids)), np.int64)
+        return (np.arange(lengths.max(initial=0)) < lengths[:, None]).astype(np.int64)
+
+    @cached_property
+    def last_hidden_state(self) -> Floats:
+        """[inputs, tokens, width]"""
+        return self._padded(names.LAST_HIDDEN_STATE)
+
+    @cached_property
+    def hidden_states(self) -> dict[int, Floats]:
+        """By the numbers that were given as `layers`."""
+        return {layer: self._padded(name) for layer, name in self._layers.items()}
+
+    @cached_property
+    def embeddings(self) -> Floats | None:
+        """[inputs, width]"""
+        if (pooling := self._encoding.pooling) is None:
+            return None
+        vectors = np.empty((len(self.token_ids), len(pooling.modes) * self._width(names.LAST_HIDDEN_STATE)), np.float32)
+        for vector, rows in zip(vectors, self._rows[names.LAST_HIDDEN_STATE], strict=True):
+            vector[:] = np.concatenate([_POOLS[mode](rows) for mode in pooling.modes])
+        if pooling.normalize:
+            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return vectors[:, : pooling.width]
+
+    @cached_property
+    def logits(self) -> Floats | None:
+        """[inputs, labels], [inputs, tokens, labels], or for spans [inputs, tokens, 2], padded so as never to win."""
+        match self._encoding.head:
+            case "sequence":
+                return np.array(self._rows[names.LOGITS], np.float32).reshape(-1, self._width(names.LOGITS))
+            case "token":
+                return self._padded(names.LOGITS)
+            case "span":
+                return self._padded(names.LOGITS, float(np.finfo(np.float32).min))
+        return None
+
+    @property
+    def start_logits(self) -> Floats | None:
+        return self.logits[..., 0] if self.logits is not None and self._encoding.head == "span" else None
+
+    @property
+    def end_logits(self) -> Floats | None:
+        return self.logits[..., 1] if self.logits is not None and self._encoding.head == "span" else None
+
+    def _padded(self, name: str, fill: float = 0) -> Floats:
+        padded = np.full((*self.attention_mask.shape, self._width(name)), fill, np.float32)
+        for row, own in zip(padded, self._rows[name], strict=True):
+            row[: len(own)] = own
+        return padded
+
+    def _width(self, name: str) -> int:
+        return int(self._outputs[name].shape[-1])

@@ -1,0 +1,107 @@
+"""The public face of an encoder."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from twostroke.bundle import names
+from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.packing import Tokens, pack
+from twostroke.errors import RequestError
+from twostroke.runtime.batch import ENCODER_TOKENS, Limits
+from twostroke.runtime.encoded import Encoded
+from twostroke.runtime.graph import Graph
+from twostroke.runtime.module import Stateless
+from twostroke.runtime.prompts import PromptReader, for_each, is_integer, plain
+
+
+class Encoder(Stateless):
+    def __init__(self, bundle: Bundle, graph: Graph, limits: Limits) -> None:
+        super().__init__(bundle, graph)
+        assert bundle.manifest.encoding is not None
+        self._encoding, self._limits = bundle.manifest.encoding, limits
+        self._read = PromptReader(bundle, limits.max_length)
+        self.tokenizer, self.max_length, self.labels = self._read.tokenizer, limits.max_length, self._encoding.labels
+        self._cutters: dict[int, Any] = {}
+
+    def encode(self, inputs: Any, layers: Sequence[int] = (), truncate: bool | None = None) -> Encoded:
+        """Takes a list of any number of texts, pairs of texts or lists of token ids.
+
+        Args:
+            layers: Which of transformers' hidden_states to give. 0 is the embeddings', and -1 the last.
+            truncate: Whether to cut a text that is too long. By default, only a model with a limit of its own does.
+        """
+        manifest = self.bundle.manifest
+        states = [name for name in manifest.outputs if name.startswith(names.HIDDEN_STATES)]
+        layers = plain(layers)
+        if not isinstance(layers, list) or not all(is_integer(n) and -len(states) <= n < len(states) for n in layers):
+            raise RequestError(
+                f"layers is a list of numbers from {-len(states)} to {len(states) - 1}, not {layers!r:.60}."
+            )
+        items = plain(inputs)
+        items = [items] if not isinstance(items, list) or (items and is_integer(items[0])) else items
+        read = for_each(items, lambda item: self._tokens(item, truncate), "input")
+        sequences = [tokens for tokens, _ in read]
+
+        wanted = [name for name in manifest.outputs if name not in states or name in {states[n] for n in layers}]
+        rows: dict[str, list[Any]] = {name: [None] * len(sequences) for name in wanted}
+        for batch in self._batches([len(each.ids) for each in sequences]):
+            feed = pack([sequences[index] for index in batch], self._encoding)
+            for name, packed in self._graph.run(feed, wanted).items():
+                if not np.isfinite(packed.sum(dtype=np.float32)):
+                    raise RequestError(f"the model gave NaN or infinite {name}. Run `twostroke parity` on the bundle.")
+                by_token = manifest.outputs[name].shape[0] == "tokens"
+                for index, own in zip(
+                    batch, np.split(packed, feed[names.QUERY_OFFSETS][1:-1]) if by_token else packed, strict=True
+                ):
+                    rows[name][index] = own
+        return Encoded(manifest, sequences, [offsets for _, offsets in read], rows, {n: states[n] for n in layers})
+
+    def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
+        """Neighbours in length, the longest first, since attention on the CPU pads each to the longest."""
+        order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+        while order:
+            count = min(max(ENCODER_TOKENS // lengths[order[0]], 1), self._limits.max_batch)
+            yield order[:count]
+            del order[:count]
+
+    def _tokens(self, item: Any, truncate: bool | None) -> tuple[Tokens, list[tuple[int, int]] | None]:
+        pooling, limit, holds = self._encoding.pooling, self.max_length, self._read.holds
+        asked = truncate
+        own_limit = pooling.length if pooling and truncate is not False else None
+        if own_limit and (own_limit <= limit or truncate):
+            limit, truncate = min(own_limit, limit), True
+        texts = [item] if isinstance(item, str) else plain(item)
+        offsets = None
+        if isinstance(texts, list) and len(texts) in (1, 2) and all(isinstance(text, str) for text in texts):
+            if pooling:
+                texts = [
+                    text.lower() if pooling.lowercase else text for text in (pooling.prefix + texts[0], *texts[1:])
+                ]
+            encoded = self._read.encode(*texts)
+            if len(encoded) > limit and truncate:
+                encoded = self._cutter(limit).encode(*texts)
+            tokens, offsets = Tokens(self._read.token_ids(encoded.ids), encoded.type_ids), encoded.offsets
+        else:
+            ids = self._read.token_ids(item)
+            ids = ids[:limit] if asked else ids  # the model's own limit is for texts, whose end token it keeps
+            tokens = Tokens(ids, [0] * len(ids))
+        if not tokens.ids:
+            raise RequestError("the input is empty. Give at least one token.")
+        if len(tokens.ids) > self.max_length:
+            raise RequestError(
+                f"the input has {len(tokens.ids):,} tokens, and {holds}. Shorten it, or pass truncate=True."
+            )
+        if 0 < self._encoding.token_types <= max(tokens.types):
+            raise RequestError("this model has one token type, so it cannot take a pair.")
+        return tokens, offsets
+
+    def _cutter(self, limit: int) -> Any:
+        """A tokenizer that truncates as transformers' does, keeping the special tokens."""
+        if limit not in self._cutters:
+            tokenizer = self._read.need_tokenizer("read text")
+            cutter = type(tokenizer).from_str(tokenizer.to_str())
+            cutter.enable_truncation(limit, direction=self._encoding.truncation_side)
+            self._cutters[limit] = cutter
+        return self._cutters[limit]

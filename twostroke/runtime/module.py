@@ -1,0 +1,58 @@
+"""The public face of an exported torch module."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.reference import Tensors
+from twostroke.errors import RequestError
+from twostroke.runtime.graph import Graph
+
+
+class Stateless:
+    def __init__(self, bundle: Bundle, graph: Graph) -> None:
+        self.bundle, self._graph = bundle, graph
+
+    def close(self) -> None:
+        self._graph.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Module(Stateless):
+    def __call__(self, /, *unnamed: object, **inputs: Any) -> Tensors:
+        """Arrays by name in, and arrays by name out."""
+        manifest = self.bundle.manifest
+        if unnamed or inputs.keys() != manifest.inputs.keys():
+            raise RequestError(f"this module takes {', '.join(manifest.inputs)}, each by its name.")
+        feed, sizes = {}, dict[str, int]()
+        for name, spec in manifest.inputs.items():
+            feed[name] = _converted(name, inputs[name], np.dtype(spec.dtype))
+            shape, fits = feed[name].shape, feed[name].ndim == len(spec.shape)
+            for size, wanted in zip(shape, spec.shape, strict=False):
+                fits &= size == (sizes.setdefault(wanted, size) if isinstance(wanted, str) else wanted)
+            if not fits:
+                known = ", ".join(f"{axis}={sizes[axis]}" if axis in sizes else str(axis) for axis in spec.shape)
+                raise RequestError(f"{name} has the shape {list(shape)}, and this module takes [{known}].")
+        for name, axis in manifest.axes.items():
+            if not axis.least <= sizes[name] <= (axis.most or sizes[name]):
+                bounds = f"from {axis.least} to {axis.most}" if axis.most else f"{axis.least} or more"
+                raise RequestError(f"the axis {name} is {sizes[name]}, and this module was exported for {bounds}.")
+        return self._graph.run(feed, list(manifest.outputs))
+
+
+def _converted(name: str, value: Any, dtype: np.dtype[Any]) -> np.ndarray:
+    try:
+        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        with np.errstate(invalid="ignore"):
+            converted = np.asarray(array, dtype, order="C")
+    except (TypeError, ValueError, OverflowError) as error:
+        raise RequestError(f"{name} is not an array of numbers: {error}.") from None
+    if array.dtype.kind not in "biuf" or (dtype.kind != "f" and not np.array_equal(array, converted)):
+        raise RequestError(f"{name} is {array.dtype}, and its values do not fit this module's {dtype}.")
+    return converted
