@@ -1,112 +1,180 @@
-"""Each engine under test, at its best settings, behind one call: prompts and a count in, new token ids out."""
+"""Each engine under test, at its best settings, behind one interface."""
 
+import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 
 THREADS = 2
+TOP_P = 0.9
 STORE = Path("build/bench")  # converted models, kept between runs
 
 
 class NotRunError(Exception):
-    """The engine cannot run this model here."""
+    """The engine cannot run this model, in this precision, here."""
 
 
-def converted(engine, model, command):
+class Engine:
+    """`generate` gives each prompt's new token ids, and calls `tick` whenever every row has got one more."""
+
+    precisions = ("fp32",)
+
+    def __init__(self, model, precision="fp32"):
+        if precision not in self.precisions:
+            raise NotRunError(f"it has no {precision}")
+        self.load(model, precision)
+
+    def __call__(self, method, *arguments, **options):
+        return getattr(self, method)(*arguments, **options)
+
+    def timed(self, prompts, count, sample=False):
+        """Milliseconds until every row has its first token, and for the median step after that; and the tokens."""
+        ticks = [time.perf_counter()]
+        tokens = self.generate(prompts, count, lambda: ticks.append(time.perf_counter()), sample=sample)
+        assert np.shape(tokens) == (len(prompts), count), "it did other work than it was asked for"
+        steps = 1e3 * np.diff(ticks)
+        return steps[0], float(np.median(steps[1:])), tokens
+
+
+def converted(name, model, command):
     """Converts in a process of its own, so that the converter's memory is not counted as the engine's."""
-    out = STORE / f"{model.split('/')[-1]}-{engine}"
+    out = STORE / f"{model.split('/')[-1]}-{name}"
     if not out.exists():
-        partial = out.with_name(f"{out.name}.partial")
+        STORE.mkdir(parents=True, exist_ok=True)
+        partial, start = out.with_name(f"{out.name}.partial"), time.perf_counter()
         run = subprocess.run([sys.executable, "-m", *command(str(partial))], capture_output=True, text=True)
         if run.returncode:
             raise NotRunError(run.stderr.strip().splitlines()[-1])
         partial.rename(out)
+        Path(f"{out}.seconds").write_text(f"{time.perf_counter() - start:.0f}")
     return out
 
 
-def bundle_of(model):
-    return converted("twostroke", model, lambda out: ["twostroke", "export", model, "-o", out, "--target", "cpu"])
+def bundle_of(model, precision="fp32"):
+    flags = ["--target", "cpu", *(["--quantize", precision] if precision != "fp32" else [])]
+    return converted(f"twostroke-{precision}", model, lambda out: ["twostroke", "export", model, "-o", out, *flags])
 
 
-def twostroke(model):
-    import twostroke
+class Twostroke(Engine):
+    precisions = ("fp32", "int8", "int4")
 
-    loaded = twostroke.load(bundle_of(model), threads=THREADS, prefix_reuse=False)
+    def load(self, model, precision):
+        import twostroke
 
-    def generate(prompts, count, beams=1):
-        results = loaded.generate(prompts, max_new_tokens=count, min_new_tokens=count, num_beams=beams)
-        return [each.token_ids for each in results]
+        self.model = twostroke.load(bundle_of(model, precision), threads=THREADS, prefix_reuse=False)
 
-    return generate
+    def generate(self, prompts, count, tick=lambda: None, sample=False, beams=1):
+        backend = self.model._engine.backend
 
+        def choose(batch, choices):
+            tokens = type(backend).choose(backend, batch, choices)
+            if len(choices) == len(prompts):
+                tick()
+            return tokens
 
-def transformers(model):
-    import torch
-    from transformers import AutoModelForCausalLM, logging
+        backend.choose = choose
+        options = {"do_sample": True, "top_p": TOP_P, "top_k": 50} if sample else {"num_beams": beams}
+        return [
+            each.token_ids
+            for each in self.model.generate(prompts, max_new_tokens=count, min_new_tokens=count, **options)
+        ]
 
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    torch.set_num_threads(THREADS)
-    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-
-    @torch.inference_mode()
-    def generate(prompts, count, beams=1):
-        ids, options = torch.tensor(prompts), {"max_new_tokens": count, "min_new_tokens": count, "num_beams": beams}
-        output = loaded.generate(ids, attention_mask=torch.ones_like(ids), **options)
-        return output[:, ids.shape[1] :].tolist()
-
-    return generate
+    def logits(self, ids):
+        return self.model.forward(ids)
 
 
-def ctranslate2(model):
-    import json
+class Transformers(Engine):
+    def load(self, model, precision):
+        import torch
+        from transformers import AutoModelForCausalLM, logging
 
-    import ctranslate2
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        torch.set_num_threads(THREADS)
+        torch.set_grad_enabled(False)
+        self.torch, self.model = torch, AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
-    converter = ["ctranslate2.converters.transformers", "--model", model, "--quantization", "float32", "--force"]
-    folder = converted("ctranslate2", model, lambda out: [*converter, "--output_dir", out])
-    loaded = ctranslate2.Generator(str(folder), compute_type="float32", intra_threads=THREADS)
-    vocabulary = json.loads((folder / "vocabulary.json").read_text())
+    def generate(self, prompts, count, tick=lambda: None, sample=False, beams=1):
+        ids = self.torch.tensor(prompts)
+        options = {"do_sample": True, "top_p": TOP_P, "top_k": 50} if sample else {"num_beams": beams}
+        options |= {"max_new_tokens": count, "min_new_tokens": count, "logits_processor": [lambda _, x: (tick(), x)[1]]}
+        with self.torch.inference_mode():
+            return self.model.generate(ids, attention_mask=self.torch.ones_like(ids), **options)[:, -count:].tolist()
 
-    def generate(prompts, count, beams=1):
-        pieces = [[vocabulary[token] for token in prompt] for prompt in prompts]
-        results = loaded.generate_batch(
-            pieces, max_length=count, min_length=count, beam_size=beams, include_prompt_in_result=False
+    def logits(self, ids):
+        return self.model(self.torch.tensor([ids])).logits[0].numpy()
+
+
+class CTranslate2(Engine):
+    precisions = ("fp32", "int8")
+
+    def load(self, model, precision):
+        sys.modules.setdefault("torch", None)  # which it imports only for its converters
+        sys.modules.setdefault("transformers", None)
+        import ctranslate2
+
+        kind = {"fp32": "float32", "int8": "int8"}[precision]
+        converter = ["ctranslate2.converters.transformers", "--model", model, "--quantization", kind, "--force"]
+        folder = converted(f"ctranslate2-{precision}", model, lambda out: [*converter, "--output_dir", out])
+        self.model = ctranslate2.Generator(str(folder), compute_type=kind, intra_threads=THREADS)
+        self.vocabulary = json.loads((folder / "vocabulary.json").read_text())
+
+    def generate(self, prompts, count, tick=lambda: None, sample=False, beams=1):
+        pieces = [[self.vocabulary[token] for token in prompt] for prompt in prompts]
+        options = {"sampling_topk": 50, "sampling_topp": TOP_P} if sample else {"beam_size": beams}
+        options |= {"callback": lambda step: bool(step.batch_id == len(prompts) - 1 and tick())} if beams == 1 else {}
+        results = self.model.generate_batch(
+            pieces, max_length=count, min_length=count, include_prompt_in_result=False, **options
         )
         return [each.sequences_ids[0] for each in results]
 
-    return generate
+    def logits(self, ids):
+        return np.array(self.model.forward_batch([ids]))[0]
 
 
-def onnxruntime_genai(model):
-    import json
+class Genai(Engine):
+    precisions = ("fp32", "int8", "int4")
 
-    import onnxruntime_genai as genai
+    def load(self, model, precision):
+        import onnxruntime_genai as genai
 
-    builder = ["onnxruntime_genai.models.builder", "-m", model, "-p", "fp32", "-e", "cpu", "-c", str(STORE / "cache")]
-    extras = ["--extra_options", "hf_token=false", "hf_remote=false", "prune_lm_head=true"]
-    config = genai.Config(str(converted("genai", model, lambda out: [*builder, "-o", out, *extras])))
-    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": THREADS}}}}))
-    loaded = genai.Model(config)
+        builder = [
+            "onnxruntime_genai.models.builder",
+            "-m",
+            model,
+            "-p",
+            precision,
+            "-e",
+            "cpu",
+            "-c",
+            str(STORE / "cache"),
+        ]
+        extras = ["--extra_options", "hf_token=false", "hf_remote=false", "prune_lm_head=true"]
+        extras += ["accuracy_level=4"] * (precision != "fp32")
+        config = genai.Config(str(converted(f"genai-{precision}", model, lambda out: [*builder, "-o", out, *extras])))
+        config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": THREADS}}}}))
+        self.genai, self.model = genai, genai.Model(config)
 
-    def generate(prompts, count):
-        length = len(prompts[0]) + count
-        parameters = genai.GeneratorParams(loaded)
-        parameters.set_search_options(max_length=length, min_length=length, batch_size=len(prompts), do_sample=False)
-        generator = genai.Generator(loaded, parameters)
+    def start(self, length, batch, **options):
+        parameters = self.genai.GeneratorParams(self.model)
+        parameters.set_search_options(max_length=length, min_length=length, batch_size=batch, **options)
+        return self.genai.Generator(self.model, parameters)
+
+    def generate(self, prompts, count, tick=lambda: None, sample=False):
+        options = {"top_k": 50, "top_p": TOP_P, "temperature": 1.0} if sample else {}
+        generator = self.start(len(prompts[0]) + count, len(prompts), do_sample=sample, **options)
         generator.append_tokens(np.array(prompts, np.int32))
         while not generator.is_done():
             generator.generate_next_token()
+            tick()
         return [generator.get_sequence(row)[-count:].tolist() for row in range(len(prompts))]
 
-    return generate
-
-
-ENGINES = {
-    "twostroke": twostroke,
-    "CTranslate2": ctranslate2,
-    "onnxruntime-genai": onnxruntime_genai,
-    "transformers": transformers,
-}
+    def logits(self, ids):
+        generator, rows = self.start(len(ids) + 1, 1), []
+        for token in ids:
+            generator.append_tokens(np.int32([token]))
+            rows.append(generator.get_output("logits").ravel())
+        return np.stack(rows)

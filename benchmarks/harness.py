@@ -27,10 +27,13 @@ class Worker:
         except (NotRunError, ImportError) as error:
             self.failure = str(error)
 
-    def timed(self, *arguments):
+    def timed(self, *arguments, **options):
         """The seconds that one call takes, and its result."""
         time.sleep(0.1)  # the previous engine's threads stop spinning
-        return self._pool.submit(_timed, *arguments).result()
+        return self._pool.submit(_timed, *arguments, **options).result()
+
+    def peak_mb(self):
+        return self._pool.submit(memory_mb, "VmHWM").result()
 
     def close(self):
         self._pool.shutdown()
@@ -62,7 +65,7 @@ def _load(load, *arguments):
     _loaded = load(*arguments)
 
 
-def _timed(*arguments):
+def _timed(*arguments, **options):
     start = time.perf_counter()
-    result = _loaded(*arguments)
+    result = _loaded(*arguments, **options)
     return time.perf_counter() - start, result

@@ -57,6 +57,31 @@ def measuring(path):
     return measure
 
 
+def scaling(path):
+    def measure(batch, length):
+        """Seconds and megabytes, over those of the loaded model."""
+        model = twostroke.load(path, threads=THREADS, max_batch=batch)
+        model.generate([5], max_new_tokens=1)
+        before, start = memory_mb(), time.perf_counter()
+        model.generate(prompts(batch, length), max_new_tokens=16, min_new_tokens=16)
+        return time.perf_counter() - start, memory_mb() - before
+
+    return measure
+
+
+def growth():
+    def run(batch, length):
+        worker = Worker(scaling, bundle_of(MODELS[1]))
+        result = worker.timed(batch, length)[1]
+        worker.close()
+        return np.array(result)
+
+    usual, rows = run(8, PROMPT), []
+    for name, sizes in ("the batch", (80, PROMPT)), ("the prompt", (8, 10 * PROMPT)):
+        rows.append([name, *(f"{each:.1f}" for each in run(*sizes) / usual)])
+    print_table(["SmolLM2 at 8 × 128, with ten times", "× time", "× added memory"], rows)
+
+
 def main():
     rows = []
     for model in MODELS:
@@ -65,6 +90,7 @@ def main():
         worker.close()
     columns = ["Python, batch 1 (greedy / top-p)", "batch 8", "Resident MB, batch 1", "batch 8", "Grown cache / small"]
     print_table(["Model", *columns], rows)
+    growth()
 
 
 if __name__ == "__main__":

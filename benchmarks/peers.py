@@ -1,56 +1,153 @@
-"""Prefill and decode times beside other engines. Usage: python -m benchmarks.peers [MODEL ...]"""
+"""Speed, quality, start-up and memory beside other engines. Usage: python -m benchmarks.peers [MODEL ...]"""
 
+import subprocess
 import sys
+import time
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
+from tokenizers import Tokenizer
 
-from benchmarks.engines import ENGINES
+from benchmarks.engines import STORE, THREADS, CTranslate2, Genai, Transformers, Twostroke, bundle_of
 from benchmarks.harness import MODELS, Worker, print_table, prompts, spread
+from benchmarks.llama_cpp_engine import LlamaCpp
+from benchmarks.transformers_onnx import TransformersOnnx
 
-PROMPT, NEW_TOKENS, ROUNDS = 128, 64, 5
+ENGINES = {
+    "twostroke": Twostroke,
+    "llama.cpp": LlamaCpp,
+    "CTranslate2": CTranslate2,
+    "onnxruntime-genai": Genai,
+    "transformers' ONNX": TransformersOnnx,
+    "transformers": Transformers,
+}
+ROUNDS = 3
+# Batch, prompt, new tokens, and whether they are sampled.
+WORK = [
+    (1, 128, 64, False),
+    (8, 128, 64, False),
+    (1, 896, 12, False),
+    (8, 896, 12, False),
+    (1, 128, 12, True),
+    (8, 128, 12, True),
+]
+CHART = STORE / "benchmark.svg"
 
 
-def measure(workers, batch):
-    """Prefill is the time to the first token. A decode step is the mean of what the further tokens add."""
-    times = {"prefill": defaultdict(list), "decode": defaultdict(list)}
+def measure(workers):
+    """Milliseconds, by phase and work, then by engine. Each round runs every engine in turn."""
+    times = defaultdict(lambda: defaultdict(list))
     for round_ in range(ROUNDS):
-        answers = {}
-        for name, worker in workers.items():
-            if round_ == 0:
-                worker.timed(prompts(batch, PROMPT, seed=999), 4)
-            first, _ = worker.timed(prompts(batch, PROMPT, 2 * round_), 1)
-            whole, answers[name] = worker.timed(prompts(batch, PROMPT, 2 * round_ + 1), NEW_TOKENS)
-            times["prefill"][name].append(1e3 * first)
-            times["decode"][name].append(1e3 * (whole - first) / (NEW_TOKENS - 1))
-        for name, answer in answers.items():
-            assert np.shape(answer) == (batch, NEW_TOKENS), f"{name} did other work than it was asked for"
-            if answer != answers.get("transformers", answer):
-                print(f"{name} gave other tokens than transformers, at batch {batch}", file=sys.stderr)
-    return times
+        for batch, length, count, sample in WORK:
+            for name, worker in workers.items():
+                if round_ and name.startswith("transformers") and batch * length > 1024:
+                    continue  # half a minute a run, and never close to the fastest
+                if not round_:
+                    worker.timed("generate", prompts(batch, 8), 2, sample=sample)
+                prefill, decode, _ = worker.timed("timed", prompts(batch, length, round_), count, sample)[1]
+                times["decode", f"{batch} × {length}{', top-p' * sample}"][name].append(decode)
+                if not sample:
+                    times["prefill", f"{batch} × {length}"][name].append(prefill)
+    return dict(sorted(times.items(), key=lambda item: item[0][0]))
 
 
-def ratio(times, peers):
-    """Our speed over that of the fastest of the peers, as the median of the rounds' ratios."""
-    ratios = [np.median(np.divide(times[peer], times["twostroke"])) for peer in peers if peer in times]
-    return f"{min(ratios):.2f}" if ratios else "not run"
+def ratio(times):
+    """Our speed over the fastest peer's."""
+    return min(np.median(each) for name, each in times.items() if name != "twostroke") / np.median(times["twostroke"])
+
+
+def first_token_seconds(name, model, precision):
+    """From the start of a process. The worker has run, so the files are in the page cache."""
+    engine = ENGINES[name]
+    code = f"from {engine.__module__} import {engine.__name__} as E; E({model!r}, {precision!r}).generate([[5] * 8], 1)"
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-c", f"{code}; import os; os._exit(0)"], check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+def chart(ratios):
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(1, 2, figsize=(9, 2.8), sharey=True, sharex=True, layout="constrained")
+    for axis, phase in zip(axes, ("prefill", "decode"), strict=True):
+        for row, values in enumerate(ratios[phase].values()):
+            axis.plot(values, [row] * len(values), "o", color="#4a7fb5", alpha=0.7)
+        axis.axvline(1, color="black", linewidth=1)
+        axis.set(title=phase, xlabel="twostroke's speed over the fastest peer's")
+        axis.set_yticks(range(len(ratios[phase])), ratios[phase])
+    axes[0].invert_yaxis()
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure.savefig(CHART, metadata={"Date": None})
 
 
 def main(models):
-    rows = []
+    from twostroke.bench import host_bandwidth
+    from twostroke.parity.loss import text_loss
+
+    rows, ratios, notes = [], defaultdict(lambda: defaultdict(list)), []
     for model in models:
-        workers = {name: Worker(load, model) for name, load in ENGINES.items()}
-        for name, worker in workers.items():
-            if worker.failure:
-                print(f"{name} was not run on {model}: {worker.failure}", file=sys.stderr)
-        for batch in (1, 8):
-            for phase, times in measure({n: w for n, w in workers.items() if not w.failure}, batch).items():
-                cells = [spread(times[name]) if name in times else "not run" for name in ENGINES]
-                ratios = ratio(times, ["CTranslate2", "onnxruntime-genai"]), ratio(times, ["transformers"])
-                rows.append([model.split("/")[-1], phase, batch, *cells, *ratios])
-        for worker in workers.values():
-            worker.close()
-    print_table(["Model", "ms for", "Batch", *ENGINES, "× best peer", "× transformers"], rows)
+        short = model.split("/")[-1].split("-")[0]
+        tokenizer = Tokenizer.from_file(str(bundle_of(model) / "tokenizer.json"))
+        text = tokenizer.encode(Path(__file__).with_name("held_out.txt").read_text(encoding="utf-8")).ids
+        for precision in ("fp32", "int8", "int4"):
+            started = {name: Worker(engine, model, precision) for name, engine in ENGINES.items()}
+            workers = {name: worker for name, worker in started.items() if not worker.failure}
+            notes += [
+                f"{n} was not run on {short} in {precision}: {w.failure}" for n, w in started.items() if w.failure
+            ]
+
+            def row(what, cells, last="", label=f"{short} {precision}"):
+                rows.append([label, what, *(cells.get(name, "not run") for name in ENGINES), last])
+
+            for worker in workers.values():
+                worker.timed("generate", prompts(1, 128), 4)
+            memory = {name: f"{worker.peak_mb():.0f}" for name, worker in workers.items()}
+            times, bandwidth = measure(workers), host_bandwidth(THREADS)
+            for (phase, work), cells in times.items():
+                ratios[phase][f"{short} {precision}"].append(ratio(cells))
+                digits = int(phase == "decode")
+                row(f"{phase} ms, {work}", {n: spread(x, digits) for n, x in cells.items()}, f"**{ratio(cells):.2f}**")
+            if precision == "fp32":
+                expected = workers["transformers"].timed("logits", text)[1]
+                row(
+                    "export s",
+                    {n: seconds for n in workers if (seconds := export_seconds(n, model))} | {"transformers": ""},
+                )
+            losses = {n: text_loss([text], [w.timed("logits", text)[1]], [expected]) for n, w in workers.items()}
+            row(
+                "KL; perplexity ×",
+                {name: f"{abs(kl):.4f}; {perplexity:.3f}" for name, (kl, perplexity) in losses.items()},
+            )
+            row("peak MB, 1 × 128", memory)
+            for worker in started.values():
+                worker.close()
+            row(
+                "start to first token s",
+                {name: f"{first_token_seconds(name, model, precision):.2f}" for name in workers},
+            )
+            read = (bundle_of(model, precision) / "weights.bin").stat().st_size / np.median(
+                times["decode", "1 × 128"]["twostroke"]
+            )
+            row(
+                f"decode, of {bandwidth / 1e9:.0f} GB/s",
+                dict.fromkeys(ENGINES, "") | {"twostroke": f"{1e3 * read / bandwidth:.0%}"},
+            )
+            print(f"measured {short} in {precision}", file=sys.stderr)
+    print_table(["Model", "Batch × prompt", *ENGINES, "× fastest peer"], rows)
+    for phase, by_model in ratios.items():
+        values = np.concatenate(list(by_model.values()))
+        print(f"{phase}: geometric mean {np.exp(np.log(values).mean()):.2f}, least {values.min():.2f}")
+    print(*notes, sep="\n")
+    chart(ratios)
+
+
+def export_seconds(name, model):
+    """As recorded when the model was converted."""
+    suffix = {"twostroke": "twostroke-fp32", "llama.cpp": "fp32.gguf", "CTranslate2": "ctranslate2-fp32"}
+    suffix |= {"onnxruntime-genai": "genai-fp32", "transformers' ONNX": "transformers-onnx"}
+    record = STORE / f"{model.split('/')[-1]}-{suffix.get(name)}.seconds"
+    return record.read_text() if record.exists() else ""
 
 
 if __name__ == "__main__":

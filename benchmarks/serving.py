@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import twostroke
-from benchmarks.engines import ENGINES, THREADS, bundle_of
+from benchmarks.engines import THREADS, CTranslate2, Transformers, Twostroke, bundle_of
 from benchmarks.harness import MODELS, Worker, print_table, prompts, spread
 
 ROUNDS = 3
+SEARCHERS = {"twostroke": Twostroke, "CTranslate2": CTranslate2, "transformers": Transformers}
 GPT2, SMOLLM2 = MODELS
 
 CODE = '''def summarize(orders):
@@ -91,11 +92,11 @@ def prompt_lookup():
 def beams():
     rows = []
     for model in MODELS:
-        workers = {name: Worker(ENGINES[name], model) for name in ("twostroke", "CTranslate2", "transformers")}
+        workers = {name: Worker(engine, model) for name, engine in SEARCHERS.items()}
 
         def run(name, workers=workers):
-            workers[name].timed(prompts(1, 128, 999), 2, 4)
-            return lambda index: workers[name].timed(prompts(1, 128, index), 32, 4)[0]
+            workers[name].timed("generate", prompts(1, 128, 999), 2, beams=4)
+            return lambda index: workers[name].timed("generate", prompts(1, 128, index), 32, beams=4)[0]
 
         title = f"4 beams, 128 + 32 tokens, {model.split('/')[-1]}"
         for peer in ("CTranslate2", "transformers"):

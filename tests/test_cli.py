@@ -3,6 +3,7 @@ import json
 import pytest
 
 import twostroke
+from tests.families import family
 
 LINES = ["the fox", " 北京, 🙂\u2028 "]
 
@@ -50,3 +51,12 @@ def test_a_bad_prompts_file_is_one_message(exported, cli, tmp_path, content, wor
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert err.startswith("error: ")
     assert words in err
+
+
+def test_bench_times_both_sides_or_says_why_not(exported, cli, tmp_path):
+    family("llama").save_pretrained(tmp_path)
+    sizes = ["--prompt-length", 8, "--new-tokens", 30, "--threads", 1]
+    timings = json.loads(cli("bench", exported(), *sizes, "--against", tmp_path, "--json")[1])
+    assert min(timings["twostroke"]["prefill_ms"], timings["transformers"]["prefill_ms"], timings["bandwidth_gb_s"]) > 0
+    assert "transformers was not run: the bundle was not exported from the hub" in cli("bench", exported(), *sizes)[1]
+    assert "holds 160" in cli("bench", exported(), "--prompt-length", 200)[2]

@@ -1,5 +1,9 @@
 """prefill, step and reorder."""
 
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -74,3 +78,26 @@ def test_limits_and_a_closed_state_are_errors_not_hangs(load):
         state.reorder([0])
     model.prefill([[1]])  # dropped at once
     assert model.generate([1], max_new_tokens=1).token_ids
+
+
+def test_rows_reserve_a_small_cache_as_they_go(exported):
+    model = twostroke.load(exported("llama", "tensorrt"), "onnxruntime", cache_bytes=64 * 2048)
+    with model.prefill([[4, 5], [6]]) as state:
+        state.reorder([1, 0, 0])
+        assert model.generate([1], max_new_tokens=2).token_ids
+        for _ in range(14):
+            state.step([7, 8, 9])
+        with pytest.raises(RequestError, match="cache_bytes"):
+            state.step([7, 8, 9])
+
+
+def test_two_threads_that_hold_all_rows_and_want_more_do_not_deadlock(load):
+    model, both = load(max_batch=2), threading.Barrier(2)
+
+    def work(token):
+        with model.prefill([[token]]), contextlib.suppress(RequestError):
+            both.wait()
+            return model.generate([token])
+
+    with ThreadPoolExecutor(2) as pool:
+        assert [result is None for result in pool.map(work, [4, 5], timeout=30)].count(True) == 1

@@ -109,6 +109,8 @@ def test_bad_inputs_are_named(tmp_path):
         (lambda _, y: torch.from_numpy(y.detach().numpy() + 1), r"\.numpy\(\)"),
         (lambda _, y: y if y.shape[1] < 300 else -y, "x_1 is 300"),
         (lambda _, y: -y if y.shape[0] == 77 else y, "x_0 is 77"),
+        (lambda _, y: -y if y.shape[0] == 1 and y.shape[1] > 20 else y, "x_0 is 1"),
+        (lambda _, y: -y if y.shape[0] * y.shape[1] == 64 else y, "x_0 is 2 and x_1 is 32"),
     ],
 )
 def test_what_cannot_be_traced_faithfully_names_the_line(tmp_path, function, words):
@@ -126,9 +128,20 @@ def test_a_module_that_changes_its_own_state_is_refused_and_left_as_it_was(tmp_p
     assert module.count == 0
 
 
-def test_a_branch_on_size_one_never_ships(tmp_path):
-    with pytest.raises(UnsupportedModelError, match="do not give torch's answers"):
-        export_module(Lambda(lambda _, y: -y if y.shape[0] == 1 else y), X, tmp_path, "cpu")
+def test_an_example_of_zeros_does_not_blind_the_check(tmp_path):
+    module = Lambda(lambda _, y: y)
+    module.linear = nn.Linear(4, 40)
+    export_module(module, {"x": torch.zeros(3, 4)}, tmp_path, "cpu")
+    stored_weight(tmp_path, "linear.weight")[:] = 7
+    assert check(tmp_path).first_divergence
+
+
+@pytest.mark.parametrize(
+    "options", [{"dynamic_axes": {"x": 0}}, {"dynamic_axes": {"y": [0]}}, {"check_inputs": [{"y": X["x"]}]}]
+)
+def test_bad_options_are_named(tmp_path, options):
+    with pytest.raises(twostroke.TwostrokeError, match=next(iter(options))):
+        export_module(Lambda(lambda _, y: y), X, tmp_path, "cpu", **options)
 
 
 def test_a_stated_axis_that_the_code_fixes_names_the_line(tmp_path):

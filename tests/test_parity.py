@@ -162,6 +162,7 @@ def test_compare_on_known_numbers():
         ([np.nan], [np.nan], False),
         ([1.0, 0.0], [1.0, -np.inf], False),
         ([1.1, -1e9], [1.0, -1e9], False),
+        ([1 + 1j], [1 + 9j], False),
         ([10**6 + 1], [10**6], False),
     ],
 )

@@ -130,3 +130,10 @@ def test_memory_is_flat_over_2000_requests(exported, target):
         tracemalloc.stop()
     assert traced_later - traced < 100_000
     assert resident_later - resident < 10e6
+
+
+def test_a_long_prompt_beside_many_decoding_rows(load):
+    model, prompts = load(max_batch=24), [*(tokens(20, seed) for seed in range(20)), tokens(150), tokens(140)]
+    together = model.generate(prompts, **lengths(4))
+    for index in (0, 19, 20, 21):
+        assert together[index].token_ids == torch_generate(family("llama"), prompts[index], **lengths(4))

@@ -66,7 +66,7 @@ def load(
     model: object
     if bundle.manifest.task == "generation":
         load_draft = partial(load, backend=backend, max_batch=max_batch, threads=threads, device=device)
-        model = Model(bundle, placement.open(limits, threads), limits, load_draft)
+        model = Model(bundle, placement.open(limits, threads), limits, load_draft, placement.gpu)
     else:
         graph = placement.open_graph(threads)
         model = Encoder(bundle, graph, limits) if bundle.manifest.encoding else Module(bundle, graph)
@@ -141,7 +141,7 @@ def check_parity(
     bundle = Bundle.open(path)
     if bundle.manifest.task == "generation":
         bundle.generation_config()  # a bundle that cannot be loaded does not pass
-    placement, _ = _place(bundle, backend, device, engines, None, None)
+    placement, _ = _place(bundle, backend, device, engines, None, None, checked=False)
     comparison = Comparison(placement, against, [prompts] if isinstance(prompts, str) else prompts)
     result = comparison.report()
     if weights_digest(bundle.path) != bundle.manifest.weights_sha256:
@@ -163,6 +163,7 @@ def _place(
     shipped: PathLike | None,
     max_batch: int | None,
     max_length: int | None,
+    checked: bool = True,
 ) -> tuple[Placement, Limits]:
     limits = _limits(bundle, max_batch, max_length)
     backend, gpu = choose_device(bundle, backend, device)
@@ -171,7 +172,7 @@ def _place(
             raise TwostrokeError("engines are for the tensorrt backend. Leave them out, or choose that backend.")
         return Placement(bundle, gpu), limits
     if shipped is None:
-        return Placement(bundle, gpu, _cached_engines(bundle, gpu, limits, Progress())), limits
+        return Placement(bundle, gpu, _cached_engines(bundle, gpu, limits, Progress(), checked=checked)), limits
 
     from twostroke.runtime.backends.tensorrt.store import shipped_engines
 
@@ -193,11 +194,13 @@ def _cached_engines(
     progress: Progress,
     layout: Layout | None = None,
     attention: AttentionKind = "plugin",
+    checked: bool = True,
 ) -> "Engines":
+    """Parity takes them unchecked, to report on them. `load` never serves such engines before it has checked them."""
     from twostroke.runtime.backends.tensorrt import store
 
     def check(built: "Engines") -> None:
-        if gpu:
+        if gpu and checked:
             _check_once(Placement(bundle, gpu, built), progress)
 
     return store.cached_engines(bundle, store.choose_spec(bundle, gpu, limits, layout, attention), gpu, check, progress)
@@ -224,7 +227,8 @@ def _check_once(placement: Placement, progress: Progress) -> None:
         (names.REFERENCE,) if placement.engines else (names.REFERENCE, names.WEIGHTS, *placement.bundle.manifest.graphs)
     )
     digests = [file_digest(placement.bundle.path / file) for file in files]
-    runner = placement.engines.digest if placement.engines else import_module("onnxruntime").__version__
+    engines = placement.engines  # their spec holds the kernels, which are not in their files
+    runner = (engines.digest, engines.spec) if engines else import_module("onnxruntime").__version__
     cached_file(f"checked-{fingerprint(digests, runner, placement.gpu.name, version('twostroke'))}", check)
 
 

@@ -2,23 +2,30 @@
 
 import gc
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
+import msgspec
+
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, DType, Manifest, Target, write_json
+from twostroke.bundle.manifest import Bundle, DType, Manifest, Quantization, Scheme, Target, write_json
 from twostroke.bundle.publish import check_bundle_replaceable, publishing
 from twostroke.doctor import best_target
 from twostroke.errors import BundleError, TwostrokeError, UnsupportedModelError, needs_export_extra
 from twostroke.progress import Progress
 from twostroke.runtime.placement import Placement
+from twostroke.text_file import read_text
 
 if TYPE_CHECKING:
     import torch
 
     from twostroke.export.module_shapes import StatedAxes
+    from twostroke.export.quantize.calibrate import Calibration
     from twostroke.export.source import Source
+
+MAX_LOSS = {"generation": {"int8": 0.01, "int4": 0.15}, "encoding": {"int8": 0.005, "int4": 0.05}}
 
 
 def export_model(
@@ -28,6 +35,9 @@ def export_model(
     *,
     dtype: DType | None = None,
     tokenizer: object = None,
+    quantize: Scheme | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    max_loss: float | None = None,
     force: bool = False,
     progress: bool = True,
 ) -> Path:
@@ -38,6 +48,9 @@ def export_model(
         target: "cpu", "cuda" or "tensorrt". The default is the best that this machine can run.
         dtype: "fp32", "fp16" or "bf16". The default is fp32 on the CPU, and on a GPU fp16, or bf16 if the model is.
         tokenizer: A loaded tokenizer, a hub id, a folder, or False for none. The default goes by the model's name.
+        quantize: "int8" or "int4". The loss is measured, printed and kept in the manifest.
+        calibration: A UTF-8 text file like what the model will read, in place of the built-in text.
+        max_loss: Publish nothing past this mean KL, or for an encoder this cosine distance. See MAX_LOSS.
         force: Whether to replace a bundle that is already at `out`.
         progress: Whether to report each stage on standard error.
     """
@@ -46,12 +59,26 @@ def export_model(
     if (target, dtype) == ("cuda", "fp32"):
         raise TwostrokeError("onnxruntime has no fp32 attention for CUDA. Choose fp16 or bf16, or the tensorrt target.")
 
-    def write(folder: Path) -> Manifest:
-        with needs_export_extra():
-            from twostroke.export.write import write_model_bundle
-        return write_model_bundle(source, tokenizer, target, dtype, folder, say)
+    if quantize not in (None, *get_args(Scheme)):
+        raise TwostrokeError(f"there is no quantization {quantize!r}. Choose int8 or int4.")
+    if (calibration is not None or max_loss is not None) and not quantize:
+        raise TwostrokeError("calibration and max_loss are for quantization. Add --quantize, or leave them out.")
+    if max_loss is not None and not (isinstance(max_loss, int | float) and max_loss > 0):
+        raise TwostrokeError(f"max_loss must be a number above 0, not {max_loss!r}.")
+    text = None if calibration is None else read_text(Path(calibration))
 
-    return _publish(write, source, Path(out), force, say)
+    with _publishing(Path(out), force) as folder:
+        with needs_export_extra():
+            from twostroke.export import write
+        manifest, calibrated = write.write_model_bundle(source, tokenizer, target, dtype, folder, say, quantize, text)
+        outcome = _check(Bundle(folder, manifest), source, say)  # before quantizing, whose error would hide a fault
+        if quantize and calibrated:
+            manifest, size_ratio = write.quantize(manifest, quantize, calibrated, folder, say)
+            say("measuring the loss")
+            manifest, outcome = _judged(Bundle(folder, manifest), quantize, size_ratio, calibrated, max_loss)
+        write_json(folder / names.MANIFEST, manifest)  # last: without it, nothing loads
+    say(f"published {out}: {outcome}")
+    return Path(out)
 
 
 def export_module(
@@ -76,12 +103,14 @@ def export_module(
     say = Progress(progress)
     target = _checked_target(target, dtype, say)
 
-    def write(folder: Path) -> Manifest:
+    with _publishing(Path(out), force) as folder:
         with needs_export_extra():
             from twostroke.export.write import write_module_bundle
-        return write_module_bundle(module, inputs, dynamic_axes, check_inputs, target, dtype, folder, say)
-
-    return _publish(write, module, Path(out), force, say)
+        manifest = write_module_bundle(module, inputs, dynamic_axes, check_inputs, target, dtype, folder, say)
+        outcome = _check(Bundle(folder, manifest), module, say)
+        write_json(folder / names.MANIFEST, manifest)
+    say(f"published {out}: {outcome}")
+    return Path(out)
 
 
 def _checked_target(target: Target | None, dtype: DType | None, say: Progress) -> Target:
@@ -94,22 +123,45 @@ def _checked_target(target: Target | None, dtype: DType | None, say: Progress) -
     return target
 
 
-def _publish(write: Callable[[Path], Manifest], source: object, out: Path, force: bool, say: Progress) -> Path:
+def _publishing(out: Path, force: bool) -> AbstractContextManager[Path]:
+    return publishing(out, lambda existing: check_bundle_replaceable(existing, force))
+
+
+def _check(bundle: Bundle, source: object, say: Progress) -> str:
     from twostroke.parity.comparison import Comparison
 
-    with publishing(out, lambda existing: check_bundle_replaceable(existing, force)) as folder:
-        manifest = write(folder)
-        gc.collect()  # the torch model's cycles: its memory is needed for the check
+    gc.collect()  # the torch model's cycles: its memory is needed now
+    say("checking the bundle against torch")
+    refusal = f"cannot export {bundle.manifest.model_type}"
+    try:
+        report = Comparison(Placement(bundle)).report()
+        if not report.passed:
+            report = Comparison(Placement(bundle), against=source).report()  # which names the module at fault
+            raise UnsupportedModelError(f"{refusal}: its graphs do not give torch's answers.\n{report}")
+    except BundleError as error:
+        raise UnsupportedModelError(f"{refusal}: onnxruntime rejects its graph ({error.__cause__}).") from error
+    return report.headline()
 
-        say("checking the bundle against torch")
-        placement, refusal = Placement(Bundle(folder, manifest)), f"cannot export {manifest.model_type}"
-        try:
-            report = Comparison(placement).report()
-            if not report.passed:
-                report = Comparison(placement, against=source).report()  # which names the module at fault
-                raise UnsupportedModelError(f"{refusal}: its graphs do not give torch's answers.\n{report}")
-        except BundleError as error:
-            raise UnsupportedModelError(f"{refusal}: onnxruntime rejects its graph ({error.__cause__}).") from error
-        write_json(folder / names.MANIFEST, manifest)  # last: without it, nothing loads
-    say(f"published {out}: {report.headline()}")
-    return out
+
+def _judged(
+    bundle: Bundle, scheme: Scheme, size_ratio: float, calibrated: "Calibration", max_loss: float | None
+) -> tuple[Manifest, str]:
+    from twostroke.parity.comparison import Comparison
+    from twostroke.parity.loss import measure_loss
+
+    loss, perplexity = measure_loss(Placement(bundle), calibrated.held_out, calibrated.answers)
+    figures = (
+        f"mean KL {loss:.4f} and {perplexity:.3f} times torch's perplexity"
+        if perplexity
+        else f"mean cosine distance {loss:.5f}"
+    )
+    outcome = f"{scheme} takes {size_ratio:.3f} of the fp32 bytes, with {figures} on held-out text"
+    limit = max_loss or MAX_LOSS[bundle.manifest.task][scheme]
+    if not loss <= limit:
+        raise UnsupportedModelError(
+            f"{outcome}. That is past the limit of {limit}, so nothing was published. Use "
+            f"{'int8 or ' * (scheme == 'int4')}a calibration text of your own, or raise --max-loss (max_loss=)."
+        )
+    report = Comparison(Placement(bundle)).report()
+    record = Quantization(scheme, size_ratio, loss, perplexity, report.max_rel_error, report.mean_rel_error)
+    return msgspec.structs.replace(bundle.manifest, quantization=record), outcome

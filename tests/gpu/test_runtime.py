@@ -133,6 +133,9 @@ def test_engines_that_fail_parity_are_not_published(gpu, path, tmp_path):
             attempt()
     assert set(gpu.cache.glob("engines-*")) == before
     assert not (tmp_path / "out").exists()
+    assert check(bundle, family("llama")).first_divergence.module == "model.layers.1.self_attn"
+    with pytest.raises(TwostrokeError, match="does not give torch's answers"):
+        twostroke.load(bundle)
 
 
 def test_a_sampler_that_disagrees_with_the_host_is_not_used(gpu, path, monkeypatch):

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 
 Target = Literal["cpu", "cuda", "tensorrt"]
 DType = Literal["fp32", "fp16", "bf16"]
+Scheme = Literal["int8", "int4"]
 Head = Literal["sequence", "token", "span"]
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -67,6 +68,16 @@ class Axis(msgspec.Struct, frozen=True):
     example: Count
 
 
+class Quantization(msgspec.Struct, frozen=True):
+    scheme: Scheme
+    size_ratio: float  # the weights' bytes, over those of the same weights in fp32
+    loss: float  # on held-out text: the mean KL from torch, or for an encoder the mean cosine distance
+    perplexity_ratio: float | None
+    # On the reference's sequences, at export. Parity holds the bundle to these.
+    max_rel_error: float
+    mean_rel_error: float
+
+
 class Header(msgspec.Struct, frozen=True, kw_only=True):
     """The fields that every version of the format has."""
 
@@ -82,12 +93,14 @@ class Manifest(Header, frozen=True, kw_only=True):
     dtype: DType
     weights_sha256: str
     versions: dict[str, str]
+    hub_id: str | None = None  # if that is where the model came from
 
     # Generation and encoding
     vocab_size: int = 0
     max_length: int = 0
     max_length_reason: str | None = None  # set when max_length is less than the model's config claims
     layers: tuple[AttentionLayer, ...] = ()
+    quantization: Quantization | None = None
 
     # Generation
     page_size: Count | None = None  # None: a dense cache

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from msgspec import inspect
 
 import twostroke
-from twostroke.bundle.manifest import DType, Target
+from twostroke.bundle.manifest import DType, Scheme, Target
 from twostroke.cli import commands
 from twostroke.runtime.backends.tensorrt.spec import AttentionKind, Layout
 from twostroke.runtime.options import Options
@@ -37,6 +37,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     export.add_argument("--target", choices=get_args(Target), help="default: the best that this machine can run")
     export.add_argument("--dtype", choices=get_args(DType), help="default: fp32 for cpu, otherwise 16 bits")
     export.add_argument("--tokenizer", help="a hub id or a folder; default: the model's")
+    export.add_argument("--quantize", choices=get_args(Scheme), help="round the weights, and measure the loss")
+    export.add_argument("--calibration", metavar="FILE", help="UTF-8 text to quantize by; default: a built-in one")
+    export.add_argument("--max-loss", type=float, metavar="X", help="publish nothing past this KL or cosine distance")
     export.add_argument("--force", action="store_true", help="replace an existing bundle")
 
     build = command(
@@ -69,6 +72,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parity.add_argument("--prompt", action="append", metavar="TEXT", help="with --against, compare on this text")
     parity.add_argument("--report", metavar="FILE.html", help="write a page with the details")
     parity.add_argument("--save-outputs", metavar="FILE.json", help="write both sides' tensors, for Polygraphy")
+
+    bench = command("bench", commands.bench, "time a bundle beside transformers and the memory's bandwidth")
+    runs_a_bundle(bench)
+    bench.add_argument("--against", metavar="MODEL", help="default: the hub id that the bundle was exported from")
+    for flag, default in ("--batch", 1), ("--prompt-length", 128), ("--new-tokens", 64):
+        bench.add_argument(flag, type=int, default=default, metavar="N", help=f"default: {default}")
+    bench.add_argument("--threads", type=int, metavar="N", help="default: the cores that this process may use")
 
     command("doctor", commands.doctor, "say what is installed, what can run, and what to install for the rest")
 

@@ -13,13 +13,17 @@ from twostroke.bundle.manifest import Bundle
 from twostroke.errors import RequestError
 from twostroke.runtime.options import Options
 from twostroke.runtime.prompts import Prompt
+from twostroke.text_file import read_text
 
 
 def export(arguments: argparse.Namespace) -> int:
     from twostroke.pipeline import export_model
 
     out = arguments.out or Path("bundles", Path(arguments.model).resolve().name)
-    options = {name: getattr(arguments, name) for name in ("dtype", "tokenizer", "force")}
+    options = {
+        name: getattr(arguments, name)
+        for name in ("dtype", "tokenizer", "quantize", "calibration", "max_loss", "force")
+    }
     export_model(arguments.model, out, arguments.target, **options)
     return 0
 
@@ -27,6 +31,19 @@ def export(arguments: argparse.Namespace) -> int:
 def build(arguments: argparse.Namespace) -> int:
     options = ("engines", "attention", "max_batch", "max_length", "device")
     twostroke.build(arguments.bundle, arguments.out, **{name: getattr(arguments, name) for name in options})
+    return 0
+
+
+def bench(arguments: argparse.Namespace) -> int:
+    from twostroke.bench import benchmark
+
+    with _load(arguments, max_batch=arguments.batch, prefix_reuse=False) as model:
+        sizes = arguments.batch, arguments.prompt_length, arguments.new_tokens
+        timings = benchmark(model, arguments.against, *sizes, arguments.threads)
+    if arguments.json:
+        _print_json(timings)
+    else:
+        print(timings)
     return 0
 
 
@@ -112,15 +129,7 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _read_prompts(file: Path) -> list[str]:
-    try:
-        text = file.expanduser().read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise RequestError(f"cannot read {file}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise RequestError(f"{file} is not UTF-8 text ({error.reason} at byte {error.start}). Save it so.") from None
-    if "\0" in text:
-        raise RequestError(f"{file} holds NUL bytes, as UTF-16 does. Save it as UTF-8.")
-    if prompts := [line for line in text.split("\n") if line.strip()]:
+    if prompts := [line for line in read_text(file).split("\n") if line.strip()]:
         return prompts
     raise RequestError(f"{file} is empty. Give it one prompt a line.")
 

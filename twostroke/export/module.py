@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
+from torch.fx.experimental import _config as symbolic_config
 from torch.utils import _pytree as pytree
 
 from twostroke.bundle import names
@@ -56,6 +57,8 @@ def write_module(
 ) -> dict[str, Any]:
     """Returns its fields of the manifest."""
     example, dtype = _as_arrays(inputs), TORCH_DTYPES[job.dtype]
+    if any(_as_arrays(each).keys() != example.keys() for each in more_inputs):
+        raise TwostrokeError(f"each of check_inputs must have the example's names: {', '.join(example)}.")
     named = Named(module, list(example), dtype)
     with computing_in_fp32(named) as twin:
 
@@ -71,10 +74,15 @@ def write_module(
             raise TwostrokeError(f"the module fails on the example inputs: {summary(first)}.") from first
         traced_at = next(each for each in widened_examples(example, axes) if not isinstance(attempt(each), Exception))
         job.progress("tracing")
-        program = capture(named, tuple(map(torch.tensor, traced_at.values())), trace_hints(traced_at, axes))
+        arguments = tuple(map(torch.tensor, traced_at.values())), trace_hints(traced_at, axes)
+        program = capture(named, *arguments)
         _check_is_pure(program)
         shapes = Shapes(program, traced_at, axes)
-        shapes.check_no_branch_was_frozen(lambda feed: not isinstance(attempt(feed), Exception))
+        # That trace takes it for granted that no size is 1. This one notes where the module asks, but finds no bounds.
+        with symbolic_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            wary = Shapes(capture(named, *arguments), traced_at, axes)
+        for each in shapes, wary:
+            each.check_no_branch_was_frozen(lambda feed: not isinstance(attempt(feed), Exception))
         job.progress(f"inputs: {shapes}")
 
         feeds = [example, *({name: _as_arrays(each)[name] for name in example} for each in more_inputs)]

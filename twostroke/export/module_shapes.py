@@ -1,6 +1,7 @@
 """Which axes of a module's inputs may vary, within what bounds, and inputs that try them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, combinations, product
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,11 @@ _LARGEST_TRIAL = 2**26  # elements
 def widened_examples(example: Tensors, stated: StatedAxes | None) -> Iterator[Tensors]:
     """Examples to trace at, the best first. torch takes an axis of size 1 to be fixed, so those that may vary grow."""
     for name, axes in (stated or {}).items():
-        if name not in example or not all(isinstance(axis, int) and 0 <= axis < example[name].ndim for axis in axes):
+        if (
+            name not in example
+            or not isinstance(axes, Iterable)
+            or not all(isinstance(axis, int) and 0 <= axis < example[name].ndim for axis in axes)
+        ):
             raise TwostrokeError(f"dynamic_axes has {name}: {axes}, and the inputs have no such tensor or axis.")
 
     def grown(name: str, shape: tuple[int, ...]) -> list[int]:
@@ -55,6 +60,12 @@ def resampled(example: Tensors, shapes: Mapping[str, Sequence[int]]) -> Tensors:
             kept = random.integers(1, shape[-1] + 1, (*shape[:-1], 1))
             kept.flat[0] = shape[-1]
             new = (np.arange(shape[-1]) < kept) == values[0]
+        elif len(values) == 1:  # a placeholder, such as zeros, at which a wrong weight would not show
+            new = (
+                random.standard_normal(shape)
+                if array.dtype.kind == "f"
+                else random.integers(max(values[0], 1) + 1, size=shape)
+            )
         else:
             new = random.choice(values, shape)
         result[name] = np.asarray(new).astype(array.dtype)
@@ -103,31 +114,41 @@ class Shapes:
         return {name: [sizes[x] if isinstance(x, str) else x for x in shape] for name, shape in self.by_input.items()}
 
     def trials(self) -> list[dict[str, int]]:
-        """The example's sizes, larger ones, all at their least, and each alone at its least."""
+        """The example's sizes, larger ones, all at their least, and each alone at either."""
         larger = {name: min(2 * axis.example + 1, axis.most or 2**62) for name, axis in self.axes.items()}
         least = {name: axis.least for name, axis in self.axes.items()}
         each = [{name: sizes[name]} for sizes in (least, larger) for name in self.axes] if len(self.axes) > 1 else []
+        each += [larger | {name: least[name]} for name in self.axes] if len(self.axes) > 1 else []
         return [{}, larger, least, *each] if self.axes else [{}]
 
     def check_no_branch_was_frozen(self, runs: Callable[[Tensors], bool]) -> None:
         """The trace notes what the module asked of each size. If torch runs where the answer differs, it branched."""
         for guard, place in self._guards:
-            guard = guard.xreplace(self._replacements)
-            labels = [label for label, symbol in self._symbols.items() if symbol in guard.free_symbols]
-            for label in labels:
-                others = {self._symbols[each]: self.axes[each].example for each in labels if each != label}
-                beside = {int(n) + step for n in guard.atoms(sympy.Integer) for step in (-1, 0, 1) if n > _SEARCHED}
-                own, symbol = guard.xreplace(others), self._symbols[label]
-                tried = (*range(2, _SEARCHED), *sorted(beside))
-                if (size := next((n for n in tried if not own.xreplace({symbol: sympy.Integer(n)})), None)) is None:
-                    continue
-                shapes = self.at({label: size})
-                too_large = max(np.prod(shape, dtype=float) for shape in shapes.values()) > _LARGEST_TRIAL
-                if too_large or runs(resampled(self._example, shapes)):
-                    raise UnsupportedModelError(
-                        f"it takes another path when {label} is {size}, at {place}, and a graph holds only one. "
-                        "Use torch.where, or fix that axis by leaving it out of dynamic_axes"
-                    )
+            # Libraries branch on size 1 to save work, and the trials cover that.
+            sizes = self._counterexample(guard.xreplace(self._replacements), 2 if "-packages" in place else 1)
+            if sizes is None:
+                continue
+            shapes = self.at(sizes)
+            too_large = max(np.prod(shape, dtype=float) for shape in shapes.values()) > _LARGEST_TRIAL
+            if too_large or runs(resampled(self._example, shapes)):
+                when = " and ".join(f"{label} is {size}" for label, size in sizes.items())
+                raise UnsupportedModelError(
+                    f"it takes another path when {when}, at {place}, and a graph holds only one. "
+                    "Use torch.where, or fix that axis by leaving it out of dynamic_axes"
+                )
+
+    def _counterexample(self, guard: sympy.Basic, least: int) -> dict[str, int] | None:
+        """Sizes at which the guard is false: along each axis, beside its constants, then on a grid of two axes."""
+        labels = [label for label, symbol in self._symbols.items() if symbol in guard.free_symbols]
+        beside = sorted({int(n) + step for n in guard.atoms(sympy.Integer) for step in (-1, 0, 1) if n > _SEARCHED})
+        alone = ({label: size} for label in labels for size in (*range(least, _SEARCHED), *beside))
+        grid = product(range(least, 65), repeat=2)
+        together = (dict(zip(pair, sizes, strict=True)) for sizes in grid for pair in combinations(labels, 2))
+        for sizes in chain(alone, together):
+            values = {self._symbols[each]: sympy.Integer(sizes.get(each, self.axes[each].example)) for each in labels}
+            if not guard.xreplace(values):
+                return sizes
+        return None
 
     def _axis(self, symbol: sympy.Symbol, label: str, example: int, program: torch.export.ExportedProgram) -> str:
         if known := [name for name, each in self._symbols.items() if each == symbol]:

@@ -27,19 +27,23 @@ def reader(weight: ir.Value) -> Callable[[], np.ndarray]:
     return weight.const_value.numpy
 
 
-def write_weights(graph: ir.Graph, folder: Path) -> str:
+def write_weights(graph: ir.Graph, folder: Path, merge_equal: bool = True) -> str:
     """Moves the initializers' data to the weights file, and returns that file's SHA-256."""
     whole = hashlib.sha256()
     written: dict[tuple[object, ...], ir.Value] = {}
-    with (folder / names.WEIGHTS).open("wb") as file:
+    with (folder / "weights.partial").open("wb") as file:  # the tensors may be in the file that it replaces
         for name, value in list(graph.initializers.items()):
             tensor = value.const_value
             assert tensor is not None
             if tensor.nbytes <= _INLINE_BYTES:
                 continue
-            data = np.ascontiguousarray(tensor.numpy()).reshape(-1).view(np.uint8).data
+            data = (
+                tensor.tobytes()
+                if tensor.dtype.bitwidth < 8
+                else np.ascontiguousarray(tensor.numpy()).ravel().view(np.uint8).data
+            )
             first = written.setdefault((tensor.dtype, *tensor.shape, hashlib.sha256(data).digest()), value)
-            if first is not value:
+            if first is not value and merge_equal:
                 value.replace_all_uses_with(first)
                 del graph.initializers[name]
                 continue
@@ -49,4 +53,5 @@ def write_weights(graph: ir.Graph, folder: Path) -> str:
             for part in (data, bytes(-len(data) % _ALIGNMENT)):
                 file.write(part)
                 whole.update(part)
+    Path(file.name).replace(folder / names.WEIGHTS)
     return whole.hexdigest()

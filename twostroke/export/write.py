@@ -7,10 +7,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import FORMAT, FORMAT_VERSION, DType, Manifest, Target, write_json
+from twostroke.bundle.manifest import FORMAT, FORMAT_VERSION, DType, Manifest, Scheme, Target, write_json
 from twostroke.errors import TwostrokeError, UnsupportedModelError
 from twostroke.export.decoder import write_decoder
 from twostroke.export.encoder import write_encoder
@@ -18,7 +19,9 @@ from twostroke.export.graphs import Job
 from twostroke.export.module import write_module
 from twostroke.export.module_shapes import StatedAxes
 from twostroke.export.pooling import read_pooling
-from twostroke.export.source import Source, load_model, narrow_dtype, quiet
+from twostroke.export.quantize.calibrate import Calibration, calibrate
+from twostroke.export.quantize.rewrite import quantize_bundle
+from twostroke.export.source import Source, load_model, location, narrow_dtype, quiet
 from twostroke.export.text_files import generation_defaults, load_text_model
 from twostroke.progress import Progress
 
@@ -26,8 +29,16 @@ _ONE_AT_A_TIME = threading.Lock()  # transformers' registries and torch's tracer
 
 
 def write_model_bundle(
-    source: Source, tokenizer: object, target: Target, dtype: DType | None, folder: Path, progress: Progress
-) -> Manifest:
+    source: Source,
+    tokenizer: object,
+    target: Target,
+    dtype: DType | None,
+    folder: Path,
+    progress: Progress,
+    scheme: Scheme | None = None,
+    calibration_text: str | None = None,
+) -> tuple[Manifest, Calibration | None]:
+    """The bundle is not quantized yet. With a scheme, this also takes from the model what `quantize` will need."""
     with _ONE_AT_A_TIME, quiet():
         progress("loading the model")
         job = Job(folder, target, dtype or ("fp32" if target == "cpu" else narrow_dtype(source)), progress)
@@ -39,11 +50,27 @@ def write_model_bundle(
             text.tokenizer.save(str(folder / names.TOKENIZER), pretty=False)
         else:
             progress("found no tokenizer, so the bundle will take token ids only")
+        calibration = None
         with _naming(model.config.model_type):
+            if scheme:
+                progress("calibrating" if text else "calibrating on random tokens, for want of a tokenizer")
+                calibration = calibrate(model, text.tokenizer if text else None, calibration_text, scheme == "int4")
             fields = (
                 write_decoder(model, text, job) if model.can_generate() else write_encoder(model, text, pooling, job)
             )
-        return _manifest(model.config.model_type, job, fields)
+        fields["hub_id"] = source if isinstance(source, str) and not Path(location(source)).exists() else None
+        return _manifest(model.config.model_type, job, fields), calibration
+
+
+def quantize(
+    manifest: Manifest, scheme: Scheme, calibration: Calibration, folder: Path, progress: Progress
+) -> tuple[Manifest, float]:
+    """The bundle's new manifest, and its weights' size as a share of fp32's."""
+    with _ONE_AT_A_TIME, quiet(), _naming(manifest.model_type):
+        digest, size_ratio = quantize_bundle(
+            manifest, scheme, calibration, Job(folder, manifest.target, manifest.dtype, progress)
+        )
+    return msgspec.structs.replace(manifest, files=_sizes(folder), weights_sha256=digest), size_ratio
 
 
 def write_module_bundle(
@@ -76,11 +103,15 @@ def _manifest(model_type: str, job: Job, fields: dict[str, Any]) -> Manifest:
     return Manifest(
         format=FORMAT,
         format_version=FORMAT_VERSION,
-        # The generation defaults are left out: their owner may edit them.
-        files={f.name: f.stat().st_size for f in sorted(job.folder.iterdir()) if f.name != names.GENERATION_CONFIG},
+        files=_sizes(job.folder),
         model_type=model_type,
         target=job.target,
         dtype=job.dtype,
         versions={package: version(package) for package in ("twostroke", "torch", "transformers")},
         **fields,
     )
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    """The generation defaults are left out: their owner may edit them."""
+    return {file.name: file.stat().st_size for file in sorted(folder.iterdir()) if file.name != names.GENERATION_CONFIG}

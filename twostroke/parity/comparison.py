@@ -33,6 +33,7 @@ class Comparison:
         if prompts and against is None:
             raise TwostrokeError("prompts of your own need the model to run them. Name it with --against.")
         self._placement, self._is_live = placement, against is not None
+        self._has_own_prompts = bool(prompts)
         self._against = "the bundle's torch outputs"
         kind = DecodingTrial if manifest.task == "generation" else CallingTrial
         if against is None:
@@ -61,6 +62,11 @@ class Comparison:
     def report(self) -> Report:
         trial, errors = self._trial, self._trial.torch_errors
         tolerance = FP32_TOLERANCE + float(GPU_MARGIN * errors.max() if self._placement.gpu else np.median(errors))
+        most_on_average = np.inf
+        if quantized := self._placement.bundle.manifest.quantization:
+            # Other sequences or kernels round differently, so single elements may be well past those of the export.
+            most_on_average = tolerance / 4 + (3 if self._has_own_prompts else 1.3) * quantized.mean_rel_error
+            tolerance += (4 if self._has_own_prompts else 2) * quantized.max_rel_error
         pairs = [
             Pair(step, name, expected, found[step][name], trial.is_logits(name))
             for _, found in list(self._results)[1:]
@@ -69,6 +75,8 @@ class Comparison:
         ]
         figures, worst = measure(pairs, tolerance)
         failures = self._failures(tolerance)
+        if figures.worst and not failures and figures.mean_rel_error > most_on_average:
+            failures = [(figures.worst.step, figures.worst.output)]
         step, output = min(failures, key=lambda each: each[0], default=(0, next(iter(trial.expected[0]))))
         layer, module, by_layer = None, None, dict[str, float]()
         if self._is_live:
@@ -98,7 +106,7 @@ class Comparison:
             compare = SimpleCompareFunc(atol=allowed, rtol=MASK_TOLERANCE, infinities_compare_equal=True)
             return compare(found, expected) if allowed else {}
 
-        with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
+        with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):
             comparisons = [(index, 0) for index in range(1, len(self._results))]
             (accuracy,) = Comparator.compare_accuracy(self._results, comparisons=comparisons, compare_func=judge)
         runs = [run for _, run in accuracy.items()]

@@ -111,6 +111,8 @@ def _as_array(value: Any) -> NDArray[Any]:
         value = value.detach().cpu()
         value = value.double() if value.is_floating_point() else value
     array = np.asarray(value)
+    if array.dtype.kind == "c":
+        return np.stack([array.real, array.imag], axis=-1)
     return array if array.dtype.kind in "biuf" else array.astype(np.float64)
 
 

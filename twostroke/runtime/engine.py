@@ -79,6 +79,7 @@ class Engine:
 
     def run_until(self, request: Request, ready: Callable[[], bool] = lambda: False) -> None:
         """Steps until the request is done or `ready` holds. Raises the request's error, if it has one."""
+        request.is_awaited = True
         while True:
             with self.turn(unless=lambda: request.done or ready()) as taken:
                 if not taken:
@@ -89,6 +90,7 @@ class Engine:
             if not ran and not request.done:
                 with self._changed:
                     self._changed.wait(_POLL)
+        request.is_awaited = False
         if request.error:
             raise request.error
 
@@ -113,16 +115,16 @@ class Engine:
             if not isinstance(error, Exception):
                 raise
             return True
-        me = threading.get_ident()
-        if (
-            not step.chunks
-            and self.scheduler.waiting
-            and all(self._requests[each].thread == me for each in self.scheduler.running)
-        ):
-            raise RequestError(
-                "this thread's open prefill holds the rows that are needed. Close it, or raise max_batch."
-            )
+        if not step.chunks:
+            self._check_can_go_on()
         return bool(step.chunks)
+
+    def _check_can_go_on(self) -> None:
+        """Rows never come free if each thread that holds some is itself waiting for more."""
+        stuck = {self._requests[group].thread for group in self.scheduler.waiting if self._requests[group].is_awaited}
+        holders = {self._requests[group].thread for group in self.scheduler.running}
+        if threading.get_ident() in holders and holders <= stuck:
+            raise RequestError("this thread's open prefill holds rows that are needed. Close it, or raise max_batch.")
 
     def _run(self, step: Step) -> None:
         self.backend.copy_pages(step.copies)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ import msgspec
 
 from twostroke.bundle.manifest import Bundle
 from twostroke.errors import RequestError
+from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.batch import Backend, Limits
 from twostroke.runtime.constraints import JsonCompiler
 from twostroke.runtime.engine import Engine
@@ -31,8 +33,10 @@ Messages = Sequence[Mapping[str, Any]]
 class Model:
     """Generates from a bundle. Calls from several threads are batched together."""
 
-    def __init__(self, bundle: Bundle, backend: Backend, limits: Limits, load_draft: Callable[[str], object]) -> None:
-        self.bundle = bundle
+    def __init__(
+        self, bundle: Bundle, backend: Backend, limits: Limits, load_draft: Callable[[str], object], gpu: Gpu | None
+    ) -> None:
+        self.bundle, self.gpu = bundle, gpu
         self.max_length = limits.max_length
         self._read = PromptReader(bundle, limits.max_length)
         self.tokenizer = self._read.tokenizer
@@ -78,9 +82,7 @@ class Model:
 
     def prefill(self, prompts: Sequence[Prompt]) -> State:
         """Runs the prompts, and leaves the rest of the loop to the caller."""
-        rows, pages = for_each(as_many(prompts)[0], self._read), self._engine.scheduler.pages
-        limit = max(min(self.max_length, pages.page_count // len(rows) * pages.page_size), *map(len, rows))
-        return State(self._engine, rows, limit, self._read.token_ids)
+        return State(self._engine, for_each(as_many(prompts)[0], self._read), self.max_length, self._read.token_ids)
 
     def close(self) -> None:
         """Frees the weights and the cache."""
@@ -123,9 +125,14 @@ class Model:
                 yield piece
 
     async def _async_pieces(self, request: Generation) -> AsyncGenerator[str, None]:
-        with self._engine.serving([request]):
-            while piece := await asyncio.to_thread(self._next_piece, request):
-                yield piece
+        # A thread of its own: in the loop's small pool, streams that wait for a row would starve those that have one.
+        waiter, loop = ThreadPoolExecutor(1), asyncio.get_running_loop()
+        try:
+            with self._engine.serving([request]):
+                while piece := await loop.run_in_executor(waiter, self._next_piece, request):
+                    yield piece
+        finally:
+            waiter.shutdown(wait=False)
 
     def _next_piece(self, request: Generation) -> str | None:
         self._engine.run_until(request, lambda: bool(request.pieces))

@@ -94,14 +94,21 @@ class Scheduler:
                 sequence.cached += len(chunk.token_ids)
                 self.pages.record(sequence.pages, sequence.token_ids, chunk.cached, sequence.cached)
 
+    def enlarge(self, group: Group, limit: int, width: int) -> None:
+        """Reserves at least this much for a running group, or raises and changes nothing."""
+        larger = replace(group, limit=max(group.limit, limit), width=max(group.width, width))
+        self.check_fits(larger)
+        if not self._fit([larger if each is group else each for each in self.running]):
+            raise RequestError(
+                "other requests hold the rows or the cache that this needs. Raise max_batch or cache_bytes."
+            )
+        group.limit, group.width = larger.limit, larger.width
+
     def reorder(self, group: Group, parents: Many[int]) -> None:
         """Permutes, drops and forks the group's sequences. Forks share their pages until one of them writes."""
-        wider = replace(group, width=max(group.width, len(parents)))
-        self.check_fits(wider)
-        if not self._fit([wider if each is group else each for each in self.running]):
-            raise RequestError("other requests hold the rows or the cache that these forks need. Raise max_batch.")
+        self.enlarge(group, group.limit, len(parents))
         old, dropped = group.sequences, set(group.sequences)
-        group.sequences, group.width = [], wider.width
+        group.sequences = []
         for parent in (old[index] for index in parents):
             if parent in dropped:
                 dropped.remove(parent)

@@ -25,7 +25,7 @@ class Request(ABC):
     def __init__(self, group: Group) -> None:
         self.group = group
         self.thread = threading.get_ident()
-        self.done = False
+        self.is_awaited = self.done = False
         self.error: Exception | None = None
 
     @abstractmethod

@@ -34,9 +34,9 @@ class State:
     def __init__(
         self, engine: Engine, prompts: list[list[int]], limit: int, check: Callable[[object], list[int]]
     ) -> None:
-        self._engine, self._check_tokens = engine, check
+        self._engine, self._check_tokens, self._limit = engine, check, limit
         sequences = [Sequence(prompt, logits_from=len(prompt) - 1) for prompt in prompts]
-        self._request = _Driven(Group(sequences, limit, width=len(prompts)))
+        self._request = _Driven(Group(sequences, max(map(len, prompts)), width=len(prompts)))
         engine.submit([self._request])
         self.close = weakref.finalize(self, engine.cancel, [self._request])
         self.logits = self._run()
@@ -54,8 +54,11 @@ class State:
                 raise RequestError(
                     f"step takes one token for each of the {len(group.sequences)} rows, not {len(checked)}."
                 )
-            if any(len(sequence.token_ids) >= group.limit for sequence in group.sequences):
-                raise RequestError(f"a row holds {group.limit:,} tokens, which is its limit. Drop it with reorder.")
+            longest = max((len(sequence.token_ids) for sequence in group.sequences), default=0)
+            if longest >= self._limit:
+                raise RequestError(f"a row holds {longest:,} tokens, which is its limit. Drop it with reorder.")
+            # Nobody knows how long the rows will get, so they reserve the cache as they go.
+            self._engine.scheduler.enlarge(group, longest + 1, group.width)
             self._request.logits.clear()
             for sequence, token in zip(group.sequences, checked, strict=True):
                 sequence.token_ids.append(token)

@@ -16,6 +16,8 @@ from twostroke.runtime.backends.onnxruntime.session import failure, open_session
 from twostroke.runtime.batch import Batch, Limits, PageCopy
 from twostroke.runtime.sampling import Choice, choose
 
+_MOST_PADDING = 1024  # tokens. More would cost more than a second pass over the weights.
+
 
 class OnnxRuntimeBackend:
     """Each session that packs the weights for its matrix kernels, or moves them to a GPU, holds a copy of them.
@@ -39,13 +41,10 @@ class OnnxRuntimeBackend:
 
     def forward(self, batch: Batch) -> NDArray[np.float32]:
         with self._memory.active():
-            if self._is_ragged or len(batch.cached_lengths) in (1, len(batch.token_ids)):
+            if len(groups := self._groups(batch)) == 1:
                 return self._run(batch)
-            lengths = batch.query_lengths.tolist()
-            groups = [[index] for index, length in enumerate(lengths) if length > 1]
-            groups.append([index for index, length in enumerate(lengths) if length == 1])
             logits = np.empty((len(batch.logit_indices), self._logits.shape[1]), np.float32)
-            for part, rows in map(batch.only, filter(None, groups)):
+            for part, rows in map(batch.only, groups):
                 logits[rows] = self._run(part)
             return logits
 
@@ -62,6 +61,20 @@ class OnnxRuntimeBackend:
         self.cache.tensors.clear()
         self._memory.close()
         self._mapped = None
+
+    def _groups(self, batch: Batch) -> list[list[int]]:
+        """The sequences that go through one run together. Attention pads each to the most new tokens of its run."""
+        tokens, sequences = len(batch.token_ids), list(range(len(batch.cached_lengths)))
+        if tokens == len(sequences):
+            return [sequences]
+        lengths, groups = batch.query_lengths.tolist(), list[list[int]]()
+        for index in sorted(sequences, key=lambda index: -lengths[index]):
+            padding = sum(lengths[groups[-1][0]] - lengths[each] for each in (*groups[-1], index)) if groups else 0
+            if groups and (padding <= _MOST_PADDING if self._is_ragged else lengths[groups[-1][0]] == 1):
+                groups[-1].append(index)
+            else:
+                groups.append([index])
+        return groups
 
     def _run(self, batch: Batch) -> NDArray[np.float32]:
         graph = self._graphs[-1 if batch.is_decode else 0]

@@ -28,7 +28,7 @@ def open_session(
 ) -> ort.InferenceSession:
     """With `mapped`, the session reads the weights from that mapping of their file, and makes no packed copy."""
     options = ort.SessionOptions()
-    options.intra_op_num_threads = threads or _usable_cores()
+    options.intra_op_num_threads = threads or usable_cores()
     options.log_severity_level = 4  # failures arrive as exceptions
     options.enable_mem_pattern = False  # it would keep a plan and a buffer for each shape ever seen
     settings, disabled = [], set()
@@ -65,7 +65,7 @@ def open_session(
 def open_tapped(bundle: Bundle, file: str) -> tuple[ort.InferenceSession, dict[str, dict[str, str]]]:
     """A session on the CPU that gives every tensor, and the metadata of the node that makes each."""
     options = ort.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, _usable_cores()
+    options.log_severity_level, options.intra_op_num_threads = 4, usable_cores()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry(_WEIGHTS_FOLDER, str(bundle.path))
     options.add_session_config_entry("session.disable_prepacking", "1")
@@ -107,7 +107,7 @@ def _edited(file: Path, tapped: bool = False) -> tuple[bytes, dict[str, dict[str
     return bytes(ir.to_proto(model).SerializeToString()), modules
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     """Physical cores, within the process's affinity mask and its container's CPU quota."""
     import joblib
 

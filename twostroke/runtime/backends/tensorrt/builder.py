@@ -48,8 +48,9 @@ def build_engine(
 
     with locked(f"timing-{timing_key}") as file:
         timings = config.create_timing_cache(file.read_bytes() if file.exists() else b"")
-        timings = timings or config.create_timing_cache(b"")  # a damaged one costs only time
-        library.require(config.set_timing_cache(timings, ignore_mismatch=False), "use its timing cache")
+        if not (timings and config.set_timing_cache(timings, ignore_mismatch=False)):  # damaged, or another card's
+            timings = config.create_timing_cache(b"")
+            library.require(config.set_timing_cache(timings, ignore_mismatch=False), "start a timing cache")
         engine = builder.build_serialized_network(network, config)
         if monitor.interrupted:
             raise KeyboardInterrupt

@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,13 +69,12 @@ def choose_spec(
 def cached_engines(bundle: Bundle, wanted: EngineSpec, gpu: Gpu | None, check: Check, progress: Progress) -> Engines:
     """Builds them if they are missing. They enter the cache only if `check` returns."""
     with locked(f"engines-{fingerprint(wanted)}") as folder:
-        try:
+        with suppress(TwostrokeError):
             return _open(folder)
-        except TwostrokeError:
-            with publishing(folder, lambda _: None) as staged:
-                _build(bundle, wanted, gpu, staged, progress)
-                check(_open(staged))
-            return _open(folder)
+        with publishing(folder, lambda _: None) as staged:
+            _build(bundle, wanted, gpu, staged, progress)
+            check(_open(staged))
+        return _open(folder)
 
 
 def check_shippable(out: Path) -> None:

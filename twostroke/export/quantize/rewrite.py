@@ -1,0 +1,201 @@
+"""Replaces a bundle's weights with rounded ones, in place."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from twostroke.bundle import names
+from twostroke.bundle.manifest import Manifest, Scheme
+from twostroke.export.graphs import Job, save
+from twostroke.export.ops import Ops, dims, replace
+from twostroke.export.quantize import rounding
+from twostroke.export.quantize.calibrate import Calibration
+from twostroke.export.quantize.forms import Arrays, Matrix, grid_for
+from twostroke.export.source import TORCH_DTYPES
+from twostroke.export.weights import write_weights
+
+_SIZE_LIMIT = 0.215  # of the fp32 bytes: how far int4 may grow by giving sensitive matrices 8 bits
+_AIM = {"generation": 0.04, "encoding": 0.02}  # for the estimated loss, which feedback then lowers further
+_SMALL_TABLE = 0.02  # of all weights. Position tables are below it: they gain little, and have outliers.
+
+
+@dataclass
+class _Weight:
+    """A matrix that products read, or a table that is looked up, or a tied head, which is both."""
+
+    name: str
+    tensor: ir.TensorProtocol
+    modules: list[str]  # whose outputs its columns give; none for a table
+    by_output: bool  # whether it is stored as [outputs, inputs]
+    is_table: bool
+    bits: int = 8
+    is_head: bool = False
+
+    def matrix(self) -> torch.Tensor:
+        matrix = torch.from_numpy(self.tensor.numpy().astype(np.float32))
+        return matrix.T.contiguous() if self.by_output else matrix
+
+    @property
+    def width(self) -> int:
+        return int(self.tensor.shape.numpy()[self.by_output])
+
+
+def quantize_bundle(manifest: Manifest, scheme: Scheme, calibration: Calibration, job: Job) -> tuple[str, float]:
+    """Returns the new weights' SHA-256, and their size as a share of the same weights' in fp32."""
+    models = {file: ir.load(job.folder / file) for file in manifest.graphs}
+    first = next(iter(models.values())).graph
+    total = sum(value.const_value.size for value in first.initializers.values() if value.const_value is not None)
+    weights = [each for each in _find(first, calibration, manifest, total) if grid_for(job.target, 8, each.width)]
+    if scheme == "int4":
+        job.progress("measuring which matrices need 8 bits")
+        _choose_bits(weights, calibration, total, first, _AIM[manifest.task], job)
+
+    arrays: Arrays = {}
+    forms = {}
+    for index, weight in enumerate(weights):
+        if not index or job.progress.silence > 10:
+            job.progress(f"rounding matrix {index + 1} of {len(weights)}")
+        forms[weight.name] = _round(weight, calibration, job, arrays)
+    digest, written = "", dict[str, ir.TensorProtocol | None]()
+    for file, model in models.items():
+        graph = model.graph
+        stored = {name: ir.val(name, const_value=ir.Tensor(array, name=name)) for name, array in arrays.items()}
+        for value in stored.values():
+            graph.register_initializer(value)
+        for weight in weights:
+            _substitute(graph, weight, forms[weight.name], stored)
+        if not digest:
+            digest = write_weights(graph, job.folder, merge_equal=False)
+            written = {name: value.const_value for name, value in graph.initializers.items()}
+        for name, value in graph.initializers.items():
+            value.const_value = written.get(name, value.const_value)
+        save(model, file, job)
+    return digest, Path(job.folder, names.WEIGHTS).stat().st_size / (4 * total)
+
+
+def _find(graph: ir.Graph, calibration: Calibration, manifest: Manifest, total: int) -> list[_Weight]:
+    found = []
+    for name, value in graph.initializers.items():
+        if value.const_value is None or len(dims(value)) != 2 or not value.const_value.dtype.is_floating_point():
+            continue
+        uses = [(_reader(node), index) if node.op_type == "Cast" else (node, index) for node, index in value.uses()]
+        lookups = [
+            node
+            for node, index in uses
+            if (node.op_type, index) == ("Gather", 0) and not node.attributes.get_int("axis")
+        ]
+        products = [node for node, index in uses if _is_product(node, value)]
+        layouts = {bool(node.attributes.get_int("transB")) for node in products} | ({True} if lookups else set())
+        if len(lookups) + len(products) != len(uses) or len(layouts) != 1:
+            continue
+        metadata = products[0].metadata_props if products else {}
+        modules = [module for module, _ in json.loads(metadata.get("columns", "[]"))] or [metadata.get("module", "")]
+        weight = _Weight(name, value.const_value, modules if products else [], layouts.pop(), bool(lookups))
+        outputs = value.const_value.size // weight.width
+        weight.is_head = bool(products) and manifest.task == "generation" and outputs >= manifest.vocab_size
+        if (
+            modules[0] in calibration.inputs and outputs >= 32
+            if products
+            else value.const_value.size > _SMALL_TABLE * total
+        ):
+            found.append(weight)
+    return found
+
+
+def _reader(cast: ir.Node) -> ir.Node:
+    """A 16-bit weight on the CPU has a Cast of its own before each reader."""
+    return next(iter(cast.outputs[0].consumers()), cast)
+
+
+def _is_product(node: ir.Node, weight: ir.Value) -> bool:
+    operand = node.inputs[1] if node.op_type in ("MatMul", "Gemm") else None
+    cast = operand.producer() if operand is not None else None
+    plain = all(node.attributes.get_float(name, 1.0) == 1 for name in ("alpha", "beta"))
+    return (cast.inputs[0] if cast else operand) is weight and plain and not node.attributes.get_int("transA")
+
+
+def _problem(
+    weight: _Weight, calibration: Calibration, job: Job
+) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
+    """The matrix to round, its inputs, and any exact vectors that go with it."""
+    matrix = weight.matrix()
+    inputs = torch.cat(calibration.inputs[weight.modules[0]]).float() if weight.modules else torch.ones(1, weight.width)
+    if not weight.modules:
+        return matrix, inputs, {}
+    exact, dtype = {}, TORCH_DTYPES[job.dtype]
+    if weight.is_head:  # its input has a few huge, nearly constant features. Their means go into an exact bias.
+        exact["mean"] = inputs.mean(0).to(dtype).float()
+        exact["bias"], inputs = exact["mean"] @ matrix, inputs - exact["mean"]
+    # A block has one scale, on either side of the product, so a large feature drowns its neighbours. Giving the
+    # weights half of each feature's size evens both sides out (as SmoothQuant and AWQ do).
+    sizes = [each.square().mean(axis).sqrt() for each, axis in ((inputs, 0), (matrix, 1))]
+    of_inputs, of_weights = ((each / each.median()).nan_to_num(1, 1).clamp(0.1, 100) for each in sizes)
+    exact["shrink"] = (of_weights / of_inputs).sqrt().to(dtype).float()
+    return matrix.div_(exact["shrink"][:, None]), inputs * exact["shrink"], exact
+
+
+def _choose_bits(
+    weights: list[_Weight], calibration: Calibration, total: int, graph: ir.Graph, aim: float, job: Job
+) -> None:
+    """4 bits for every product, then 8 again for those that lose the most for their size, until the loss is small."""
+    losses = {}
+    for weight in weights:
+        grid = grid_for(job.target, 4, weight.width)
+        can_look_up = not weight.is_table or job.target != "tensorrt"
+        if grid and can_look_up and weight.modules and set(weight.modules) <= calibration.weights.keys():
+            matrix, inputs, _ = _problem(weight, calibration, job)
+            _, errors = rounding.search_scales(matrix, grid, inputs.square().mean(0), torch.float32)
+            weight.bits = 4
+            losses[weight.name] = 0.5 * float(
+                errors @ torch.cat([calibration.weights[each] for each in weight.modules])
+            )
+
+    def size(weight: _Weight, bits: int) -> float:
+        grid = grid_for(job.target, bits, weight.width)
+        assert grid is not None
+        return weight.tensor.size * (bits / 8 + weight.tensor.dtype.itemsize / grid.block)
+
+    stored = sum(value.const_value.nbytes for value in graph.initializers.values() if value.const_value is not None)
+    room = _SIZE_LIMIT * 4 * total - stored + sum(each.tensor.nbytes - size(each, each.bits) for each in weights)
+    excess = sum(losses.values()) - aim
+    for weight in sorted(weights, key=lambda each: -losses.get(each.name, 0) / each.tensor.size):
+        if excess > 0 and weight.bits == 4 and (cost := size(weight, 8) - size(weight, 4)) <= room:
+            weight.bits, room, excess = 8, room - cost, excess - losses[weight.name]
+
+
+def _round(weight: _Weight, calibration: Calibration, job: Job, arrays: Arrays) -> Matrix:
+    grid, dtype = grid_for(job.target, weight.bits, weight.width), weight.tensor.dtype
+    assert grid is not None
+    matrix, inputs, exact = _problem(weight, calibration, job)
+    scales, _ = rounding.search_scales(matrix, grid, inputs.square().mean(0), TORCH_DTYPES[job.dtype])
+    if weight.modules and (grid.bits == 4 or grid.block == weight.width):
+        rounded = rounding.round_with_feedback(matrix, grid, scales, inputs)
+    else:
+        rounded = rounding.round_to_nearest(matrix, grid, scales)
+    form = Matrix(weight.name, rounded, job.target, dtype)
+    arrays |= form.arrays | {f"{weight.name}.{name}": x.numpy().astype(dtype.numpy()) for name, x in exact.items()}
+    return form
+
+
+def _substitute(graph: ir.Graph, weight: _Weight, form: Matrix, stored: dict[str, ir.Value]) -> None:
+    value = graph.initializers.pop(weight.name)
+    mean, shrink, bias = (stored.get(f"{weight.name}.{name}") for name in ("mean", "shrink", "bias"))
+    for user in value.consumers():
+        node = _reader(user) if user.op_type == "Cast" else user
+        ops, (first, second, *addends) = Ops(graph, node), node.inputs
+        assert first is not None
+        assert second is not None
+        if node.op_type == "Gather":
+            result = form.look_up(ops, second, stored)
+            result = ops.Mul(result, shrink) if shrink else result
+        else:
+            result = form.multiply(ops, ops.Mul(ops.Sub(first, mean) if mean else first, shrink), stored)
+            for addend in filter(None, (bias, *addends)):
+                result = ops.Add(result, addend)
+        replace(node, result)
+        if user is not node:
+            graph.remove(user, safe=True)
