@@ -43,20 +43,18 @@ class Matrix:
         if self._is_fused:
             # At accuracy level 4 the CPU rounds each block of each row to 8 bits, so no row affects another.
             attributes = {"K": self._width, "N": self._outputs, "bits": grid.bits, "block_size": grid.block}
-            return ops.node("MatMulNBits", [rows, levels, scales], attributes | {"accuracy_level": 4}, "com.microsoft")[
-                0
-            ]
+            attributes["accuracy_level"] = 4
+            return ops.node("MatMulNBits", [rows, levels, scales], attributes, "com.microsoft")[0]
         if grid.bits == 4:
             return ops.MatMul(rows, ops.DequantizeLinear(levels, scales, axis=0, block_size=grid.block))
         return ops.MatMul(rows, ops.Transpose(ops.DequantizeLinear(levels, scales, axis=0), perm=[1, 0]))
 
     def look_up(self, ops: Ops, ids: ir.Value, stored: dict[str, ir.Value]) -> ir.Value:
         """An embedding: the weights of these outputs."""
+        levels, scales = stored[f"{self._name}.levels"], stored[f"{self._name}.scales"]
         if not self._is_fused:  # TensorRT lets nothing but DequantizeLinear read them
-            return ops.Gather(
-                ops.DequantizeLinear(stored[f"{self._name}.levels"], stored[f"{self._name}.scales"], axis=0), ids
-            )
-        levels = ops.Cast(ops.Gather(stored[f"{self._name}.levels"], ids), to=self._dtype)
+            return ops.Gather(ops.DequantizeLinear(levels, scales, axis=0), ids)
+        levels = ops.Cast(ops.Gather(levels, ids), to=self._dtype)
         if self._grid.bits == 4:  # two to a byte, the first in its low half
             sixteen = np.array(16, self._dtype.numpy())
             high = ops.Floor(ops.Div(levels, sixteen))
@@ -64,5 +62,5 @@ class Matrix:
             shape = ops.Concat(ops.Shape(ids), [-1, self._grid.block], axis=0)
             levels = ops.Reshape(ops.Concat(*pairs, axis=-1), shape)
         levels = ops.Sub(levels, np.array(2 ** (self._grid.bits - 1), self._dtype.numpy()))
-        rows = ops.Mul(levels, ops.Unsqueeze(ops.Gather(stored[f"{self._name}.scales"], ids), [-1]))
+        rows = ops.Mul(levels, ops.Unsqueeze(ops.Gather(scales, ids), [-1]))
         return ops.Reshape(rows, ops.Concat(ops.Shape(ids), [self._width], axis=0))
