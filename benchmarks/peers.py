@@ -99,6 +99,7 @@ def main(models):
 
             def row(what, cells, last="", label=f"{short} {precision}"):
                 rows.append([label, what, *(cells.get(name, "not run") for name in ENGINES), last])
+                print(*rows[-1], sep=" | ", file=sys.stderr)
 
             for worker in workers.values():
                 worker.timed("generate", prompts(1, 128), 4)
@@ -133,7 +134,6 @@ def main(models):
                 f"decode, of {bandwidth / 1e9:.0f} GB/s",
                 dict.fromkeys(ENGINES, "") | {"twostroke": f"{1e3 * read / bandwidth:.0%}"},
             )
-            print(f"measured {short} in {precision}", file=sys.stderr)
     print_table(["Model", "Batch × prompt", *ENGINES, "× fastest peer"], rows)
     for phase, by_model in ratios.items():
         values = np.concatenate(list(by_model.values()))

@@ -16,6 +16,7 @@ from twostroke.export import export_model
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ.setdefault("LOKY_MAX_CPU_COUNT", "1")  # onnxruntime's default threads: each worker has one core
 
 
 @pytest.fixture(scope="session")
