@@ -4,6 +4,7 @@ import pytest
 
 import twostroke
 from tests.families import family
+from tests.helpers import python
 
 LINES = ["the fox", " 北京, 🙂\u2028 "]
 
@@ -60,3 +61,12 @@ def test_bench_times_both_sides_or_says_why_not(exported, cli, tmp_path):
     assert min(timings["twostroke"]["prefill_ms"], timings["transformers"]["prefill_ms"], timings["bandwidth_gb_s"]) > 0
     assert "transformers was not run: the bundle was not exported from the hub" in cli("bench", exported(), *sizes)[1]
     assert "holds 160" in cli("bench", exported(), "--prompt-length", 200)[2]
+
+
+def test_text_is_printed_in_an_ascii_locale(exported, tmp_path):
+    (tmp_path / "prompts.txt").write_text("北京", encoding="utf-8")
+    command = ["generate", exported(), "--prompts-file", tmp_path / "prompts.txt"]
+    run = python(
+        "from twostroke.cli import main; main()", *command, env={"PYTHONIOENCODING": "ascii"}, encoding="utf-8"
+    )
+    assert run.stdout.startswith("北京"), run.stderr

@@ -1,5 +1,6 @@
 """The command line."""
 
+import io
 import os
 import sys
 import warnings
@@ -10,6 +11,9 @@ from twostroke.errors import TwostrokeError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in sys.stdout, sys.stdin:  # whatever the locale, as prompts files and JSON are
+        if isinstance(stream, io.TextIOWrapper) and stream.encoding.lower() != "utf-8":
+            stream.reconfigure(encoding="utf-8")
     arguments = parse(list(sys.argv[1:] if argv is None else argv))
     try:
         with warnings.catch_warnings():
