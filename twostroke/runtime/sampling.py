@@ -125,11 +125,11 @@ def uniform(seed: int, counter: int) -> float:
     return ((state ^ state >> 31) >> 11) / 2**53
 
 
-def candidates(logits: Scores, temperature: float, k: int, top_p: float, min_p: float) -> tuple[Tokens, Scores]:
+def candidates(logits: Scores, temperature: float, top_k: int, top_p: float, min_p: float) -> tuple[Tokens, Scores]:
     """The tokens that sampling may pick, ascending and never none, with their unnormalised probabilities."""
     tokens = None
-    if 0 < k < len(logits):
-        tokens = top_k(logits, k)
+    if 0 < top_k < len(logits):
+        tokens = best_indices(logits, top_k)
         logits = logits[tokens]
     with np.errstate(over="ignore"):  # a tiny temperature sends every score but the best to -inf
         weights = np.exp((logits - logits.max()) / max(temperature, 1e-30))
@@ -152,7 +152,7 @@ def draw(weights: Scores, uniform: float, block: int = 256) -> int:
     return index * block + int(running.searchsorted(share * running[-1], side="right"))
 
 
-def top_k(scores: Scores, k: int) -> Tokens:
+def best_indices(scores: Scores, k: int) -> Tokens:
     """The indices of the k best scores, and of any that tie with the last of them."""
     # The k-th best of many groups' maxima is a floor for the k-th best score, and few scores reach it.
     groups = min(len(scores), max(4 * k, 1024))

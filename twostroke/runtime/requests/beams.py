@@ -8,7 +8,15 @@ import numpy as np
 from twostroke.runtime.constraints import apply_processors
 from twostroke.runtime.options import Options
 from twostroke.runtime.requests.base import Request, Result, Rows
-from twostroke.runtime.sampling import NO_TOKEN_LEFT, Policy, check_finite, checked, constrain, log_softmax, top_k
+from twostroke.runtime.sampling import (
+    NO_TOKEN_LEFT,
+    Policy,
+    best_indices,
+    check_finite,
+    checked,
+    constrain,
+    log_softmax,
+)
 from twostroke.runtime.scheduler import Group, Scheduler, Sequence
 from twostroke.runtime.text import TextStream
 
@@ -67,7 +75,7 @@ class BeamSearch(Request):
             scores = apply_processors(self._options.logits_processors, sequence.token_ids, scores)
             if self._options.renormalize_logits:
                 scores = log_softmax(scores)
-            best = top_k(scores, min(self._considered, len(scores)))
+            best = best_indices(scores, min(self._considered, len(scores)))
             for token in best[np.isfinite(scores[best])].tolist():
                 total = float(beam.score + scores[token])
                 yield _Beam(total, parent, (*beam.tokens, token), (*beam.logprobs, float(logprobs[token])))
