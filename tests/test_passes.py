@@ -38,7 +38,9 @@ def test_partial_rope_stays_outside_attention(graph):
 
 
 def test_no_reshape_is_left_inside_a_block(graph):
-    reshaped = [node.metadata_props.get("module", "") for node in graph("gpt2") if node.op_type == "Reshape"]
+    reshaped = [
+        node.metadata_props.get("module", "") for node in graph("gpt2", "prefill.onnx") if node.op_type == "Reshape"
+    ]
     assert not [module for module in reshaped if ".h.1." in module]
 
 
