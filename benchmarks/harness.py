@@ -51,7 +51,7 @@ def memory_mb(field="VmRSS"):
 def spread(values, digits=1):
     """The median, and half the distance between the quartiles as a share of it."""
     low, middle, high = np.percentile(values, [25, 50, 75])
-    return f"{middle:.{digits}f} ±{(high - low) / 2 / middle:.0%}"
+    return f"{middle:.{digits}f}" + f" ±{(high - low) / 2 / middle:.0%}" * (len(values) > 1)
 
 
 def print_table(header, rows):

@@ -1,5 +1,6 @@
 """Speed, quality, start-up and memory beside other engines. Usage: python -m benchmarks.peers [MODEL ...]"""
 
+import os
 import subprocess
 import sys
 import time
@@ -22,13 +23,13 @@ ENGINES = {
     "transformers' ONNX": TransformersOnnx,
     "transformers": Transformers,
 }
-ROUNDS = 3
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
 # Batch, prompt, new tokens, and whether they are sampled.
 WORK = [
     (1, 128, 64, False),
     (8, 128, 64, False),
     (1, 896, 12, False),
-    (8, 896, 12, False),
+    (8, 896, 22, False),  # enough that the first rows still decode when the last prompt is in
     (1, 128, 12, True),
     (8, 128, 12, True),
 ]
@@ -41,7 +42,7 @@ def measure(workers):
     for round_ in range(ROUNDS):
         for batch, length, count, sample in WORK:
             for name, worker in workers.items():
-                if round_ and name.startswith("transformers") and batch * length > 1024:
+                if name.startswith("transformers") and batch * length > 1024:
                     continue  # half a minute a run, and never close to the fastest
                 if not round_:
                     worker.timed("generate", prompts(batch, 8), 2, sample=sample)
