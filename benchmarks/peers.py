@@ -114,7 +114,7 @@ def main(models):
                 expected = workers["transformers"].timed("logits", text)[1]
                 row(
                     "export s",
-                    {n: seconds for n in workers if (seconds := export_seconds(n, model))} | {"transformers": ""},
+                    {name: export_seconds(name, model) for name in ENGINES},
                 )
             losses = {n: text_loss([text], [w.timed("logits", text)[1]], [expected]) for n, w in workers.items()}
             row(
