@@ -110,7 +110,7 @@ def test_what_a_gpu_target_cannot_run_is_refused_at_export(tmp_path):
 
 
 @pytest.mark.skipif(
-    "TENSORRT_ROOT" not in os.environ, reason="the C++ plugin needs NVIDIA's headers: set TENSORRT_ROOT"
+    not os.environ.get("TENSORRT_ROOT"), reason="the C++ plugin needs NVIDIA's headers: set TENSORRT_ROOT"
 )
 def test_the_cpp_plugin_registers_itself_and_builds_an_engine(exported, tmp_path):
     plugin = build_cpp_shell(host_library(), Path(os.environ["TENSORRT_ROOT"]), tmp_path / "plugins")
