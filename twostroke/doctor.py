@@ -56,6 +56,12 @@ def _gpu() -> str:
     return f"{gpu.name}, sm_{gpu.sm}, {gpu.memory / 2**30:.0f} GiB"
 
 
+def _cpu_kernels() -> str:
+    from twostroke.runtime.backends.onnxruntime.kernels.library import kernel_library
+
+    return str(kernel_library())
+
+
 def _cuda_provider() -> str:
     from twostroke.runtime.backends.onnxruntime.session import check_cuda_provider
 
@@ -82,6 +88,7 @@ def _gpu_unless_rtx() -> str:
 _TASKS = {
     "export": "export a model",
     "cpu": "run a cpu bundle",
+    "kernels": "use the fast CPU kernels",
     "cuda": "run a cuda bundle",
     "build": "build engines",
     "tensorrt": "run a tensorrt bundle",
@@ -89,6 +96,7 @@ _TASKS = {
 _NEEDS: dict[str, list[Callable[[], str]]] = {
     "export": [_installed("export", "torch", "transformers", "onnxscript")],
     "cpu": [],
+    "kernels": [_cpu_kernels],
     "cuda": [_gpu, _cuda_provider],
     "build": [_gpu_unless_rtx, _tensorrt, _nvcc],
     "tensorrt": [_gpu, _tensorrt, _nvcc, _installed("gpu", "cuda-bindings")],

@@ -10,6 +10,7 @@ from twostroke.bundle import names
 from twostroke.bundle.manifest import Bundle, damaged
 from twostroke.errors import TwostrokeError, UnavailableError, summary
 from twostroke.runtime.backends.gpu import OUT_OF_MEMORY, Gpu
+from twostroke.runtime.backends.onnxruntime.kernels.library import with_kernels
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"  # for a graph that is given as bytes
@@ -26,15 +27,14 @@ def check_cuda_provider() -> None:
 def open_session(
     bundle: Bundle, file: str, threads: int | None, gpu: Gpu | None, mapped: NDArray[np.uint8] | None = None
 ) -> ort.InferenceSession:
-    """With `mapped`, the session reads the weights from that mapping of their file, and makes no packed copy."""
+    """With `mapped`, the session reads the weights from that mapping of their file, and runs the file as it is."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()
     options.log_severity_level = 4  # failures arrive as exceptions
     options.enable_mem_pattern = False  # it would keep a plan and a buffer for each shape ever seen
     settings, disabled = [], set()
     narrow = not gpu and bundle.manifest.target != "cpu" and bundle.manifest.dtype != "fp32"
-    if narrow and mapped is None:
-        options.add_session_config_entry(_WEIGHTS_FOLDER, str(bundle.path))
+    fuses = bundle.manifest.target == "cpu" and bundle.manifest.task != "module" and mapped is None
     if mapped is not None:
         options.add_external_initializers_from_files_in_memory([names.WEIGHTS], [mapped], [mapped.nbytes])
         settings += ["use_external_initializer_file_buffers_directly", "disable_prepacking"]
@@ -51,8 +51,12 @@ def open_session(
 
     path = bundle.path / file
     try:
-        model = _edited(path)[0] if narrow else str(path)
-        session = ort.InferenceSession(model, options, providers, disabled_optimizers=disabled, enable_fallback=False)
+        model = _edited(path)[0] if narrow else with_kernels(path, options) if fuses else None
+        if model and mapped is None:
+            options.add_session_config_entry(_WEIGHTS_FOLDER, str(bundle.path))
+        session = ort.InferenceSession(
+            model or str(path), options, providers, disabled_optimizers=disabled, enable_fallback=False
+        )
     except Exception as error:  # onnxruntime's and protobuf's errors share no narrower base
         if gpu:
             raise failure(error) from error

@@ -1,0 +1,56 @@
+"""Small graphs, saved as a bundle's are, to run with the kernels and without them."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+from onnx_ir.passes.common import ShapeInferencePass
+
+from twostroke.export.ops import Ops, tensor_value
+from twostroke.export.weights import write_weights
+from twostroke.runtime.backends.onnxruntime.kernels.library import with_kernels
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+class Sketch:
+    def __init__(self, folder):
+        self.folder, self.graph = folder, ir.Graph([], [], nodes=[], opset_imports={"": 23}, name="sketch")
+        self.ops = Ops(self.graph)
+
+    def input(self, name, *shape, dtype=ir.DataType.FLOAT):
+        self.graph.inputs.append(tensor_value(name, dtype, *shape))
+        return self.graph.inputs[-1]
+
+    def stored(self, array):
+        """A 16-bit one is behind a Cast, as in a cpu bundle."""
+        tensor = ir.tensor(array, name=f"weight{len(self.graph.initializers)}")
+        self.graph.register_initializer(value := ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor))
+        return self.ops.Cast(value, to=ir.DataType.FLOAT) if tensor.dtype.itemsize == 2 else value
+
+    def finish(self, *outputs):
+        for index, value in enumerate(outputs):
+            value.name, value.type = f"out{index}", ir.TensorType(ir.DataType.FLOAT)
+        self.graph.outputs[:0] = outputs
+        self.graph.sort()
+        model = ShapeInferencePass(strict_mode=False)(ir.Model(self.graph, ir_version=10)).model
+        write_weights(model.graph, self.folder)
+        ir.save(model, self.folder / "model.onnx")
+        return self
+
+    def session(self, threads=2, kernels=True):
+        options, file = ort.SessionOptions(), self.folder / "model.onnx"
+        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self.folder))
+        return ort.InferenceSession(with_kernels(file, options) if kernels else file.read_bytes(), options)
+
+    def op_types(self):
+        return op_types(self.folder / "model.onnx")
+
+
+def op_types(file):
+    """What runs once the kernels are in."""
+    nodes = onnx.load_from_string(with_kernels(file, ort.SessionOptions())).graph.node
+    return [node.op_type for node in nodes if node.op_type not in ("Constant", "Cast")]

@@ -1,0 +1,135 @@
+"""The attention kernel, as export lowers it, against float64."""
+
+from itertools import pairwise
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+import pytest
+
+from tests.cpu.graphs import Sketch, normal
+from tests.helpers import assert_close
+from twostroke.bundle.manifest import AttentionLayer
+from twostroke.export.attention import OPAQUE_ATTENTION
+from twostroke.export.lowering import dense_attention, uncached_attention
+
+pytestmark = pytest.mark.usefixtures("instructions")
+
+LAYERS = {
+    "heads": AttentionLayer(2, 2, 64, 0.2),
+    "groups-of-3": AttentionLayer(6, 2, 32, 0.3),
+    "one-key-head": AttentionLayer(37, 1, 16, 0.5),
+    "window": AttentionLayer(2, 1, 80, 0.2, window=5),
+    "long-window": AttentionLayer(4, 2, 96, 0.2, window=270, softcap=3.0),
+    "widest": AttentionLayer(1, 1, 256, 2.0),
+}
+
+
+def sketched(folder, layer, cached=True, rotates=False):
+    sketch, size = Sketch(folder), layer.head_size
+    counts = {"q": layer.heads, "k": layer.kv_heads, "v": layer.kv_heads}
+    inputs = [sketch.input(name, "tokens", heads * size) for name, heads in counts.items()]
+    inputs += [sketch.input(name, 1, "tokens", size // 2) for name in ("cos", "sin") if rotates]
+    (out,) = sketch.ops.node(OPAQUE_ATTENTION, inputs, {"layer": 0}, "twostroke")
+    out.type, out.shape = inputs[0].type, inputs[0].shape
+    result = sketch.ops.Identity(out)
+    if cached:
+        dense_attention.lower(sketch.graph, (layer,), decode=False, ragged=True)
+    else:
+        sketch.input("query_offsets", "offsets", dtype=ir.DataType.INT32)
+        uncached_attention.lower(ir.Model(sketch.graph, ir_version=10), (layer,), "cpu")
+    assert sketch.finish(result).op_types().count("Attention") == 1
+    return sketch
+
+
+def whole(layer, length, seed):
+    """One sequence's inputs."""
+    counts, angles = (layer.heads, layer.kv_heads, layer.kv_heads), normal(length, layer.head_size // 2, seed=seed)
+    rows = {
+        name: normal(length, n * layer.head_size, seed=seed + ord(name)) for name, n in zip("qkv", counts, strict=True)
+    }
+    return rows | {"cos": np.cos(angles), "sin": np.sin(angles)}
+
+
+def reference(layer, rows, rotates=False):
+    q, k, v = (np.float64(rows[name]).reshape(len(rows[name]), -1, layer.head_size).swapaxes(0, 1) for name in "qkv")
+    if rotates:
+        cos, sin = (np.tile(rows[name], 2) for name in ("cos", "sin"))
+        q, k = (x * cos + np.concatenate([-np.split(x, 2, -1)[1], np.split(x, 2, -1)[0]], -1) * sin for x in (q, k))
+    k, v = (x.repeat(layer.heads // layer.kv_heads, 0) for x in (k, v))
+    scores = q @ k.swapaxes(1, 2) * layer.scale
+    scores = layer.softcap * np.tanh(scores / layer.softcap) if layer.softcap else scores
+    distance = np.subtract.outer(*[np.arange(q.shape[1])] * 2)
+    if layer.causal:
+        scores[:, (distance < 0) | (distance >= (layer.window or np.inf))] = -np.inf
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(q.shape[1], -1)
+
+
+def step(session, cache, sequences, starts, stops, **changes):
+    binding, wanted = session.io_binding(), {each.name for each in session.get_inputs()}
+    spans = list(zip(sequences, starts, stops, strict=True))
+    feed = {name: np.concatenate([rows[name][a:b] for rows, a, b in spans]) for name in wanted & sequences[0].keys()}
+    feed = {name: rows[None] if name in ("cos", "sin") else rows for name, rows in feed.items()}
+    feed |= {"cached_lengths": np.int32(starts), "query_offsets": np.int32(np.cumsum([0, *np.subtract(stops, starts)]))}
+    for name, array in (feed := feed | changes).items():
+        binding.bind_cpu_input(name, array)
+    binding.bind_output("out0")
+    for kind, tensor in zip(("key", "value"), map(ort.OrtValue.ortvalue_from_numpy, cache), strict=True):
+        binding.bind_ortvalue_input(f"past_{kind}.0", tensor)
+        binding.bind_ortvalue_output(f"present_{kind}.0", tensor)
+    session.run_with_iobinding(binding)
+    return np.split(binding.get_outputs()[0].numpy().copy(), feed["query_offsets"][1:-1])
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_prompts_and_decoding_together_over_a_cache_full_of_nan(tmp_path, name):
+    layer = LAYERS[name]
+    rotates = layer.head_size % 32 == 0 and name != "heads"
+    session = sketched(tmp_path, layer, rotates=rotates).session(threads=3)
+    cuts = [  # where each sequence's chunks end: around the edges of vectors, panels, blocks and spans of keys
+        [0, 1, 2, 15, 16, 17, 18, 64, 65, 66],
+        [0, 255, 256, 257, 258, 290, 511, 512, 513, 530],
+        [0, 33, 34, 97, 98, 100, 103, 104, 300, 301],
+    ]
+    sequences = [whole(layer, each[-1], seed) for seed, each in enumerate(cuts)]
+    expected = [reference(layer, rows, rotates) for rows in sequences]
+    cache = [np.full((3, layer.kv_heads, 530, layer.head_size), np.nan, np.float32) for _ in "kv"]
+    steps = np.transpose(cuts)
+    found = [step(session, cache, sequences, starts, stops) for starts, stops in pairwise(steps)]
+    for index, own in enumerate(expected):
+        assert_close(np.concatenate([each[index] for each in found]), own, 5e-5 if name == "widest" else 5e-6)
+    assert np.isnan(cache[0][0, :, 66:]).all()
+
+
+@pytest.mark.parametrize("layer", [AttentionLayer(3, 3, 32, 0.3, causal=False), LAYERS["window"]])
+def test_packed_texts_without_a_cache_stay_apart(tmp_path, layer):
+    sequences = [whole(layer, length, length) for length in (1, 70, 7, 33, 1, 2)]
+    sequences[2]["k"][0] = np.nan
+    offsets = np.int32(np.cumsum([0, *(len(rows["q"]) for rows in sequences)]))
+    feed = {name: np.concatenate([rows[name] for rows in sequences]) for name in "qkv"} | {"query_offsets": offsets}
+    (found,) = sketched(tmp_path, layer, cached=False).session().run(None, feed)
+    for index, (own, rows) in enumerate(zip(np.split(found, offsets[1:-1]), sequences, strict=True)):
+        if index == 2:
+            assert np.isnan(own[0]).all()
+        else:
+            assert_close(own, reference(layer, rows), 5e-6)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"cached_lengths": [0, 6]}, "does not fit in the cache"),
+        ({"cached_lengths": [-1, 0]}, "does not fit in the cache"),
+        ({"cached_lengths": [0]}, "a length for each sequence"),
+        ({"query_offsets": [0, 3, 7]}, "a row for each token"),
+        ({"query_offsets": [0, 7, 6]}, "must rise from 0"),
+    ],
+)
+def test_indices_are_checked_before_the_cache_is_written(tmp_path, changes, cause):
+    layer = LAYERS["heads"]
+    cache, rows = [np.zeros((2, 2, 8, 64), np.float32) for _ in "kv"], whole(layer, 3, 0)
+    changes = {name: np.int32(values) for name, values in changes.items()}
+    with pytest.raises(RuntimeError, match=cause):
+        step(sketched(tmp_path, layer).session(), cache, [rows, rows], [0, 0], [3, 3], **changes)
+    assert not cache[0].any()

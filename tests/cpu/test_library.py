@@ -1,0 +1,109 @@
+"""Where the kernels are used, and what happens where they cannot be."""
+
+import os
+import subprocess
+import sys
+
+import onnx_ir as ir
+import pytest
+
+import twostroke
+from tests.cpu.graphs import op_types
+from tests.families import FAMILIES, family
+from tests.helpers import assert_close, edit_graph, tokens, torch_logits
+from twostroke.doctor import diagnosis
+from twostroke.runtime.backends.onnxruntime.kernels import library
+
+pytestmark = pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2")
+
+
+def assert_right(bundle):
+    with twostroke.load(bundle) as model:
+        assert_close(model.forward(tokens(20)), torch_logits(family("llama"), tokens(20)))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_runs_its_attention_and_products_on_the_kernels(exported, name):
+    left = op_types(exported(name) / "prefill.onnx")
+    assert left.count("Attention") == 2
+    assert not {"GroupQueryAttention", "Gemm", "MatMul"}.intersection(left)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_block_is_five_nodes(exported, name):
+    left = [each for each in op_types(exported(name) / "prefill.onnx") if each != "Reshape"]  # of logit_indices
+    first, second = (index for index, op_type in enumerate(left) if op_type == "Attention")
+    assert left[first:second] == ["Attention", "Linear", "Linear", "Linear", "Linear"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "cause"),
+    [
+        ("CXX", "no-such-c++", "there is no no-such-c++"),
+        ("CXX", "false", "could not compile"),
+        ("TWOSTROKE_CACHE", "/dev/null/x", "cannot create"),
+    ],
+)
+def test_without_the_kernels_the_answer_is_the_same_and_the_cause_is_given(
+    exported, tmp_path, monkeypatch, caplog, setting, value, cause
+):
+    bundle = exported()
+    monkeypatch.setenv("TWOSTROKE_CACHE", str(tmp_path))
+    monkeypatch.setenv(setting, value)
+    assert_right(bundle)
+    assert_right(bundle)
+    assert caplog.text.count(cause) == 1
+    assert cause in diagnosis()
+
+
+def test_compiled_kernels_need_no_compiler_and_can_be_switched_off(exported, monkeypatch, caplog):
+    bundle, compiled = exported(), library.kernel_library()
+    monkeypatch.setenv("CXX", "no-such-c++")
+    assert library.kernel_library() == compiled
+    monkeypatch.setenv(library.SWITCH, "0")
+    assert library.with_kernels(bundle / "prefill.onnx", None) is None
+    assert_right(bundle)
+    assert not caplog.text
+
+
+def test_a_bundle_cannot_call_the_kernels_itself(bundle):
+    edit_graph(bundle, "prefill.onnx", lambda graph: setattr(graph[0], "domain", "twostroke.cpu"))
+    with pytest.raises(twostroke.BundleError, match="no export writes"):
+        twostroke.load(bundle)
+
+
+def test_a_matrix_past_the_end_of_the_weights_file_is_refused(bundle):
+    def move(graph):
+        value = next(value for name, value in graph.initializers.items() if "down_proj" in name)
+        old, end = value.const_value, (bundle / "weights.bin").stat().st_size
+        value.const_value = ir.ExternalTensor(
+            old.location, end - 64, old.length, old.dtype, shape=old.shape, name=old.name
+        )
+
+    edit_graph(bundle, "prefill.onnx", move)
+    with pytest.raises(twostroke.BundleError, match="outside the weights file"):
+        twostroke.load(bundle)
+
+
+@pytest.mark.full
+def test_the_kernels_pass_their_tests_under_the_address_sanitizer():
+    runtimes = [
+        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    code = f"""
+import sys, pytest, onnxruntime as ort
+from {library.__name__.rpartition(".")[0]} import library
+library.FLAGS += ("-fsanitize=address",)
+
+class WithoutArena(ort.SessionOptions):  # so that each tensor is an allocation of its own
+    def __init__(self):
+        super().__init__()
+        self.enable_cpu_mem_arena = self.enable_mem_pattern = False
+
+ort.SessionOptions = WithoutArena
+sys.exit(pytest.main(["-qxs", "tests/cpu/test_linear.py", "tests/cpu/test_attention.py", "-k", "avx512_vnni or f16c"]))
+"""
+    settings = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    run = subprocess.run([sys.executable, "-c", code], env=settings, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-3000:]

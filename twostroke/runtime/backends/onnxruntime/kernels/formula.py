@@ -1,0 +1,90 @@
+"""Turns elementwise nodes into the steps that src/formula.h runs."""
+
+from collections.abc import Sequence
+from itertools import dropwhile, islice
+
+import onnx_ir as ir
+
+from twostroke.runtime.backends.onnxruntime.kernels.nodes import constant
+
+_OPERATIONS = ("input", "Add", "Sub", "Mul", "Div", "Relu", "Sigmoid", "Tanh", "Gelu", "Gelu tanh")
+_ARGUMENTS = 2
+MOST_NODES = 10  # each takes at most two of the kernel's 24 steps, and a norm takes four
+_FURTHEST = 64  # nodes past a product
+
+
+class Formula:
+    def __init__(self, arguments: Sequence[ir.Value], inputs: list[ir.Value]) -> None:
+        """Whatever else it reads joins `inputs`, which are the node's."""
+        self.steps: list[int] = []
+        self._inputs, self._numbers = inputs, {value: index for index, value in enumerate(arguments)}
+
+    def add(self, node: ir.Node) -> None:
+        operands = [value for value in node.inputs if value is not None]
+        if power := _exponent(node):
+            result = base = self._number(operands[0])
+            for _ in range(power - 1):
+                result = self._step("Mul", result, base)
+            self._numbers[node.outputs[0]] = result
+        else:
+            tanh = " tanh" * (node.attributes.get_string("approximate") == "tanh")
+            self.apply(node.op_type + tanh, operands[0], operands[-1], node.outputs[0])
+
+    def apply(self, operation: str, first: ir.Value, second: ir.Value, result: ir.Value) -> None:
+        self._numbers[result] = self._step(operation, self._number(first), self._number(second))
+
+    def _number(self, value: ir.Value) -> int:
+        if value not in self._numbers:
+            self._inputs.append(value)
+            self._numbers[value] = self._step("input", len(self._inputs) - 1, 0)
+        return self._numbers[value]
+
+    def _step(self, operation: str, first: int, second: int) -> int:
+        self.steps += [_OPERATIONS.index(operation), first, second]
+        return _ARGUMENTS + len(self.steps) // 3 - 1
+
+
+def is_elementwise(node: ir.Node) -> bool:
+    return not node.domain and (node.op_type in _OPERATIONS or _exponent(node) > 0)
+
+
+def is_uniform(value: ir.Value | None, width: int) -> bool:
+    """A constant that is the same for every row."""
+    tensor = constant(value)
+    return tensor is not None and tuple(tensor.shape) in ((), (1,), (width,))
+
+
+def following(source: ir.Node, width: int) -> list[ir.Node]:
+    """The longest run of elementwise nodes from the source's outputs that leaves only its last value to be read."""
+    own, later = set(source.outputs), set(source.outputs)  # later: all that depends on the source
+    taken, best = list[ir.Node](), list[ir.Node]()
+    for node in islice(dropwhile(lambda node: node is not source, source.graph or ()), 1, _FURTHEST):
+        if later.isdisjoint(node.inputs):
+            continue
+        later.update(node.outputs)
+        others = [value for value in node.inputs if value not in own]
+        if is_elementwise(node) and all(
+            x not in later and (is_uniform(x, width) or _is_alike(x, node)) for x in others
+        ):
+            taken.append(node)
+            if not any(value.is_graph_output() or set(value.consumers()).difference(taken) for value in own):
+                best = list(taken)
+            own.add(node.outputs[0])
+        if len(taken) == MOST_NODES:
+            break
+    return best
+
+
+def _is_alike(value: ir.Value | None, node: ir.Node) -> bool:
+    """Whether the node pairs this value's rows with its other operand's. The kernel checks that they are as many."""
+    known = [each.shape for each in (*node.inputs, *node.outputs) if each and (each is value or each.shape is not None)]
+    forms = {shape and tuple(size if isinstance(size, int) else None for size in shape) for shape in known}
+    return len(forms) == 1 and None not in forms
+
+
+def _exponent(node: ir.Node) -> int:
+    """Of a square or a cube, and otherwise 0."""
+    tensor = constant(node.inputs[1]) if node.op_type == "Pow" else None
+    if tensor is None or tuple(tensor.shape) not in ((), (1,)):
+        return 0
+    return {2.0: 2, 3.0: 3}.get(float(tensor.numpy().item()), 0)

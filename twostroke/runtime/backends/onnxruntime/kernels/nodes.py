@@ -1,0 +1,43 @@
+"""What the rewrites ask of a graph."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+DOMAIN = "twostroke.cpu"
+
+
+def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
+    node = value.producer() if value is not None else None
+    return node if node is not None and node.op_type in op_types and not node.domain else None
+
+
+def only_reader(value: ir.Value, *op_types: str) -> ir.Node | None:
+    if len(value.uses()) != 1 or value.is_graph_output():
+        return None
+    (node,) = value.consumers()
+    return node if node.op_type in op_types and not node.domain else None
+
+
+def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
+    """As it is stored: a 16-bit one is behind a Cast."""
+    if (cast := producer(value, "Cast")) and cast.attributes.get_int("to") == ir.DataType.FLOAT:
+        value = cast.inputs[0]
+    return ir.convenience.get_const_tensor(value) if value is not None and not value.is_graph_input() else None
+
+
+def substitute(
+    old: Sequence[ir.Node],
+    op_type: str,
+    inputs: Sequence[ir.Value | None],
+    attributes: Mapping[str, Any],
+    outputs: Sequence[ir.Value],
+) -> None:
+    """A new node gives the outputs, from the place of the last of the old nodes, which go."""
+    graph = old[-1].graph
+    assert graph is not None
+    fresh = [ir.Value(name=each.name, type=each.type, shape=each.shape) for each in outputs]
+    graph.insert_after(old[-1], ir.node(op_type, inputs, attributes, domain=DOMAIN, outputs=fresh))
+    ir.convenience.replace_all_uses_with(outputs, fresh, replace_graph_outputs=True)
+    graph.remove(old, safe=True)

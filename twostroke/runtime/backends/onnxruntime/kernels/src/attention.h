@@ -1,0 +1,193 @@
+// Attention over packed tokens, with RoPE and the cache's update if it is given their inputs.
+#pragma once
+
+#include "ort.h"
+#include "softmax.h"
+
+class Attention {
+ public:
+  explicit Attention(const Node& node)
+      : heads_(node.integer("heads")), kv_heads_(node.integer("kv_heads")), size_(node.integer("head_size")),
+        window_(node.integer("window")), causal_(node.integer("causal")), joined_(node.integer("joined")),
+        scale_(node.real("scale")), softcap_(node.real("softcap")), threads_(node.threads()) {
+    require(kv_heads_ > 0 && heads_ > 0 && heads_ < 1 << 16 && heads_ % kv_heads_ == 0 && size_ > 0 && size_ % 16 == 0 &&
+                size_ <= MAX_HEAD_SIZE && window_ >= 0,
+            "attention has heads that no kernel takes");
+  }
+
+  void compute(const Run& run) const {
+    const Batch batch = bind(run);
+    if (batch.cache[0])
+      run.parallel(threads_, divide_up(batch.tokens, WRITTEN_TOGETHER), [&](int64_t part) { write_cache(batch, part); });
+
+    // A task is a panel of a prompt's queries, or a span of a decoded token's keys, so that one token fills the cores.
+    const int64_t group = heads_ / kv_heads_;
+    std::vector<Task> tasks;
+    int64_t spans = 0;
+    for (int sequence = 0; sequence < batch.sequences; ++sequence)
+      for (int head = 0; head < kv_heads_; ++head)
+        if (const int64_t fresh = batch.fresh(sequence); fresh == 1)
+          for (int64_t key = first_key(batch.cached(sequence)); key <= batch.cached(sequence); key += SPAN)
+            tasks.push_back({sequence, head, key, spans++});
+        else
+          for (int64_t query = (divide_up(fresh * group, PANEL) - 1) * PANEL; query >= 0; query -= PANEL)
+            tasks.push_back({sequence, head, query, -1});
+
+    const std::unique_ptr<Partial[]> partials(new Partial[spans * group]);
+    const std::unique_ptr<float[]> queries(new float[spans * group * size_]);
+    run.parallel(threads_, tasks.size(), [&](int64_t index) {
+      const Task& task = tasks[index];
+      if (task.span < 0) return attend_prompt(batch, task);
+      float* own = &queries[task.span * group * size_];
+      for (int64_t i = 0; i < group; ++i) read_query(batch, batch.offsets[task.sequence], task.head * group + i, own + i * size_);
+      const int64_t end = std::min(task.start + SPAN, batch.cached(task.sequence) + 1);
+      attend_few(head_of(batch, task), own, group, task.start, end, &partials[task.span * group]);
+    });
+
+    for (const Task& task : tasks) {
+      const int64_t position = batch.cached(task.sequence);
+      if (task.span < 0 || task.start != first_key(position)) continue;
+      float* out = batch.out + (batch.offsets[task.sequence] * heads_ + task.head * group) * size_;
+      for (int64_t i = 0; i < group; ++i)
+        merge(&partials[task.span * group + i], divide_up(position + 1 - task.start, SPAN), group, size_, out + i * size_);
+    }
+  }
+
+ private:
+  enum Input { QUERY, KEY, VALUE, OFFSETS, CACHED_LENGTHS, PAST_KEY, PAST_VALUE, COSINES, SINES };
+  static constexpr int64_t SPAN = 256, WRITTEN_TOGETHER = 16;
+
+  struct Batch {
+    int64_t tokens, sequences, capacity;
+    struct {
+      const float* data;
+      int64_t stride;
+    } rows[3];                                // the new queries, keys and values
+    const int32_t *offsets, *cached_lengths;  // [sequences + 1], and [sequences] or null
+    const float *cosines, *sines;             // [tokens, head_size / 2], or null
+    float *cache[2], *out;                    // [sequences, kv_heads, capacity, head_size], or null
+
+    int64_t fresh(int sequence) const { return offsets[sequence + 1] - offsets[sequence]; }
+    int64_t cached(int sequence) const { return cached_lengths ? cached_lengths[sequence] : 0; }
+  };
+
+  struct Task {
+    int sequence, head;
+    int64_t start, span;  // the first query and -1, or the first key and the span's number
+  };
+
+  // Checks every size and index that an address depends on.
+  Batch bind(const Run& run) const {
+    Batch batch = {};
+    const Tensor<int32_t> offsets = run.input<int32_t>(OFFSETS);
+    require(offsets.size && !offsets.data[0] && std::is_sorted(offsets.data, offsets.data + offsets.size),
+            "query_offsets must rise from 0");
+    batch.offsets = offsets.data, batch.sequences = offsets.size - 1, batch.tokens = offsets.data[batch.sequences];
+    int64_t column = 0;
+    for (int kind : {QUERY, KEY, VALUE}) {
+      const Tensor<float> rows = run.input(kind);
+      const int64_t own = (kind == QUERY ? heads_ : kv_heads_) * size_;
+      const int64_t width = joined_ ? (heads_ + 2 * kv_heads_) * size_ : own;
+      require(rows.size == batch.tokens * width, "attention's inputs do not have a row for each token");
+      batch.rows[kind] = {rows.data + column, width};
+      column += joined_ ? own : 0;
+    }
+    const int64_t shape[] = {batch.tokens, heads_ * size_};
+    batch.out = run.output(0, shape, 2);
+    if (run.input_count() <= CACHED_LENGTHS) return batch;
+
+    const Tensor<int32_t> cached = run.input<int32_t>(CACHED_LENGTHS);
+    require(causal_ && cached.size == batch.sequences, "cached_lengths must have a length for each sequence");
+    batch.cached_lengths = cached.data;
+    for (int kind : {0, 1}) {
+      const Tensor<float> past = run.input(PAST_KEY + kind);
+      require(past.rank == 4 && past.shape[0] == batch.sequences && past.shape[1] == kv_heads_ && past.shape[3] == size_ &&
+                  past.shape[2] < 1 << 30 && (!kind || past.shape[2] == batch.capacity),
+              "the cache has the wrong shape");
+      batch.capacity = past.shape[2], batch.cache[kind] = run.output(1 + kind, past.shape, 4);
+      require(batch.cache[kind] == past.data, "the past and the present must be bound to one buffer");
+    }
+    for (int sequence = 0; sequence < batch.sequences; ++sequence)
+      require(batch.cached(sequence) >= 0 && batch.cached(sequence) + batch.fresh(sequence) <= batch.capacity,
+              "a sequence does not fit in the cache");
+    if (run.input_count() <= COSINES) return batch;
+
+    const Tensor<float> cosines = run.input(COSINES), sines = run.input(SINES);
+    require(size_ % 32 == 0 && cosines.size == batch.tokens * size_ / 2 && sines.size == cosines.size,
+            "RoPE's tables do not have a row for each token");
+    batch.cosines = cosines.data, batch.sines = sines.data;
+    return batch;
+  }
+
+  int64_t first_key(int64_t position) const { return window_ ? std::max<int64_t>(position + 1 - window_, 0) : 0; }
+
+  Head head_of(const Batch& batch, const Task& task) const {
+    if (batch.cache[0]) {
+      const int64_t start = (task.sequence * kv_heads_ + task.head) * batch.capacity * size_;
+      return {batch.cache[0] + start, batch.cache[1] + start, size_, size_, int(size_), softcap_};
+    }
+    const int64_t token = batch.offsets[task.sequence];
+    return {row(batch, KEY, token, task.head), row(batch, VALUE, token, task.head), batch.rows[KEY].stride,
+            batch.rows[VALUE].stride, int(size_), softcap_};
+  }
+
+  const float* row(const Batch& batch, Input kind, int64_t token, int64_t head) const {
+    return batch.rows[kind].data + token * batch.rows[kind].stride + head * size_;
+  }
+
+  void rotate(const Batch& batch, int64_t token, const float* from, float factor, float* to) const {
+    const int64_t half = size_ / 2;
+    if (!batch.cosines)
+      for (int64_t i = 0; i < size_; i += LANES) store(to + i, load(from + i) * factor);
+    else
+      for (int64_t i = 0; i < half; i += LANES) {
+        const Floats cosine = load(batch.cosines + token * half + i), sine = load(batch.sines + token * half + i);
+        const Floats low = load(from + i), high = load(from + half + i);
+        store(to + i, (low * cosine - high * sine) * factor);
+        store(to + half + i, (high * cosine + low * sine) * factor);
+      }
+  }
+
+  void read_query(const Batch& batch, int64_t token, int64_t head, float* to) const {
+    rotate(batch, token, row(batch, QUERY, token, head), scale_, to);
+  }
+
+  void write_cache(const Batch& batch, int64_t part) const {
+    for (int64_t token = part * WRITTEN_TOGETHER; token < std::min((part + 1) * WRITTEN_TOGETHER, batch.tokens); ++token) {
+      const int sequence = std::upper_bound(batch.offsets, batch.offsets + batch.sequences, token) - batch.offsets - 1;
+      const int64_t position = batch.cached(sequence) + token - batch.offsets[sequence];
+      for (int64_t head = 0; head < kv_heads_; ++head) {
+        const int64_t slot = ((sequence * kv_heads_ + head) * batch.capacity + position) * size_;
+        rotate(batch, token, row(batch, KEY, token, head), 1, batch.cache[0] + slot);
+        std::memcpy(batch.cache[1] + slot, row(batch, VALUE, token, head), 4 * size_);
+      }
+    }
+  }
+
+  // A sequence's queries for one head of keys are numbered by token, and then by head within the group.
+  void attend_prompt(const Batch& batch, const Task& task) const {
+    const int64_t group = heads_ / kv_heads_, fresh = batch.fresh(task.sequence), start = batch.offsets[task.sequence];
+    const int count = std::min<int64_t>(PANEL, fresh * group - task.start);
+    ManyQueries many;
+    float* outs[PANEL];
+    for (int lane = 0; lane < PANEL; ++lane) {
+      const int64_t query = task.start + std::min(lane, count - 1);  // spare lanes repeat the last
+      const int64_t token = start + query / group, head = task.head * group + query % group;
+      const int64_t position = batch.cached(task.sequence) + query / group;
+      float values[MAX_HEAD_SIZE];
+      read_query(batch, token, head, values);
+      for (int i = 0; i < size_; ++i) many.queries[i][lane / LANES][lane % LANES] = values[i];
+      many.first[lane / LANES][lane % LANES] = first_key(position);
+      many.last[lane / LANES][lane % LANES] = causal_ ? position : fresh - 1;
+      outs[lane] = batch.out + (token * heads_ + head) * size_;
+    }
+    many.attend(head_of(batch, task));
+    for (int lane = 0; lane < count; ++lane)
+      for (int i = 0; i < size_; ++i) outs[lane][i] = many.outputs[i][lane / LANES][lane % LANES];
+  }
+
+  const int64_t heads_, kv_heads_, size_, window_;
+  const bool causal_, joined_;  // joined: the three inputs are one tensor, of queries, keys and values side by side
+  const float scale_, softcap_;
+  const int threads_;
+};

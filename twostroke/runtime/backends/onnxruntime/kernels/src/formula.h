@@ -1,0 +1,109 @@
+// The elementwise nodes on either side of a product, run on its values while they are in the cache.
+#pragma once
+
+#include "ort.h"
+#include "simd.h"
+
+// Vectors that are `stride` floats apart.
+struct Strip {
+  const float* data;
+  int64_t stride;
+
+  Floats operator[](int index) const { return load(data + index * stride); }
+};
+
+// Steps of (operation, first value, second value). Values are numbered: the arguments, then each step's result.
+class Formula {
+ public:
+  enum Operation { INPUT, ADD, SUB, MUL, DIV, RELU, SIGMOID, TANH, GELU, GELU_TANH };  // as formula.py has them
+  static constexpr int ARGUMENTS = 2, MOST_STEPS = 24, LONGEST = 12;
+
+  explicit Formula(const std::vector<int64_t>& numbers) {
+    require(numbers.size() % 3 == 0 && numbers.size() <= 3 * MOST_STEPS, "a formula is too long");
+    for (size_t i = 0; i < numbers.size(); i += 3) {
+      const uint64_t operation = numbers[i], first = numbers[i + 1], second = numbers[i + 2];
+      require(operation <= GELU_TANH && (operation == INPUT || std::max(first, second) < ARGUMENTS + steps_.size()),
+              "a formula reads a value that it does not have");
+      steps_.push_back({Operation(operation), uint32_t(first), uint32_t(second)});
+    }
+  }
+
+  // The node's inputs that the formula reads, for one run. Each is a scalar, one row, or a row for each of `rows`.
+  struct Inputs {
+    struct {
+      const float* data;  // null for a scalar
+      int64_t row_stride;
+      Floats scalar;
+    } by_step[MOST_STEPS];
+  };
+
+  void bind(const Run& run, int64_t rows, int64_t width, Inputs& inputs) const {
+    for (size_t i = 0; i < steps_.size(); ++i) {
+      if (steps_[i].operation != INPUT) continue;
+      const Tensor<float> x = run.input(steps_[i].first);
+      require(x.size == 1 || (x.width() == width && (x.size == width || x.size == rows * width)),
+              "an input does not fit the product's shape");
+      inputs.by_step[i] = {x.size == 1 ? nullptr : x.data, x.size == width ? 0 : width, splat(x.size == 1 ? *x.data : 0)};
+    }
+  }
+
+  // Where a strip of up to LONGEST vectors lies. It runs down the rows, or along one.
+  struct Place {
+    int64_t row, column;
+    int count;
+    bool along_row;
+    int lanes = LANES;  // that are within the width
+  };
+
+  void apply(const Inputs& inputs, Strip first, Strip second, Place at, float* out, int64_t out_stride) const {
+    Floats results[MOST_STEPS][LONGEST];
+    Strip values[ARGUMENTS + MOST_STEPS];
+    values[0] = first, values[1] = second;
+    for (size_t i = 0; i < steps_.size(); ++i) {
+      Strip& value = values[ARGUMENTS + i] = {reinterpret_cast<const float*>(results[i]), LANES};
+      if (steps_[i].operation != INPUT) {
+        compute(steps_[i].operation, values[steps_[i].first], values[steps_[i].second], at.count, results[i]);
+      } else if (const auto& input = inputs.by_step[i]; !input.data) {
+        value = {reinterpret_cast<const float*>(&input.scalar), 0};
+      } else {
+        const Strip source = {input.data + at.row * input.row_stride + at.column, at.along_row ? LANES : input.row_stride};
+        if (at.lanes == LANES) value = source;
+        else
+          for (int j = 0; j < at.count; ++j)
+            std::memcpy(&(results[i][j] = Floats{}), source.data + j * source.stride, 4 * at.lanes);
+      }
+    }
+    const Strip result = steps_.empty() ? first : values[ARGUMENTS + steps_.size() - 1];
+    for (int j = 0; j < at.count; ++j, out += out_stride)
+      if (at.lanes == LANES) store(out, result[j]);
+      else std::memcpy(out, result.data + j * result.stride, 4 * at.lanes);
+  }
+
+  bool empty() const { return steps_.empty(); }
+
+ private:
+  static void compute(Operation operation, Strip a, Strip b, int count, Floats* __restrict out) {
+    const auto each = [&](auto function) __attribute__((always_inline)) {
+      for (int i = 0; i < count; ++i) out[i] = function(a[i], b[i]);
+    };
+    switch (operation) {
+      case ADD: return each([](Floats x, Floats y) { return x + y; });
+      case SUB: return each([](Floats x, Floats y) { return x - y; });
+      case MUL: return each([](Floats x, Floats y) { return x * y; });
+      case DIV: return each([](Floats x, Floats y) { return x / y; });
+      case RELU: return each([](Floats x, Floats) { return larger(Floats{}, x); });
+      case SIGMOID: return each([](Floats x, Floats) { return sigmoid(x); });
+      case TANH: return each([](Floats x, Floats) { return tanh(x); });
+      case GELU: return each([](Floats x, Floats) { return x * normal_cdf(x); });
+      case GELU_TANH:  // (1 + tanh u) / 2 is sigmoid 2u
+        return each([](Floats x, Floats) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); });
+      case INPUT: return;
+    }
+  }
+
+  struct Step {
+    Operation operation;
+    uint32_t first, second;
+  };
+  std::vector<Step> steps_;
+};

@@ -1,0 +1,172 @@
+// What a kernel needs from onnxruntime. Its wheel has no headers, but its C interface is a table of functions that only
+// ever grows, so each is called by its place in that table.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::runtime_error(message);
+}
+
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// ONNX's numbers for them.
+enum Type { ANY = 0, FLOAT = 1, INT32 = 6, FLOAT16 = 10, BFLOAT16 = 16 };
+
+namespace ort {
+
+constexpr uint32_t VERSION = 24;
+
+enum Function {
+  CreateStatus = 0,
+  GetErrorMessage = 2,
+  CreateCustomOpDomain = 26,
+  CustomOpDomain_Add = 27,
+  AddCustomOpDomain = 28,
+  GetTensorMutableData = 51,
+  KernelInfoGetAttribute_float = 85,
+  KernelInfoGetAttribute_int64 = 86,
+  KernelContext_GetInputCount = 88,
+  KernelContext_GetInput = 90,
+  KernelContext_GetOutput = 91,
+  ReleaseStatus = 93,
+  KernelInfoGetAttributeArray_int64 = 163,
+  KernelContext_ParallelFor = 274,
+  GetKeyValue = 297,
+  ReleaseKeyValuePairs = 300,
+  KernelInfo_GetConfigEntries = 391,
+  GetTensorElementTypeAndShapeDataReference = 414,
+};
+
+inline void* const* api;
+
+template <class Result, class... Arguments>
+Result call(Function function, Arguments... arguments) {
+  return reinterpret_cast<Result (*)(Arguments...)>(api[function])(arguments...);
+}
+
+// For the functions that return a status.
+template <class... Arguments>
+void check(Function function, Arguments... arguments) {
+  if (void* status = call<void*>(function, arguments...)) {
+    const std::string message = call<const char*>(GetErrorMessage, status);
+    call<void>(ReleaseStatus, status);
+    throw std::runtime_error(message);
+  }
+}
+
+}  // namespace ort
+
+// A node's attributes, and the session's settings.
+struct Node {
+  const void* info;
+
+  int64_t integer(const char* name) const {
+    int64_t value;
+    ort::check(ort::KernelInfoGetAttribute_int64, info, name, &value);
+    return value;
+  }
+
+  float real(const char* name) const {
+    float value;
+    ort::check(ort::KernelInfoGetAttribute_float, info, name, &value);
+    return value;
+  }
+
+  std::vector<int64_t> integers(const char* name) const {
+    size_t count = 0;
+    ort::check(ort::KernelInfoGetAttributeArray_int64, info, name, static_cast<int64_t*>(nullptr), &count);
+    std::vector<int64_t> values(count);
+    ort::check(ort::KernelInfoGetAttributeArray_int64, info, name, values.data(), &count);
+    return values;
+  }
+
+  std::string setting(const char* name) const {
+    void* entries;
+    ort::check(ort::KernelInfo_GetConfigEntries, info, &entries);
+    const char* found = ort::call<const char*>(ort::GetKeyValue, entries, name);
+    const std::string value = found ? found : "";
+    ort::call<void>(ort::ReleaseKeyValuePairs, entries);
+    return value;
+  }
+
+  int threads() const { return std::stoi(setting("twostroke.threads")); }
+};
+
+template <class T>
+struct Tensor {
+  const T* data = nullptr;
+  const int64_t* shape = nullptr;
+  size_t rank = 0;
+  int64_t size = 0;
+
+  int64_t width() const { return rank ? shape[rank - 1] : 1; }
+};
+
+// One run of one node. Runs of one node may overlap, so a kernel keeps nothing between them.
+struct Run {
+  void* context;
+
+  size_t input_count() const {
+    size_t count;
+    ort::check(ort::KernelContext_GetInputCount, context, &count);
+    return count;
+  }
+
+  template <class T = float>
+  Tensor<T> input(size_t index) const {
+    Tensor<T> tensor;
+    void* value = nullptr;
+    int type;
+    ort::check(ort::KernelContext_GetInput, context, index, &value);
+    require(value, "an input is missing");
+    ort::check(ort::GetTensorElementTypeAndShapeDataReference, value, &type, &tensor.shape, &tensor.rank);
+    require(type == (std::is_same_v<T, float> ? FLOAT : INT32), "an input has the wrong type");
+    ort::check(ort::GetTensorMutableData, value, &tensor.data);
+    tensor.size = 1;
+    for (size_t axis = 0; axis < tensor.rank; ++axis) tensor.size *= tensor.shape[axis];
+    return tensor;
+  }
+
+  float* output(size_t index, const int64_t* shape, size_t rank) const {
+    void* value = nullptr;
+    float* data;
+    ort::check(ort::KernelContext_GetOutput, context, index, shape, rank, &value);
+    require(value, "an output is missing");
+    ort::check(ort::GetTensorMutableData, value, &data);
+    return data;
+  }
+
+  // Calls work(0) to work(count - 1), which must not throw, on the session's threads. Each thread goes through a range
+  // of its own, so that it reads memory in order, and then helps with the others'.
+  template <class Work>
+  void parallel(int64_t threads, int64_t count, const Work& work) const {
+    if ((threads = std::min(threads, count)) <= 1) {
+      for (int64_t index = 0; index < count; ++index) work(index);
+      return;
+    }
+    struct Range {
+      std::atomic<int64_t> next;
+      int64_t end;
+      char to_the_next_cache_line[112];
+    };
+    const std::unique_ptr<Range[]> ranges(new Range[threads]);
+    for (int64_t thread = 0; thread < threads; ++thread) {
+      ranges[thread].next.store(count * thread / threads, std::memory_order_relaxed);
+      ranges[thread].end = count * (thread + 1) / threads;
+    }
+    auto drain = [&](size_t thread) {
+      for (int64_t turn = 0; turn < threads; ++turn) {
+        Range& range = ranges[(thread + turn) % threads];
+        for (int64_t index; (index = range.next.fetch_add(1, std::memory_order_relaxed)) < range.end;) work(index);
+      }
+    };
+    const auto enter = +[](void* closure, size_t thread) { (*static_cast<decltype(drain)*>(closure))(thread); };
+    ort::check(ort::KernelContext_ParallelFor, context, enter, size_t(threads), size_t(0), &drain);
+  }
+};

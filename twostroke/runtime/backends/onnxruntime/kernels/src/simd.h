@@ -1,0 +1,170 @@
+// Vectors of the widest kind that the library is compiled for: AVX-512 or AVX2.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+#ifdef __AVX512BW__
+constexpr int LANES = 16;
+#define WIDE(name) _mm512_##name
+using Register = __m512i;
+#else
+constexpr int LANES = 8;
+#define WIDE(name) _mm256_##name
+using Register = __m256i;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Bytes = int8_t __attribute__((vector_size(4 * LANES)));
+
+// Every product here keeps its sums as rows of two vectors: a panel.
+constexpr int PANEL = 2 * LANES;
+using Pair = Floats[2];
+
+template <class Vector = Floats>
+INLINE Vector load(const void* from) {
+  Vector vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+INLINE void store(float* to, Floats vector) { std::memcpy(to, &vector, sizeof vector); }
+INLINE Floats splat(float x) { return WIDE(set1_ps)(x); }
+INLINE Ints splat(int32_t x) { return Ints(WIDE(set1_epi32)(x)); }
+INLINE Floats fma(Floats a, Floats b, Floats c) { return WIDE(fmadd_ps)(a, b, c); }
+INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & INT32_MAX); }
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// Where either is NaN, these give the second.
+INLINE Floats larger(Floats a, Floats b) { return WIDE(max_ps)(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return WIDE(min_ps)(a, b); }
+
+// The even lanes of a then b, and the odd ones, combined.
+template <class Combine>
+INLINE Floats fold(Floats a, Floats b, Combine combine) {
+#ifdef __AVX512BW__
+  const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return combine(_mm512_permutex2var_ps(a, Register(even), b), _mm512_permutex2var_ps(a, Register(even + 1), b));
+#else
+  const Floats by_halves = combine(_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xDD));
+  return Floats(_mm256_permute4x64_pd(__m256d(by_halves), 0xD8));
+#endif
+}
+
+template <class Combine>
+INLINE float reduce(Floats x, Combine combine) {
+  UNROLL for (int count = LANES; count > 1; count /= 2) x = fold(x, x, combine);
+  return x[0];
+}
+
+INLINE Floats plus(Floats a, Floats b) { return a + b; }
+INLINE float total(Floats x) { return reduce(x, plus); }
+INLINE float largest(Floats x) { return reduce(x, larger); }
+
+// Lane i of the result is the total of vector i. The vectors are overwritten.
+INLINE Floats totals(Floats (&vectors)[LANES]) {
+  UNROLL for (int count = LANES / 2; count; count /= 2)
+    UNROLL for (int i = 0; i < count; ++i) vectors[i] = fold(vectors[2 * i], vectors[2 * i + 1], plus);
+  return vectors[0];
+}
+
+// e^x is power * (1 + fraction), for x from -87 to 88. Each function below keeps a NaN.
+struct Exponential {
+  Floats power, fraction;
+
+  INLINE explicit Exponential(Floats x) {
+    const Floats shifted = fma(x, splat(1.44269504f), splat(0x1.8p23f));  // whose low bits are round(x / ln 2)
+    const Floats whole = shifted - 0x1.8p23f;
+    const Floats rest = fma(whole, splat(2.12194440e-4f), fma(whole, splat(-0.693359375f), x));  // ln 2, in two parts
+    Floats series = splat(1.0f / 5040);
+    for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f}) series = fma(series, rest, splat(term));
+    power = Floats(WIDE(slli_epi32)(Register(Ints(shifted) + 127), 23));
+    fraction = series * rest;
+  }
+};
+
+// Exactly 0 below -80, so that a masked score has no weight and a tiny one makes no slow subnormal.
+INLINE Floats exp(Floats x) {
+  const Exponential e(smaller(splat(88.0f), larger(splat(-80.0f), x)));
+  return x < -80.0f ? Floats{} : fma(e.power, e.fraction, e.power);
+}
+
+INLINE Floats sigmoid(Floats x) { return x < -80.0f ? Floats{} : 1.0f / (1.0f + exp(-x)); }
+
+INLINE Floats tanh(Floats x) {
+  const Exponential e(smaller(splat(20.0f), larger(splat(-20.0f), x + x)));
+  const Floats minus_one = fma(e.power, e.fraction, e.power - 1.0f);  // e^2x - 1, which stays accurate near 0
+  return minus_one / (minus_one + 2.0f);
+}
+
+// The normal distribution's function, by Abramowitz and Stegun's formula 7.1.26.
+INLINE Floats normal_cdf(Floats x) {
+  const Floats t = 1.0f / fma(magnitude(x), splat(0.3275911f * 0.70710678f), splat(1.0f));
+  Floats series = splat(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = fma(series, t, splat(term));
+  const Floats tail = 0.5f * series * t * exp(-0.5f * x * x);
+  return x < 0.0f ? tail : 1.0f - tail;
+}
+
+struct BFloat16 { uint16_t bits; };
+struct Float16 { uint16_t bits; };
+
+#ifdef __AVX512BW__
+using HalfRegister = __m256i;
+#else
+using HalfRegister = __m128i;
+#endif
+
+INLINE Floats widen(const float* from) { return load(from); }
+INLINE Floats widen(const Float16* from) { return WIDE(cvtph_ps)(load<HalfRegister>(from)); }
+INLINE Floats widen(const BFloat16* from) {
+  return Floats(WIDE(slli_epi32)(WIDE(cvtepu16_epi32)(load<HalfRegister>(from)), 16));
+}
+
+// The lanes, which must fit, as the leading bytes of the result.
+INLINE __m128i narrow_to_bytes(Ints x) {
+#ifdef __AVX512BW__
+  return _mm512_cvtsepi32_epi8(Register(x));
+#else
+  const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128(Register(x)), _mm256_extracti128_si256(Register(x), 1));
+  return _mm_packs_epi16(words, words);
+#endif
+}
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool HAS_VNNI = true;
+#else
+constexpr bool HAS_VNNI = false;
+#endif
+
+// Adds to each lane the four products of its unsigned bytes and its signed ones.
+// Without VNNI, two neighbouring products must fit in 16 bits together.
+INLINE Ints dot(Ints sums, Bytes unsigned_bytes, Bytes signed_bytes) {
+  // Not the intrinsic, around which GCC 12 copies every sum to another register and back.
+#if defined(__AVX512VNNI__)
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
+#elif defined(__AVXVNNI__)
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(unsigned_bytes), "x"(signed_bytes));
+#else
+  const Register pairs = WIDE(maddubs_epi16)(Register(unsigned_bytes), Register(signed_bytes));
+  sums += Ints(WIDE(madd_epi16)(pairs, WIDE(set1_epi16)(1)));
+#endif
+  return sums;
+}
+
+// x, negated wherever `signs` is negative. Where that is 0, the result may be too.
+INLINE Bytes with_sign(Bytes x, Bytes signs) {
+#ifdef __AVX512BW__
+  return Bytes(_mm512_mask_sub_epi8(Register(x), _mm512_movepi8_mask(Register(signs)), Register{}, Register(x)));
+#else
+  return Bytes(_mm256_sign_epi8(Register(x), Register(signs)));
+#endif
+}

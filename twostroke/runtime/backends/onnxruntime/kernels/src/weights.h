@@ -1,0 +1,161 @@
+// A matrix, read from the weights file and laid out in the order in which a product reads it.
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <thread>
+
+#include "ort.h"
+#include "simd.h"
+
+class Mapping {
+ public:
+  Mapping() = default;
+
+  // Zeros.
+  explicit Mapping(size_t bytes) { map(bytes, PROT_READ | PROT_WRITE, MAP_ANONYMOUS, -1, 0); }
+
+  Mapping(const std::string& path, int64_t offset, int64_t bytes) {
+    struct File {
+      int descriptor;
+      ~File() { close(descriptor); }
+    } file{open(path.c_str(), O_RDONLY | O_CLOEXEC)};
+    struct stat status;
+    require(file.descriptor >= 0 && !fstat(file.descriptor, &status), "the weights file cannot be opened");
+    require(offset >= 0 && offset % 4 == 0 && offset <= status.st_size - bytes, "a weight is outside the weights file");
+    skipped_ = offset % getpagesize();
+    map(skipped_ + bytes, PROT_READ, 0, file.descriptor, offset - skipped_);
+  }
+
+  template <class T>
+  T* as() const { return reinterpret_cast<T*>(start_.get() + skipped_); }
+
+ private:
+  void map(size_t bytes, int protection, int flags, int descriptor, int64_t offset) {
+    void* start = mmap(nullptr, bytes, protection, flags | MAP_PRIVATE | MAP_POPULATE, descriptor, offset);
+    require(start != MAP_FAILED, "there is no memory left for the weights");
+    start_.reset(static_cast<char*>(start), [bytes](char* mapped) { munmap(mapped, bytes); });
+  }
+
+  std::shared_ptr<char> start_;
+  int64_t skipped_ = 0;
+};
+
+// Panels of output columns, one after another. A panel of floats is [depth, PANEL]. A quantized one is a run of blocks,
+// each a row of scales and then rows of 32-bit words, where a word holds 4 or 8 of one column's levels.
+class Weights {
+ public:
+  enum Format { FP32, FP16, BF16, INT8, INT4 };
+
+  const int64_t depth, columns, block;
+  const bool gated;  // then each panel has columns of the first half beside the same columns of the second
+  Format format;
+
+  explicit Weights(const Node& node)
+      : depth(node.integer("depth")), columns(node.integer("columns")), block(node.integer("block")),
+        gated(node.integer("gated")) {
+    require(depth > 0 && depth % 16 == 0 && depth < 1 << 24 && columns > 0 && columns < 1 << 24 &&
+                !(gated && columns % 32),
+            "a matrix has a shape that no kernel takes");
+    const int64_t type = node.integer("type");
+    require(type == FLOAT || type == FLOAT16 || type == BFLOAT16, "a matrix has a type that no kernel takes");
+    type == FLOAT ? read<float>(node) : type == FLOAT16 ? read<Float16>(node) : read<BFloat16>(node);
+  }
+
+  int64_t panels() const { return divide_up(columns, PANEL); }
+  int64_t panel_bytes() const { return panel_bytes_; }
+  const char* panel(int64_t index) const { return packed_.as<char>() + index * panel_bytes_; }
+
+  // The first column of that half of a panel.
+  int64_t column(int64_t panel, int half) const {
+    return gated ? panel * LANES + half * columns / 2 : panel * PANEL + half * LANES;
+  }
+
+ private:
+  template <class Stored>
+  void read(const Node& node) {
+    const std::string file = node.setting("twostroke.weights");
+    if (block) return read_quantized<Stored>(node, file);
+    const Mapping mapping(file, node.integer("offset"), depth * columns * sizeof(Stored));
+    const Stored* values = mapping.as<Stored>();
+    const bool by_column = node.integer("by_column");
+    // Most checkpoints have 16 bits. Holding such values in 16 again halves what a step reads, and changes no answer.
+    if constexpr (std::is_same_v<Stored, float>) {
+      const auto as_bf16 = [](Floats x) { return Floats(Ints(x) & ~0xFFFF); };
+      const auto as_fp16 = [](Floats x) { return WIDE(cvtph_ps)(WIDE(cvtps_ph)(x, 0)); };
+      if (all_survive(values, as_bf16))
+        return pack(BF16, values, by_column, [](float x) { return uint16_t(load<uint32_t>(&x) >> 16); });
+      if (all_survive(values, as_fp16))
+        return pack(FP16, values, by_column, [](float x) { return uint16_t(_cvtss_sh(x, 0)); });
+    }
+    const Format same = std::is_same_v<Stored, float> ? FP32 : std::is_same_v<Stored, Float16> ? FP16 : BF16;
+    pack(same, values, by_column, [](Stored x) { return x; });
+  }
+
+  template <class Round>
+  bool all_survive(const float* values, Round round) const {
+    for (const float* end = values + depth * columns; values < end; values += depth) {
+      Ints changed = {};
+      for (int64_t i = 0; i < depth; i += LANES) changed |= Ints(round(load(values + i))) ^ load<Ints>(values + i);
+      if (total(changed ? splat(1.0f) : Floats{})) return false;
+    }
+    return true;
+  }
+
+  template <class Stored, class Convert>
+  void pack(Format as, const Stored* values, bool by_column, Convert convert) {
+    using Packed = decltype(convert(*values));
+    fill(as, depth * PANEL * sizeof(Packed), [&](char* panel, int lane, int64_t first, int count) {
+      Packed* __restrict to = reinterpret_cast<Packed*>(panel) + lane;
+      for (int64_t k = 0; k < depth; ++k, to += PANEL) {
+        if (by_column)
+          for (int i = 0; i < count; ++i) to[i] = convert(values[(first + i) * depth + k]);
+        else if (count == LANES)
+          for (int i = 0; i < LANES; ++i) to[i] = convert(values[k * columns + first + i]);
+        else
+          for (int i = 0; i < count; ++i) to[i] = convert(values[k * columns + first + i]);
+      }
+    });
+  }
+
+  // From MatMulNBits' tensors: [columns, blocks, bytes] levels and [columns, blocks] scales.
+  template <class Scale>
+  void read_quantized(const Node& node, const std::string& file) {
+    const int64_t bits = node.integer("bits");
+    require((bits == 4 || bits == 8) && (block == 32 || block == 64) && depth % block == 0,
+            "a matrix has blocks that no kernel takes");
+    const int64_t blocks = depth / block, words = block * bits / 32;
+    const Mapping levels(file, node.integer("offset"), columns * blocks * words * 4);
+    const Mapping scales(file, node.integer("scales_offset"), columns * blocks * sizeof(Scale));
+    const auto place = [&](char* panel, int lane, int64_t first, int count) {
+      for (int64_t index = 0; index < blocks; ++index) {
+        uint32_t* to = reinterpret_cast<uint32_t*>(panel) + index * (1 + words) * PANEL + lane;
+        Scale gathered[LANES] = {};
+        for (int i = 0; i < count; ++i) {
+          const int64_t from = (first + i) * blocks + index;
+          gathered[i] = scales.as<Scale>()[from];
+          for (int word = 0; word < words; ++word) to[(1 + word) * PANEL + i] = levels.as<uint32_t>()[from * words + word];
+        }
+        store(reinterpret_cast<float*>(to), widen(gathered));
+      }
+    };
+    fill(bits == 8 ? INT8 : INT4, blocks * (1 + words) * sizeof(Pair), place);
+  }
+
+  template <class Place>
+  void fill(Format as, int64_t panel_bytes, const Place& place) {
+    format = as, panel_bytes_ = panel_bytes, packed_ = Mapping(panels() * panel_bytes);
+    for (int64_t index = 0; index < panels(); ++index)
+      for (int half : {0, 1}) {
+        const int64_t first = column(index, half);
+        place(packed_.as<char>() + index * panel_bytes, half * LANES, first, std::clamp<int64_t>(columns - first, 0, LANES));
+      }
+  }
+
+  Mapping packed_;
+  int64_t panel_bytes_;
+};
