@@ -33,8 +33,8 @@ class Attention {
           for (int64_t query = (divide_up(fresh * group, PANEL) - 1) * PANEL; query >= 0; query -= PANEL)
             tasks.push_back({sequence, head, query, -1});
 
-    const std::unique_ptr<Partial[]> partials(new Partial[spans * group]);
-    const std::unique_ptr<float[]> queries(new float[spans * group * size_]);
+    Scratch<Partial> partials(spans * group);
+    Scratch<float> queries(spans * group * size_);
     run.parallel(threads_, tasks.size(), [&](int64_t index) {
       const Task& task = tasks[index];
       if (task.span < 0) return attend_prompt(batch, task);
@@ -169,21 +169,30 @@ class Attention {
     const int64_t group = heads_ / kv_heads_, fresh = batch.fresh(task.sequence), start = batch.offsets[task.sequence];
     const int count = std::min<int64_t>(PANEL, fresh * group - task.start);
     ManyQueries many;
-    float* outs[PANEL];
-    for (int lane = 0; lane < PANEL; ++lane) {
-      const int64_t query = task.start + std::min(lane, count - 1);  // spare lanes repeat the last
-      const int64_t token = start + query / group, head = task.head * group + query % group;
-      const int64_t position = batch.cached(task.sequence) + query / group;
-      float values[MAX_HEAD_SIZE];
-      read_query(batch, token, head, values);
-      for (int i = 0; i < size_; ++i) many.queries[i][lane / LANES][lane % LANES] = values[i];
+    float queries[PANEL][MAX_HEAD_SIZE + LANES], *outs[PANEL];
+    for (int64_t lane = 0, token = task.start / group, member = task.start % group; lane < PANEL; ++lane) {
+      const int64_t head = task.head * group + member, position = batch.cached(task.sequence) + token;
+      read_query(batch, start + token, head, queries[lane]);
       many.first[lane / LANES][lane % LANES] = first_key(position);
       many.last[lane / LANES][lane % LANES] = causal_ ? position : fresh - 1;
-      outs[lane] = batch.out + (token * heads_ + head) * size_;
+      outs[lane] = batch.out + ((start + token) * heads_ + head) * size_;
+      for (int i = 0; i < size_; i += 16) prefetch(outs[lane] + i);
+      if (lane + 1 < count && ++member == group) member = 0, ++token;  // spare lanes repeat the last
     }
+    Floats square[LANES];
+    for (int half : {0, 1})
+      for (int i = 0; i < size_; i += LANES) {
+        UNROLL for (int j = 0; j < LANES; ++j) square[j] = load(queries[half * LANES + j] + i);
+        transpose(square);
+        UNROLL for (int j = 0; j < LANES; ++j) many.queries[i + j][half] = square[j];
+      }
     many.attend(head_of(batch, task));
-    for (int lane = 0; lane < count; ++lane)
-      for (int i = 0; i < size_; ++i) outs[lane][i] = many.outputs[i][lane / LANES][lane % LANES];
+    for (int half : {0, 1})
+      for (int i = 0; i < size_; i += LANES) {
+        UNROLL for (int j = 0; j < LANES; ++j) square[j] = many.outputs[i + j][half];
+        transpose(square);
+        UNROLL for (int j = 0; j < LANES; ++j) store(outs[half * LANES + j] + i, square[j]);
+      }
   }
 
   const int64_t heads_, kv_heads_, size_, window_;

@@ -79,12 +79,24 @@ class Formula {
       else std::memcpy(out, result.data + j * result.stride, 4 * at.lanes);
   }
 
+  // Asks for a strip's inputs early. Down the rows, no two are near each other, so the CPU would not foresee them.
+  void fetch(const Inputs& inputs, Place at) const {
+    for (size_t i = 0; i < steps_.size(); ++i)
+      if (const auto& input = inputs.by_step[i]; steps_[i].operation == INPUT && input.data)
+        for (int j = 0; j < (input.row_stride ? at.count : 1); ++j)
+          prefetch(input.data + (at.row + j) * input.row_stride + at.column);
+  }
+
   bool empty() const { return steps_.empty(); }
 
  private:
   static void compute(Operation operation, Strip a, Strip b, int count, Floats* __restrict out) {
     const auto each = [&](auto function) __attribute__((always_inline)) {
-      for (int i = 0; i < count; ++i) out[i] = function(a[i], b[i]);
+      if (count == LONGEST) {
+        UNROLL for (int i = 0; i < LONGEST; ++i) out[i] = function(a[i], b[i]);
+      } else {
+        for (int i = 0; i < count; ++i) out[i] = function(a[i], b[i]);
+      }
     };
     switch (operation) {
       case ADD: return each([](Floats x, Floats y) { return x + y; });

@@ -38,17 +38,17 @@ class Linear {
     const Tensor<float> x = run.input(0), bias = bias_ ? run.input(bias_) : Tensor<float>{};
     const int64_t depth = weights_.depth, rows = x.size / depth, width = weights_.columns / (1 + weights_.gated);
     require(x.rank && x.width() == depth && (!bias_ || bias.size == weights_.columns), "a product's shapes do not fit");
-    std::vector<int64_t> shape(x.shape, x.shape + x.rank);
-    shape.back() = width;
-    float* out = run.output(0, shape.data(), shape.size());
+    Scratch<int64_t, 64> shape(x.rank);
+    std::copy_n(x.shape, x.rank, &shape[0])[-1] = width;
+    float* out = run.output(0, &shape[0], x.rank);
     if (!rows) return;
     Formula::Inputs before, after;
     before_.bind(run, rows, depth, before), after_.bind(run, rows, width, after);
 
     const int64_t tiles = divide_up(rows, TILE), pieces = Product::pieces(weights_), panels = weights_.panels();
     const int64_t parts = std::min<int64_t>(tiles, threads_);
-    const std::unique_ptr<Piece[]> placed(new Piece[tiles * pieces]);
-    const std::unique_ptr<float[]> scratch(new float[parts * depth]);
+    Scratch<Piece> placed(tiles * pieces);
+    Scratch<float> scratch(parts * depth);
     run.parallel(threads_, parts, [&](int64_t part) {
       for (int64_t row = tiles * part / parts * TILE; row < std::min(tiles * (part + 1) / parts * TILE, rows); ++row) {
         const float* values = prepare(x.data + row * depth, row, before, &scratch[part * depth]);
@@ -72,12 +72,17 @@ class Linear {
         const int64_t distance = count == 1 ? LOOKAHEAD : weights_.panel_bytes() * (count + i) / count;
         const int64_t row = (first + i) * TILE;
         const int height = std::min<int64_t>(TILE, rows - row);
+        const int halves = weights_.gated || !lanes(1) ? 1 : 2;
+        for (int half = 0; half < halves; ++half) {
+          after_.fetch(after, {row, column[half], height, false});
+          for (int j = 0; j < height; ++j) prefetch(out + (row + j) * width + column[half]);
+        }
         Pair sums[TILE];
         for (int j = 0; j < height; ++j) sums[j][0] = start[0], sums[j][1] = start[1];
         multiply[height - 1](weights_, &placed[(first + i) * pieces], weights, {weights + distance, divide_up(64, count)}, sums);
 
         const auto strip = [&](int half) { return Strip{reinterpret_cast<const float*>(&sums[0][half]), PANEL}; };
-        for (int half = 0; half < 2 - weights_.gated && lanes(half); ++half)
+        for (int half = 0; half < halves; ++half)
           after_.apply(after, strip(half), strip(1), {row, column[half], height, false, lanes(half)},
                        out + row * width + column[half], width);
       }

@@ -15,6 +15,19 @@ inline void require(bool condition, const char* message) {
 
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Uninitialised items, on the stack if they fit: in a decode step, malloc's own data has long left the cache.
+template <class T, size_t STACK_BYTES = 24 << 10>
+class Scratch {
+ public:
+  explicit Scratch(size_t count) : heap_(count > FITS ? new T[count] : nullptr) {}
+  T& operator[](size_t index) { return heap_ ? heap_[index] : stack_[index]; }
+
+ private:
+  static constexpr size_t FITS = STACK_BYTES / sizeof(T);
+  const std::unique_ptr<T[]> heap_;
+  alignas(64) T stack_[FITS];
+};
+
 // ONNX's numbers for them.
 enum Type { ANY = 0, FLOAT = 1, INT32 = 6, FLOAT16 = 10, BFLOAT16 = 16 };
 
@@ -150,12 +163,11 @@ struct Run {
       for (int64_t index = 0; index < count; ++index) work(index);
       return;
     }
-    struct Range {
+    struct alignas(128) Range {
       std::atomic<int64_t> next;
       int64_t end;
-      char to_the_next_cache_line[112];
     };
-    const std::unique_ptr<Range[]> ranges(new Range[threads]);
+    Scratch<Range, 2048> ranges(threads);
     for (int64_t thread = 0; thread < threads; ++thread) {
       ranges[thread].next.store(count * thread / threads, std::memory_order_relaxed);
       ranges[thread].end = count * (thread + 1) / threads;

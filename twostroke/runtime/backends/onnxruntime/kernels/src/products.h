@@ -107,6 +107,7 @@ struct QuantizedProduct {
           add(sums, levels + 4, Bytes(Ints(left) >> 4) & 15, Bytes(Ints(right) >> 4) & 15);
         }
       } while ((levels += 32 / BITS) < stop);
+      asm("" ::: "memory");  // or the compiler, which has no registers left for `out`, copies it to the stack and back
       const Floats scale[] = {load(scales), load(scales + sizeof(Floats))};
       UNROLL for (int row = 0; row < ROWS; ++row)
         UNROLL for (int half = 0; half < 2; ++half) {

@@ -41,7 +41,7 @@ INLINE Floats splat(float x) { return WIDE(set1_ps)(x); }
 INLINE Ints splat(int32_t x) { return Ints(WIDE(set1_epi32)(x)); }
 INLINE Floats fma(Floats a, Floats b, Floats c) { return WIDE(fmadd_ps)(a, b, c); }
 INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & INT32_MAX); }
-INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 
 // Where either is NaN, these give the second.
 INLINE Floats larger(Floats a, Floats b) { return WIDE(max_ps)(a, b); }
@@ -74,6 +74,17 @@ INLINE Floats totals(Floats (&vectors)[LANES]) {
   UNROLL for (int count = LANES / 2; count; count /= 2)
     UNROLL for (int i = 0; i < count; ++i) vectors[i] = fold(vectors[2 * i], vectors[2 * i + 1], plus);
   return vectors[0];
+}
+
+INLINE void transpose(Floats (&rows)[LANES]) {
+  UNROLL for (int count = LANES; count > 1; count /= 2) {
+    Floats next[LANES];
+    UNROLL for (int i = 0; i < LANES / 2; ++i) {
+      next[i] = fold(rows[2 * i], rows[2 * i + 1], [](Floats even, Floats) { return even; });
+      next[LANES / 2 + i] = fold(rows[2 * i], rows[2 * i + 1], [](Floats, Floats odd) { return odd; });
+    }
+    UNROLL for (int i = 0; i < LANES; ++i) rows[i] = next[i];
+  }
 }
 
 // e^x is power * (1 + fraction), for x from -87 to 88. Each function below keeps a NaN.

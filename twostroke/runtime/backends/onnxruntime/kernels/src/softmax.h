@@ -84,7 +84,6 @@ struct Partial {
 
 // One token's queries, with a key in each lane. This is decoding, which waits on memory.
 inline void attend_few(const Head& head, const float* queries, int count, int start, int end, Partial* partials) {
-  constexpr int AHEAD = 2 * LANES;  // keys
   const int vectors = head.size / LANES;
   for (Partial* partial = partials; partial < partials + count; ++partial) {
     partial->most = -FLT_MAX, partial->weights = Floats{};
@@ -92,17 +91,28 @@ inline void attend_few(const Head& head, const float* queries, int count, int st
   }
   Ints lane;
   for (int i = 0; i < LANES; ++i) lane[i] = i;
+
+  // Each inner loop below fetches its share of the next keys or values, so that memory is never idle.
+  const int loops = count * vectors, share = (LANES * head.size / 16 + loops - 1) / loops;
+  const auto fetch = [share](const float*& next) {
+    for (int line = 0; line < share; ++line, next += 16) prefetch(next);
+  };
+  for (int i = 0; i < LANES * head.size; i += 16)
+    prefetch(head.keys + start * head.key_stride + i), prefetch(head.values + start * head.value_stride + i);
+
   for (; start < end; start += LANES) {
     const int keys = std::min(LANES, end - start);
+    const float *key = head.keys + start * head.key_stride, *value = head.values + start * head.value_stride;
+    const int ahead = start + LANES < end ? LANES : 0;
+    const float *next_key = key + ahead * head.key_stride, *next_value = value + ahead * head.value_stride;
     for (int query = 0; query < count; ++query) {
       Floats dots[LANES] = {};
-      UNROLL for (int key = 0; key < LANES; ++key) {
-        if (key >= keys) continue;
-        const float* from = head.keys + (start + key) * head.key_stride;
-        for (int i = 0; i < head.size; i += LANES) {
-          if (!query) prefetch(from + AHEAD * head.key_stride + i);
-          dots[key] = fma(load(queries + query * head.size + i), load(from + i), dots[key]);
-        }
+      for (int i = 0; i < head.size; i += LANES) {
+        fetch(next_key);
+        const Floats x = load(queries + query * head.size + i);
+        const float* from = key + i;
+        UNROLL for (int j = 0; j < LANES; ++j, from += head.key_stride)
+          if (j < keys) dots[j] = fma(x, load(from), dots[j]);
       }
       const Floats scores = lane < keys ? head.capped(totals(dots)) : splat(-INFINITY);
 
@@ -111,13 +121,12 @@ inline void attend_few(const Head& head, const float* queries, int count, int st
       const Floats weights = exp(scores - most), kept = exp(splat(partial.most - most));
       partial.most = most, partial.weights = fma(partial.weights, kept, weights);
       for (int i = 0; i < vectors; ++i) {
-        const float* from = head.values + start * head.value_stride + i * LANES;
-        Floats sum = partial.outputs[i] * kept;
-        for (int key = 0; key < keys; ++key, from += head.value_stride) {
-          if (query == count - 1) prefetch(from + AHEAD * head.value_stride);
-          sum = fma(splat(weights[key]), load(from), sum);
-        }
-        partial.outputs[i] = sum;
+        fetch(next_value);
+        Floats sums[4] = {partial.outputs[i] * kept};
+        const float* from = value + i * LANES;
+        UNROLL for (int j = 0; j < LANES; ++j, from += head.value_stride)
+          if (j < keys) sums[j % 4] = fma(splat(weights[j]), load(from), sums[j % 4]);
+        partial.outputs[i] = (sums[0] + sums[1]) + (sums[2] + sums[3]);
       }
     }
   }
