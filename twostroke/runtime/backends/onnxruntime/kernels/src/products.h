@@ -4,21 +4,23 @@
 
 #include "weights.h"
 
+constexpr int TALLEST_TILE = LANES == 16 ? 12 : 6;  // rows: their sums fill the registers
+
 // Fetches weights that are needed later, a little at each step of a loop.
 struct Lookahead {
   const char* next;
-  int64_t pace;  // bytes for each cache line that the loop itself reads
+  int64_t pace;  // bytes for every 64 that the loop itself reads
 
   template <int BYTES>
   INLINE void step() {
-    UNROLL for (int line = 0; line < BYTES; line += 64) prefetch(next), next += pace * std::min(BYTES, 64) / 64;
+    UNROLL for (int line = 0; line < BYTES; line += 64) prefetch(next), next += BYTES < 64 ? (pace + 1) / 2 : pace;
   }
 };
 
 template <class Stored>
 struct FloatProduct {
-  static constexpr int TILE = LANES == 16 ? 12 : 6;  // rows: their sums fill the registers
-  static constexpr int SPAN = 16, PARTIAL = 16;      // spans in a partial sum: a long running one would lose bits
+  static constexpr int TILE = TALLEST_TILE, SPAN = 16;
+  static constexpr int PARTIAL = 16;  // spans in a partial sum: a long running one would lose bits
 
   // A tile of rows is a run of these, so that each value is at a fixed distance from one pointer.
   struct alignas(64) Piece {
@@ -39,7 +41,8 @@ struct FloatProduct {
       for (const Piece* stop = piece + std::min<int64_t>(PARTIAL, end - piece); piece < stop; ++piece) {
         _Pragma("GCC unroll 2") for (int k = 0; k < SPAN; ++k, from += PANEL) {
           ahead.step<PANEL * sizeof(Stored)>();
-          const Floats left = widen(from), right = widen(from + LANES);
+          Floats left, right;
+          unpack(from, left, right);
           UNROLL for (int row = 0; row < ROWS; ++row) {
             const Floats x = splat(piece->values[row][k]);
             sums[row][0] = fma(x, left, sums[row][0]), sums[row][1] = fma(x, right, sums[row][1]);
@@ -51,18 +54,81 @@ struct FloatProduct {
   }
 };
 
+// How products of bytes are summed, four to a 32-bit lane. Weights' levels are stored unsigned, with an offset.
+//   start(levels): from a row's levels, added up lane by lane, the sum to begin with, which takes the offset back
+//   add(sums, weights, levels), and finish(sums)
+template <int BITS>
+struct ByteSums;
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+
+template <int BITS>
+struct ByteSums {
+  static constexpr int SPARE_ROWS = 0;  // whose registers the arithmetic needs
+
+  static int32_t start(Ints levels) { return -(1 << (BITS - 1)) * total(levels); }
+  static INLINE Ints finish(Ints sums) { return sums; }
+
+  // Not the intrinsic, around which GCC 12 copies every sum to another register and back.
+  static INLINE Ints add(Ints sums, Bytes weights, Bytes levels) {
+#ifdef __AVX512VNNI__
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(levels));
+#else
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(weights), "x"(levels));
+#endif
+    return sums;
+  }
+};
+
+#else
+
+INLINE Ints add_halves(Register x) { return Ints(WIDE(madd_epi16)(x, WIDE(set1_epi16)(1))); }
+
+// Two products must fit in 16 bits, so the weights lose their offset and give their signs to the row.
+template <>
+struct ByteSums<8> {
+  static constexpr int SPARE_ROWS = 2;
+
+  static int32_t start(Ints) { return 0; }
+  static INLINE Ints finish(Ints sums) { return sums; }
+
+  static INLINE Ints add(Ints sums, Bytes weights, Bytes levels) {
+    const Bytes centred = weights ^ INT8_MIN;
+    return sums + add_halves(WIDE(maddubs_epi16)(WIDE(abs_epi8)(Register(centred)), Register(with_sign(levels, centred))));
+  }
+};
+
+// Each half of a lane sums 32 products of at most 8 × 127. That fits in its 16 bits, though it may wrap on the way.
+template <>
+struct ByteSums<4> {
+  static constexpr int SPARE_ROWS = 2;
+
+  static int32_t start(Ints levels) {
+    uint16_t halves[2] = {};  // of each 8 levels, the first 4 go to the low half
+    for (int lane = 0; lane < LANES; ++lane) halves[lane / 4 % 2] -= 8 * levels[lane];
+    return load<int32_t>(halves);
+  }
+
+  static INLINE Ints finish(Ints sums) { return add_halves(Register(sums)); }
+
+  static INLINE Ints add(Ints sums, Bytes weights, Bytes levels) {
+    return Ints(WIDE(add_epi16)(Register(sums), WIDE(maddubs_epi16)(Register(weights), Register(levels))));
+  }
+};
+
+#endif
+
 // As MatMulNBits at accuracy level 4: each block of each row is rounded to 8 bits, with a scale of its own.
 template <int BITS>
 struct QuantizedProduct {
-  static constexpr int TILE = (LANES == 16 ? 12 : 6) - (HAS_VNNI ? 0 : 2);
-  // Without VNNI, 8-bit products could overflow, so the weights lose their offset and give their signs to the rows.
-  static constexpr bool MOVES_SIGNS = BITS == 8 && !HAS_VNNI;
+  using Sums = ByteSums<BITS>;
+  static constexpr int TILE = TALLEST_TILE - Sums::SPARE_ROWS, LONGEST_BLOCK = 64;
 
   struct alignas(64) Piece {
-    int8_t levels[TILE][64];
+    int8_t levels[TILE][LONGEST_BLOCK];
     struct {
       float scale;
-      int32_t start;  // takes back the offset that makes the weights' levels unsigned
+      int32_t start;
     } rows[TILE];
   };
 
@@ -70,21 +136,22 @@ struct QuantizedProduct {
 
   static void place(const Weights& weights, const float* values, Piece* piece, int row) {
     const int block = weights.block;
+    // As integers, magnitudes keep their order and NaN is the greatest, so it reaches the scale.
+    const auto greater = [](Floats a, Floats b) { return Floats(WIDE(max_epi32)(Register(a), Register(b))); };
     for (const float* end = values + weights.depth; values < end; values += block, ++piece) {
-      Ints most = {};  // as integers, magnitudes keep their order and NaN is the greatest, so it reaches the scale
-      for (int i = 0; i < block; i += LANES) most = Ints(WIDE(max_epi32)(Register(most), Register(magnitude(load(values + i)))));
-      const auto greater = [](Floats a, Floats b) { return Floats(WIDE(max_epi32)(Register(a), Register(b))); };
-      const float size = reduce(Floats(most), greater), factor = size > 1e-30f ? 127 / size : 0;
-      Floats sum = {};
+      Floats most = {};
+      for (int i = 0; i < block; i += LANES) most = greater(most, magnitude(load(values + i)));
+      const float size = reduce(most, greater), factor = size > 1e-30f ? 127 / size : 0;
+      Ints sum = {};
       for (int i = 0; i < block; i += LANES) {
-        const Register levels = WIDE(cvtps_epi32)(load(values + i) * factor);
-        __m128i bytes = narrow_to_bytes(Ints(levels));
-        if (BITS == 4)  // a word's low halves are its even levels, and its high halves the odd
+        const Ints levels = std::isfinite(size) ? Ints(WIDE(cvtps_epi32)(load(values + i) * factor)) : Ints{};
+        __m128i bytes = narrow_to_bytes(levels);
+        if (BITS == 4)  // the low halves of a word's bytes are its even levels, and the high halves the odd
           bytes = _mm_shuffle_epi8(bytes, _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15));
         std::memcpy(piece->levels[row] + i, &bytes, LANES);
-        sum += WIDE(cvtepi32_ps)(levels);
+        sum += levels;
       }
-      piece->rows[row] = {size / 127, MOVES_SIGNS ? 0 : _mm_cvtss_si32(_mm_set_ss(total(sum) * -(1 << (BITS - 1))))};
+      piece->rows[row] = {size / 127, Sums::start(sum)};
     }
   }
 
@@ -108,10 +175,10 @@ struct QuantizedProduct {
         }
       } while ((levels += 32 / BITS) < stop);
       asm("" ::: "memory");  // or the compiler, which has no registers left for `out`, copies it to the stack and back
-      const Floats scale[] = {load(scales), load(scales + sizeof(Floats))};
+      const Pair scale = {load(scales), load(scales + sizeof(Floats))};
       UNROLL for (int row = 0; row < ROWS; ++row)
         UNROLL for (int half = 0; half < 2; ++half) {
-          const Floats sum = WIDE(cvtepi32_ps)(Register(sums[row][half]));
+          const Floats sum = WIDE(cvtepi32_ps)(Register(Sums::finish(sums[row][half])));
           out[row][half] = fma(sum, scale[half] * piece->rows[row].scale, out[row][half]);
         }
     }
@@ -120,14 +187,9 @@ struct QuantizedProduct {
  private:
   template <int ROWS>
   static INLINE void add(Ints (&sums)[ROWS][2], const int8_t* levels, Bytes left, Bytes right) {
-    const auto product = [](Ints sum, Bytes weights, Bytes x) __attribute__((always_inline)) {
-      if (!MOVES_SIGNS) return dot(sum, weights, x);
-      const Bytes centred = weights ^ INT8_MIN;
-      return dot(sum, Bytes(WIDE(abs_epi8)(Register(centred))), with_sign(x, centred));
-    };
     UNROLL for (int row = 0; row < ROWS; ++row) {
-      const Bytes x = Bytes(splat(load<int32_t>(levels + row * sizeof Piece::levels[0])));
-      sums[row][0] = product(sums[row][0], left, x), sums[row][1] = product(sums[row][1], right, x);
+      const Bytes x = Bytes(splat(load<int32_t>(levels + row * LONGEST_BLOCK)));
+      sums[row][0] = Sums::add(sums[row][0], left, x), sums[row][1] = Sums::add(sums[row][1], right, x);
     }
   }
 };

@@ -67,6 +67,7 @@ INLINE float reduce(Floats x, Combine combine) {
 
 INLINE Floats plus(Floats a, Floats b) { return a + b; }
 INLINE float total(Floats x) { return reduce(x, plus); }
+INLINE int total(Ints x) { return total(WIDE(cvtepi32_ps)(Register(x))); }  // exact up to 2^24
 INLINE float largest(Floats x) { return reduce(x, larger); }
 
 // Lane i of the result is the total of vector i. The vectors are overwritten.
@@ -148,27 +149,6 @@ INLINE __m128i narrow_to_bytes(Ints x) {
   const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128(Register(x)), _mm256_extracti128_si256(Register(x), 1));
   return _mm_packs_epi16(words, words);
 #endif
-}
-
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-constexpr bool HAS_VNNI = true;
-#else
-constexpr bool HAS_VNNI = false;
-#endif
-
-// Adds to each lane the four products of its unsigned bytes and its signed ones.
-// Without VNNI, two neighbouring products must fit in 16 bits together.
-INLINE Ints dot(Ints sums, Bytes unsigned_bytes, Bytes signed_bytes) {
-  // Not the intrinsic, around which GCC 12 copies every sum to another register and back.
-#if defined(__AVX512VNNI__)
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(unsigned_bytes), "v"(signed_bytes));
-#elif defined(__AVXVNNI__)
-  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(unsigned_bytes), "x"(signed_bytes));
-#else
-  const Register pairs = WIDE(maddubs_epi16)(Register(unsigned_bytes), Register(signed_bytes));
-  sums += Ints(WIDE(madd_epi16)(pairs, WIDE(set1_epi16)(1)));
-#endif
-  return sums;
 }
 
 // x, negated wherever `signs` is negative. Where that is 0, the result may be too.

@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <thread>
 
 #include "ort.h"
 #include "simd.h"
@@ -44,6 +43,17 @@ class Mapping {
   std::shared_ptr<char> start_;
   int64_t skipped_ = 0;
 };
+
+// One row of a panel of floats.
+template <class Packed>
+INLINE void unpack(const Packed* from, Floats& left, Floats& right) {
+  left = widen(from), right = widen(from + LANES);
+}
+
+// Each lane holds a value of either half, since a shift and a mask are cheaper than moving values between lanes.
+INLINE void unpack(const BFloat16* from, Floats& left, Floats& right) {
+  left = Floats(WIDE(slli_epi32)(load<Register>(from), 16)), right = Floats(load<Ints>(from) & ~0xFFFF);
+}
 
 // Panels of output columns, one after another. A panel of floats is [depth, PANEL]. A quantized one is a run of blocks,
 // each a row of scales and then rows of 32-bit words, where a word holds 4 or 8 of one column's levels.
@@ -88,9 +98,9 @@ class Weights {
       const auto as_bf16 = [](Floats x) { return Floats(Ints(x) & ~0xFFFF); };
       const auto as_fp16 = [](Floats x) { return WIDE(cvtph_ps)(WIDE(cvtps_ph)(x, 0)); };
       if (all_survive(values, as_bf16))
-        return pack(BF16, values, by_column, [](float x) { return uint16_t(load<uint32_t>(&x) >> 16); });
+        return pack(BF16, values, by_column, [](float x) { return BFloat16{uint16_t(load<uint32_t>(&x) >> 16)}; });
       if (all_survive(values, as_fp16))
-        return pack(FP16, values, by_column, [](float x) { return uint16_t(_cvtss_sh(x, 0)); });
+        return pack(FP16, values, by_column, [](float x) { return Float16{uint16_t(_cvtss_sh(x, 0))}; });
     }
     const Format same = std::is_same_v<Stored, float> ? FP32 : std::is_same_v<Stored, Float16> ? FP16 : BF16;
     pack(same, values, by_column, [](Stored x) { return x; });
@@ -101,7 +111,7 @@ class Weights {
     for (const float* end = values + depth * columns; values < end; values += depth) {
       Ints changed = {};
       for (int64_t i = 0; i < depth; i += LANES) changed |= Ints(round(load(values + i))) ^ load<Ints>(values + i);
-      if (total(changed ? splat(1.0f) : Floats{})) return false;
+      if (total(changed != 0)) return false;
     }
     return true;
   }
@@ -109,15 +119,17 @@ class Weights {
   template <class Stored, class Convert>
   void pack(Format as, const Stored* values, bool by_column, Convert convert) {
     using Packed = decltype(convert(*values));
-    fill(as, depth * PANEL * sizeof(Packed), [&](char* panel, int lane, int64_t first, int count) {
-      Packed* __restrict to = reinterpret_cast<Packed*>(panel) + lane;
+    constexpr int STEP = std::is_same_v<Packed, BFloat16> ? 2 : 1;  // see `unpack`
+    fill(as, depth * PANEL * sizeof(Packed), [&](char* panel, int half, int64_t first, int count) {
+      Packed* __restrict to = reinterpret_cast<Packed*>(panel) + half * (STEP == 2 ? 1 : LANES);
+      const int64_t across = by_column ? depth : 1, down = by_column ? 1 : columns;
       for (int64_t k = 0; k < depth; ++k, to += PANEL) {
-        if (by_column)
-          for (int i = 0; i < count; ++i) to[i] = convert(values[(first + i) * depth + k]);
-        else if (count == LANES)
-          for (int i = 0; i < LANES; ++i) to[i] = convert(values[k * columns + first + i]);
-        else
-          for (int i = 0; i < count; ++i) to[i] = convert(values[k * columns + first + i]);
+        const Stored* from = values + first * across + k * down;
+        if (count == LANES && !by_column) {  // as below, but the compiler can use vectors
+          UNROLL for (int i = 0; i < LANES; ++i) to[i * STEP] = convert(from[i]);
+        } else {
+          for (int i = 0; i < count; ++i) to[i * STEP] = convert(from[i * across]);
+        }
       }
     });
   }
@@ -131,9 +143,9 @@ class Weights {
     const int64_t blocks = depth / block, words = block * bits / 32;
     const Mapping levels(file, node.integer("offset"), columns * blocks * words * 4);
     const Mapping scales(file, node.integer("scales_offset"), columns * blocks * sizeof(Scale));
-    const auto place = [&](char* panel, int lane, int64_t first, int count) {
+    const auto place = [&](char* panel, int half, int64_t first, int count) {
       for (int64_t index = 0; index < blocks; ++index) {
-        uint32_t* to = reinterpret_cast<uint32_t*>(panel) + index * (1 + words) * PANEL + lane;
+        uint32_t* to = reinterpret_cast<uint32_t*>(panel) + index * (1 + words) * PANEL + half * LANES;
         Scale gathered[LANES] = {};
         for (int i = 0; i < count; ++i) {
           const int64_t from = (first + i) * blocks + index;
@@ -152,7 +164,7 @@ class Weights {
     for (int64_t index = 0; index < panels(); ++index)
       for (int half : {0, 1}) {
         const int64_t first = column(index, half);
-        place(packed_.as<char>() + index * panel_bytes, half * LANES, first, std::clamp<int64_t>(columns - first, 0, LANES));
+        place(packed_.as<char>() + index * panel_bytes, half, first, std::clamp<int64_t>(columns - first, 0, LANES));
       }
   }
 
