@@ -73,11 +73,25 @@ def test_encoders(machine, tmp_path, name, target, scheme):
             assert (twostroke.build(path) / "model.engine").exists()
 
 
-@pytest.mark.full
-def test_experts_are_left_as_they_are(tmp_path):
-    source = tiny_model("mixtral", num_local_experts=2)  # both are always chosen, so no rounding flips a route
-    record = twostroke.load(export_model(source, tmp_path, "cpu", quantize="int8")).bundle.manifest.quantization
-    assert 0.3 < record.size_ratio < 0.7
+@pytest.mark.parametrize(
+    ("target", "dtype", "scheme", "most"),
+    [
+        ("cpu", "fp32", "int4", 0.22),
+        *(
+            pytest.param(target, dtype, "int8", 0.3, marks=pytest.mark.full)
+            for target, dtype in [("cpu", "bf16"), ("cuda", "fp16")]
+        ),
+        pytest.param("tensorrt", "fp16", "int8", 0.5, marks=pytest.mark.full),
+    ],
+)
+def test_experts(tmp_path, capsys, target, dtype, scheme, most):
+    source = tiny_model("mixtral", num_local_experts=2, intermediate_size=192)  # no rounding can flip a route
+    path, prompt = export_model(source, tmp_path, target, dtype=dtype, quantize=scheme), tokens(100)
+    model = twostroke.load(path, "onnxruntime", device="cpu")
+    kl, _ = text_loss([prompt], [model.forward(prompt)], [torch_logits(source, prompt)])
+    assert 0 < kl < (0.005 if scheme == "int8" else 0.15)
+    assert model.bundle.manifest.quantization.size_ratio <= most
+    assert ("experts stay unquantized" in capsys.readouterr().err) == (target == "tensorrt")
 
 
 def test_no_request_affects_anothers_answer(int8):

@@ -11,9 +11,13 @@ from twostroke.errors import UnsupportedModelError
 OPAQUE_EXPERTS = "Experts"
 
 
+def is_bank(module: torch.nn.Module) -> bool:
+    return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
+
+
 def swap_experts(model: PreTrainedModel) -> None:
     for name, module in model.named_modules():
-        if hasattr(module, "has_gate") and hasattr(module, "is_transposed") and (feature := _unsupported(module)):
+        if is_bank(module) and (feature := _unsupported(module)):
             raise UnsupportedModelError(f"the experts in {name} have {feature}")
     ExpertsInterface.register("twostroke", _opaque_experts)
     model.set_experts_implementation("twostroke")

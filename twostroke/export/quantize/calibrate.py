@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from twostroke.errors import TwostrokeError
 from twostroke.export.eager import computing_in_fp32
+from twostroke.export.experts import is_bank
 from twostroke.export.length import stated_length
 from twostroke.export.source import readable_tokens
 
@@ -26,6 +27,7 @@ _HELD_OUT = 0.2, 512  # the share of the text that only measures the loss, and t
 @dataclass(frozen=True)
 class Calibration:
     inputs: dict[str, list[torch.Tensor]]  # by module: [tokens, width] in bf16
+    routes: dict[str, list[torch.Tensor]]  # by bank of experts: [tokens, k], the chosen ones
     weights: dict[str, torch.Tensor]  # by module: each output's mean squared gradient. Empty unless asked for.
     held_out: list[list[int]]
     answers: list[NDArray[np.float32]]  # torch's logits for those, or an encoder's last hidden states
@@ -34,10 +36,10 @@ class Calibration:
 def calibrate(
     model: PreTrainedModel, tokenizer: Tokenizer | None, text: str | None, with_gradients: bool
 ) -> Calibration:
-    seen, held_out = _sequences(
-        tokenizer, text, readable_tokens(model), min(_WINDOW, stated_length(model).tokens - 2)
-    )  # RoBERTa's offset
+    window = min(_WINDOW, stated_length(model).tokens - 2)  # RoBERTa's positions start at 2
+    seen, held_out = _sequences(tokenizer, text, readable_tokens(model), window)
     inputs: dict[str, list[torch.Tensor]] = defaultdict(list)
+    routes: dict[str, list[torch.Tensor]] = defaultdict(list)
     weights: dict[str, Any] = defaultdict(float)
     generator, tokens = torch.Generator().manual_seed(0), sum(map(len, seen))
 
@@ -45,9 +47,11 @@ def calibrate(
         def add_gradient(gradient: torch.Tensor) -> None:
             weights[name] += gradient.flatten(0, -2).square().sum(0) / tokens
 
-        def record(_module: object, given: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+        def record(module: torch.nn.Module, given: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
             inputs[name].append(given[0].detach().flatten(0, -2).bfloat16())
-            if output.requires_grad:
+            if is_bank(module):
+                routes[name].append(given[1].detach())
+            elif output.requires_grad:
                 output.register_hook(add_gradient)
 
         return record
@@ -55,7 +59,7 @@ def calibrate(
     with computing_in_fp32(model) as twin:
         answers = [_answer(twin, ids).numpy() for ids in held_out]
         for name, module in twin.named_modules():
-            if isinstance(module, torch.nn.Linear | Conv1D):
+            if isinstance(module, torch.nn.Linear | Conv1D) or is_bank(module):
                 module.register_forward_hook(watch(name))
         twin.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows.requires_grad_(with_gradients) + 0)
         for ids in seen:
@@ -68,7 +72,7 @@ def calibrate(
                 answer.backward(direction)
             elif with_gradients:
                 answer.backward(torch.randn(answer.shape, generator=generator) / answer.norm(dim=-1, keepdim=True))
-    return Calibration(dict(inputs), dict(weights), held_out, answers)
+    return Calibration(dict(inputs), dict(routes), dict(weights), held_out, answers)
 
 
 def _answer(model: PreTrainedModel, ids: list[int]) -> torch.Tensor:

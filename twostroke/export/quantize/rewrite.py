@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import Manifest, Scheme
@@ -14,6 +15,7 @@ from twostroke.export.graphs import Job, save
 from twostroke.export.ops import Ops, dims, replace
 from twostroke.export.quantize import rounding
 from twostroke.export.quantize.calibrate import Calibration
+from twostroke.export.quantize.experts import find_banks, round_bank, substitute_bank
 from twostroke.export.quantize.forms import Arrays, Matrix, grid_for
 from twostroke.export.source import TORCH_DTYPES
 from twostroke.export.weights import write_weights
@@ -48,13 +50,23 @@ def quantize_bundle(manifest: Manifest, scheme: Scheme, calibration: Calibration
     """Returns the new weights' SHA-256, and their size as a share of the same weights' in fp32."""
     models = {file: ir.load(job.folder / file) for file in manifest.graphs}
     first = next(iter(models.values())).graph
-    total = sum(value.const_value.size for value in first.initializers.values() if value.const_value is not None)
+    tensors = [value.const_value for value in first.initializers.values() if value.const_value is not None]
+    total = sum(each.size for each in tensors)
     weights = [each for each in _find(first, calibration, manifest, total) if grid_for(job.target, 8, each.width)]
+    arrays: Arrays = {}
+    banks = [each for each in find_banks(first, int(scheme[-1])) if each.module in calibration.routes]
+    for index, bank in enumerate(banks):
+        if not index or job.progress.silence > 10:
+            job.progress(f"rounding bank {index + 1} of {len(banks)} of experts")
+        arrays |= round_bank(bank, calibration, job)
+    if len(banks) < len(calibration.routes):
+        job.progress("experts stay unquantized on tensorrt, and where 32 does not divide their sizes")
     if scheme == "int4":
         job.progress("measuring which matrices need 8 bits")
-        _choose_bits(weights, calibration, total, first, _AIM[manifest.task], job)
+        others = sum(each.nbytes for each in (*tensors, *arrays.values()))
+        others -= sum(each.tensor.nbytes for each in weights) + sum(x.gate_up.nbytes + x.down.nbytes for x in banks)
+        _choose_bits(weights, calibration, _SIZE_LIMIT * 4 * total - others, _AIM[manifest.task], job)
 
-    arrays: Arrays = {}
     forms = {}
     for index, weight in enumerate(weights):
         if not index or job.progress.silence > 10:
@@ -68,6 +80,9 @@ def quantize_bundle(manifest: Manifest, scheme: Scheme, calibration: Calibration
             graph.register_initializer(value)
         for weight in weights:
             _substitute(graph, weight, forms[weight.name], stored)
+        for bank in banks:
+            substitute_bank(graph, bank, stored)
+        RemoveUnusedNodesPass()(model)
         if not digest:
             digest = write_weights(graph, job.folder, merge_equal=False)
             written = {name: value.const_value for name, value in graph.initializers.items()}
@@ -122,10 +137,7 @@ def _problem(
     weight: _Weight, calibration: Calibration, job: Job
 ) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
     """The matrix to round, its inputs, and any exact vectors that go with it."""
-    matrix = weight.matrix()
-    inputs = torch.cat(calibration.inputs[weight.modules[0]]).float() if weight.modules else torch.ones(1, weight.width)
-    if not weight.modules:
-        return matrix, inputs, {}
+    matrix, inputs = weight.matrix(), torch.cat(calibration.inputs[weight.modules[0]]).float()
     exact, dtype = {}, TORCH_DTYPES[job.dtype]
     if weight.is_head:  # its input has a few huge, nearly constant features. Their means go into an exact bias.
         exact["mean"] = inputs.mean(0).to(dtype).float()
@@ -138,9 +150,7 @@ def _problem(
     return matrix.div_(exact["shrink"][:, None]), inputs * exact["shrink"], exact
 
 
-def _choose_bits(
-    weights: list[_Weight], calibration: Calibration, total: int, graph: ir.Graph, aim: float, job: Job
-) -> None:
+def _choose_bits(weights: list[_Weight], calibration: Calibration, most_bytes: float, aim: float, job: Job) -> None:
     """4 bits for every product, then 8 again for those that lose the most for their size, until the loss is small."""
     losses = {}
     for weight in weights:
@@ -159,8 +169,7 @@ def _choose_bits(
         assert grid is not None
         return weight.tensor.size * (bits / 8 + weight.tensor.dtype.itemsize / grid.block)
 
-    stored = sum(value.const_value.nbytes for value in graph.initializers.values() if value.const_value is not None)
-    room = _SIZE_LIMIT * 4 * total - stored + sum(each.tensor.nbytes - size(each, each.bits) for each in weights)
+    room = most_bytes - sum(size(each, each.bits) for each in weights)
     excess = sum(losses.values()) - aim
     for weight in sorted(weights, key=lambda each: -losses.get(each.name, 0) / each.tensor.size):
         if excess > 0 and weight.bits == 4 and (cost := size(weight, 8) - size(weight, 4)) <= room:
@@ -170,13 +179,8 @@ def _choose_bits(
 def _round(weight: _Weight, calibration: Calibration, job: Job, arrays: Arrays) -> Matrix:
     grid, dtype = grid_for(job.target, weight.bits, weight.width), weight.tensor.dtype
     assert grid is not None
-    matrix, inputs, exact = _problem(weight, calibration, job)
-    scales, _ = rounding.search_scales(matrix, grid, inputs.square().mean(0), TORCH_DTYPES[job.dtype])
-    if weight.modules and (grid.bits == 4 or grid.block == weight.width):
-        rounded = rounding.round_with_feedback(matrix, grid, scales, inputs)
-    else:
-        rounded = rounding.round_to_nearest(matrix, grid, scales)
-    form = Matrix(weight.name, rounded, job.target, dtype)
+    matrix, inputs, exact = _problem(weight, calibration, job) if weight.modules else (weight.matrix(), None, {})
+    form = Matrix(weight.name, rounding.round_matrix(matrix, grid, inputs, TORCH_DTYPES[job.dtype]), job.target, dtype)
     arrays |= form.arrays | {f"{weight.name}.{name}": x.numpy().astype(dtype.numpy()) for name, x in exact.items()}
     return form
 
@@ -197,5 +201,3 @@ def _substitute(graph: ir.Graph, weight: _Weight, form: Matrix, stored: dict[str
             for addend in filter(None, (bias, *addends)):
                 result = ops.Add(result, addend)
         replace(node, result)
-        if user is not node:
-            graph.remove(user, safe=True)

@@ -26,6 +26,15 @@ class Rounded:
     scales: torch.Tensor  # [blocks, outputs]
 
 
+def round_matrix(weight: torch.Tensor, grid: Grid, inputs: torch.Tensor | None, dtype: torch.dtype) -> Rounded:
+    """For these [tokens, inputs], if any are known. Feedback gains next to nothing on 8 bits in small blocks."""
+    importance = torch.ones(len(weight)) if inputs is None else inputs.square().mean(0)
+    scales, _ = search_scales(weight, grid, importance, dtype)
+    if inputs is not None and (grid.bits == 4 or grid.block == len(weight)):
+        return round_with_feedback(weight, grid, scales, inputs)
+    return round_to_nearest(weight, grid, scales)
+
+
 def search_scales(
     weight: torch.Tensor, grid: Grid, importance: torch.Tensor, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
