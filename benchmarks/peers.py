@@ -37,9 +37,13 @@ CHART = STORE / "benchmark.svg"
 
 
 def measure(workers):
-    """Milliseconds, by phase and work, then by engine. Each round runs every engine in turn."""
-    times = defaultdict(lambda: defaultdict(list))
+    """Milliseconds, by phase and work, then by engine; and the memory's bandwidth as each round starts."""
+    from twostroke.bench import host_bandwidth  # not at the top, where every worker would import it
+
+    times, bandwidths = defaultdict(lambda: defaultdict(list)), []
     for round_ in range(ROUNDS):
+        time.sleep(0.1)  # the last engine's threads stop spinning
+        bandwidths.append(host_bandwidth(THREADS))
         for batch, length, count, sample in WORK:
             for name, worker in workers.items():
                 if name.startswith("transformers") and batch * length > 1024:
@@ -50,7 +54,7 @@ def measure(workers):
                 times["decode", f"{batch} × {length}{', top-p' * sample}"][name].append(decode)
                 if not sample:
                     times["prefill", f"{batch} × {length}"][name].append(prefill)
-    return dict(sorted(times.items(), key=lambda item: item[0][0]))
+    return dict(sorted(times.items(), key=lambda item: item[0][0])), np.array(bandwidths)
 
 
 def ratio(times):
@@ -83,7 +87,6 @@ def chart(ratios):
 
 
 def main(models):
-    from twostroke.bench import host_bandwidth
     from twostroke.parity.loss import text_loss
 
     rows, ratios, notes = [], defaultdict(lambda: defaultdict(list)), []
@@ -105,17 +108,14 @@ def main(models):
             for worker in workers.values():
                 worker.timed("generate", prompts(1, 128), 4)
             memory = {name: f"{worker.peak_mb():.0f}" for name, worker in workers.items()}
-            times, bandwidth = measure(workers), host_bandwidth(THREADS)
+            times, bandwidths = measure(workers)
             for (phase, work), cells in times.items():
                 ratios[phase][f"{short} {precision}"].append(ratio(cells))
                 digits = int(phase == "decode")
                 row(f"{phase} ms, {work}", {n: spread(x, digits) for n, x in cells.items()}, f"**{ratio(cells):.2f}**")
             if precision == "fp32":
                 expected = workers["transformers"].timed("logits", text)[1]
-                row(
-                    "export s",
-                    {name: export_seconds(name, model) for name in ENGINES},
-                )
+                row("export s", {name: export_seconds(name, model) for name in workers})
             losses = {n: text_loss([text], [w.timed("logits", text)[1]], [expected]) for n, w in workers.items()}
             row(
                 "KL; perplexity ×",
@@ -124,17 +124,14 @@ def main(models):
             row("peak MB, 1 × 128", memory)
             for worker in started.values():
                 worker.close()
-            row(
-                "start to first token s",
-                {name: f"{first_token_seconds(name, model, precision):.2f}" for name in workers},
+            starts = np.array(
+                [[first_token_seconds(name, model, precision) for name in workers] for _ in range(ROUNDS)]
             )
-            read = (bundle_of(model, precision) / "weights.bin").stat().st_size / np.median(
-                times["decode", "1 × 128"]["twostroke"]
-            )
-            row(
-                f"decode, of {bandwidth / 1e9:.0f} GB/s",
-                dict.fromkeys(ENGINES, "") | {"twostroke": f"{1e3 * read / bandwidth:.0%}"},
-            )
+            row("start to first token s", {name: spread(each, 2) for name, each in zip(workers, starts.T, strict=True)})
+            size = (bundle_of(model, precision) / "weights.bin").stat().st_size
+            shares = 1e5 * size / bandwidths / times["decode", "1 × 128"]["twostroke"]
+            blank = dict.fromkeys(ENGINES, "")
+            row(f"decode, % of {np.median(bandwidths) / 1e9:.0f} GB/s", blank | {"twostroke": spread(shares, 0)})
     print_table(["Model", "Batch × prompt", *ENGINES, "× fastest peer"], rows)
     for phase, by_model in ratios.items():
         values = np.concatenate(list(by_model.values()))

@@ -53,3 +53,10 @@ def test_only_the_rows_that_want_logits_go_through_the_last_mlp(graph, name):
         reached += [successor for successor in node.successors() if successor not in reached]
     products = [node.metadata_props["module"] for node in reached if node.op_type in ("MatMul", "Gemm")]
     assert sum(".1.mlp." in module for module in products) == 2
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"], ids=["own", "tied"])
+def test_the_head_reads_the_norm_and_writes_the_logits_itself(graph, name):
+    head = graph(name, "prefill.onnx").outputs[0].producer()
+    assert head.op_type in ("MatMul", "Gemm")
+    assert head.inputs[0].producer().op_type.endswith("Normalization")

@@ -31,7 +31,7 @@ class Timings(msgspec.Struct):
     transformers: Times | None
     not_run: str | None  # why transformers was not
     bandwidth_gb_s: float
-    bandwidth_share: float  # the weights' bytes a decode step, over what the memory can read in that time
+    bandwidth_share: float  # the weights file's bytes, over what the memory can read in a decode step
 
     def __str__(self) -> str:
         ours, theirs = self.twostroke, self.transformers
@@ -78,8 +78,6 @@ def benchmark(
     )
     bandwidth = gpu_bandwidth(model.gpu) if model.gpu else host_bandwidth(threads)
     weights = manifest.files[names.WEIGHTS]
-    if not model.gpu and manifest.dtype != "fp32" and not manifest.quantization:
-        weights *= 2  # the CPU holds them in fp32
     return Timings(
         ours, next(iter(theirs), None), not_run, bandwidth / 1e9, weights / (ours.decode_ms / 1e3) / bandwidth
     )

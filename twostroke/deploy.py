@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import msgspec
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, weights_digest
+from twostroke.bundle.manifest import Bundle
 from twostroke.errors import TwostrokeError, UnavailableError
 from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import Gpu, find_gpu
@@ -24,7 +24,7 @@ from twostroke.runtime.model import Model
 from twostroke.runtime.module import Module
 from twostroke.runtime.placement import Placement, choose_device
 from twostroke.runtime.prompts import Prompt, describe_capacity
-from twostroke.user_cache import cached_file, file_digest, fingerprint
+from twostroke.user_cache import cached_file, file_digest, fingerprint, sha256_of
 
 if TYPE_CHECKING:
     from twostroke.parity.report import Report
@@ -144,7 +144,7 @@ def check_parity(
     placement, _ = _place(bundle, backend, device, engines, None, None, checked=False)
     comparison = Comparison(placement, against, [prompts] if isinstance(prompts, str) else prompts)
     result = comparison.report()
-    if weights_digest(bundle.path) != bundle.manifest.weights_sha256:
+    if sha256_of(bundle.path / names.WEIGHTS) != bundle.manifest.weights_sha256:
         result = msgspec.structs.replace(result, weights_intact=False, passed=False)
     try:
         if report is not None:

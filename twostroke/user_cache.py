@@ -44,15 +44,15 @@ def cached_file(name: str, make: Callable[[Path], object]) -> Path:
         return entry
 
 
+def sha256_of(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()
+
+
 def file_digest(file: Path) -> str:
-    """Its SHA-256. That of a large file is kept until the file is written to: no program can set back a ctime."""
-
-    def read() -> str:
-        with file.open("rb") as opened:
-            return hashlib.file_digest(opened, "sha256").hexdigest()
-
+    """As `sha256_of`, but a large file's is kept until the file is written to: no program can set back a ctime."""
     status = file.stat()
     if status.st_size < 2**28:
-        return read()
+        return sha256_of(file)
     key = fingerprint(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return cached_file(f"digest-{key}", lambda record: record.write_text(read())).read_text()
+    return cached_file(f"digest-{key}", lambda record: record.write_text(sha256_of(file))).read_text()

@@ -10,7 +10,8 @@ import pytest
 import twostroke
 from tests.cpu.graphs import op_types
 from tests.families import FAMILIES, family
-from tests.helpers import assert_close, edit_graph, tokens, torch_logits
+from tests.helpers import assert_close, edit_graph, python, tokens, torch_logits
+from tests.test_encoders import MINILM
 from twostroke.doctor import diagnosis
 from twostroke.runtime.backends.onnxruntime.kernels import library
 
@@ -107,3 +108,10 @@ sys.exit(pytest.main(["-qxs", "tests/cpu/test_linear.py", "tests/cpu/test_attent
     settings = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     run = subprocess.run([sys.executable, "-c", code], env=settings, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-3000:]
+
+
+@pytest.mark.parametrize("switch", ["0", ""])
+@pytest.mark.parametrize("name", ["llama", MINILM])
+def test_load_uses_them(exported, name, switch):
+    code = "import twostroke; twostroke.load(sys.argv[1]); print('cpu-kernels' in open('/proc/self/maps').read())"
+    assert python(code, exported(name), env=os.environ | {library.SWITCH: switch}).stdout == f"{not switch}\n"

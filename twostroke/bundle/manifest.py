@@ -1,6 +1,5 @@
 """What a bundle says about itself, and the checks made on opening one."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -164,11 +163,6 @@ def read_header(folder: Path) -> Header:
 
 def write_json(file: Path, value: object) -> None:
     file.write_bytes(msgspec.json.format(msgspec.json.encode(value)) + b"\n")
-
-
-def weights_digest(folder: Path) -> str:
-    with (folder / names.WEIGHTS).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def damaged(file: Path, cause: str) -> BundleError:

@@ -42,8 +42,8 @@ def write_weights(graph: ir.Graph, folder: Path, merge_equal: bool = True) -> st
                 if tensor.dtype.bitwidth < 8
                 else np.ascontiguousarray(tensor.numpy()).ravel().view(np.uint8).data
             )
-            first = written.setdefault((tensor.dtype, *tensor.shape, hashlib.sha256(data).digest()), value)
-            if first is not value and merge_equal:
+            key = (tensor.dtype, *tensor.shape, hashlib.sha256(data).digest()) if merge_equal else (name,)
+            if (first := written.setdefault(key, value)) is not value:
                 value.replace_all_uses_with(first)
                 del graph.initializers[name]
                 continue

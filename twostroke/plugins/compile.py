@@ -1,6 +1,5 @@
 """Compiles the kernels for one GPU architecture, once for each user."""
 
-import hashlib
 import os
 import platform
 import shutil
@@ -10,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from twostroke.errors import TwostrokeError
-from twostroke.user_cache import cached_file, fingerprint
+from twostroke.user_cache import cached_file, fingerprint, sha256_of
 
 KERNELS = Path(__file__).parent / "kernels"
 OLDEST_SM = 80  # the first with cp.async and bf16
@@ -44,7 +43,7 @@ def find_nvcc() -> Path | None:
 
 def source_fingerprint() -> str:
     sources = sorted(path for path in KERNELS.iterdir() if path.suffix in (".cu", ".cuh", ".h"))
-    return fingerprint(*((path.name, hashlib.sha256(path.read_bytes()).hexdigest()) for path in sources))
+    return fingerprint(*((path.name, sha256_of(path)) for path in sources))
 
 
 def kernel_library(sm: int, progress: Callable[[str], None] = lambda message: None) -> Path:

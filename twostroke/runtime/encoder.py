@@ -59,7 +59,7 @@ class Encoder(Stateless):
         return Encoded(manifest, sequences, [offsets for _, offsets in read], rows, {n: states[n] for n in layers})
 
     def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
-        """Neighbours in length, the longest first, since attention on the CPU pads each to the longest."""
+        """Neighbours in length, the longest first, since onnxruntime's own attention pads each to the longest."""
         order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
         while order:
             count = min(max(ENCODER_TOKENS // lengths[order[0]], 1), self._limits.max_batch)

@@ -16,6 +16,7 @@ Tokens = NDArray[np.intp]
 
 NOT_FINITE, NO_TOKEN_LEFT = -1, -2  # in place of a token, so that one row's failure spares the others
 _MASK = 2**64 - 1
+_BELOW_ONE = 1 - 2**-50
 
 
 class Choice(NamedTuple):
@@ -143,13 +144,15 @@ def candidates(logits: Scores, temperature: float, top_k: int, top_p: float, min
 
 def draw(weights: Scores, uniform: float, block: int = 256) -> int:
     """Inverts the distribution function, block by block: a running sum over a whole vocabulary is slow."""
+    if len(weights) <= block:
+        running = weights.cumsum(dtype=np.float64)
+        return int(running.searchsorted(min(uniform, _BELOW_ONE) * running[-1], side="right"))
     sums = np.add.reduceat(weights, np.arange(0, len(weights), block)).astype(np.float64)
     ends = sums.cumsum()
     point = uniform * ends[-1]
     index = int(ends.searchsorted(point, side="right"))
-    share = np.clip((point - (ends[index] - sums[index])) / sums[index], 0, 1 - 2**-50)
-    running = weights[index * block : (index + 1) * block].cumsum(dtype=np.float64)
-    return index * block + int(running.searchsorted(share * running[-1], side="right"))
+    share = max((point - (ends[index] - sums[index])) / sums[index], 0)
+    return index * block + draw(weights[index * block : (index + 1) * block], share, block)
 
 
 def best_indices(scores: Scores, k: int) -> Tokens:
@@ -157,9 +160,11 @@ def best_indices(scores: Scores, k: int) -> Tokens:
     # The k-th best of many groups' maxima is a floor for the k-th best score, and few scores reach it.
     groups = min(len(scores), max(4 * k, 1024))
     maxima = scores[: len(scores) // groups * groups].reshape(-1, groups).max(axis=0)
-    indices = np.flatnonzero(scores >= np.partition(maxima, -k)[-k])
+    maxima.partition(-k)
+    (indices,) = (scores >= maxima[-k]).nonzero()
     scores = scores[indices]
-    return indices[np.flatnonzero(scores >= np.partition(scores, -k)[-k])]
+    best: Tokens = indices[scores >= np.sort(scores)[-k]]
+    return best
 
 
 def _top_p(weights: Scores, p: float) -> Tokens:
@@ -168,7 +173,7 @@ def _top_p(weights: Scores, p: float) -> Tokens:
     droppable = (1 - p) * total
     # Weights under the floor cannot add up to `droppable`, so they go without being sorted.
     floor = min(droppable / len(weights), 1.0)
-    indices = np.flatnonzero(weights >= floor)
+    (indices,) = (weights >= floor).nonzero()
     weights = weights[indices]
     ascending = np.sort(weights)
     running = ascending.cumsum(dtype=np.float64)
@@ -177,7 +182,8 @@ def _top_p(weights: Scores, p: float) -> Tokens:
     keep = weights >= lightest
     if tied := dropped - int(ascending.searchsorted(lightest)):
         keep[np.flatnonzero(weights == lightest)[:tied]] = False
-    return indices[np.flatnonzero(keep)]
+    kept: Tokens = indices[keep]
+    return kept
 
 
 def _completing_ngrams(history: list[int], size: int) -> list[int]:

@@ -27,7 +27,10 @@ def absorb_transposes(graph: ir.Graph) -> None:
         for product, index in list(transposed.uses()):  # a tied head, which shares the embedding's rows
             if product.op_type == "MatMul" and index == 1:
                 ops, (outputs, width) = Ops(graph, product), dims(weight)
-                rows = ops.Gemm(ops.Reshape(product.inputs[0], [-1, width]), weight, transB=1)
+                rows = ops.Gemm(flat := ops.Reshape(product.inputs[0], [-1, width]), weight, transB=1)
+                if len(counts := [size for size in (product.outputs[0].shape or ())[:-1] if size != 1]) == 1:
+                    for value, columns in (flat, width), (rows, outputs):  # so that both reshapes can be collapsed
+                        value.type, value.shape = weight.type, ir.Shape([*counts, columns])
                 shape = ops.Concat(ops.Shape(product.inputs[0], end=-1), [outputs], axis=0)
                 replace(product, ops.Reshape(rows, shape))
 

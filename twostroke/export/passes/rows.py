@@ -42,7 +42,7 @@ def drop_batch_axis(graph: ir.Graph) -> None:
 
 
 def collapse_reshapes(graph: ir.Graph) -> None:
-    for node in nodes_of(graph, "Reshape"):
+    for node in *nodes_of(graph, "Reshape"), *nodes_of(graph, "Squeeze"):
         output, source = node.outputs[0], node.inputs[0]
         if _width(output, 2) and (rows := _as_rows(output)) is not output and rows is not None:
             replace(node, rows)

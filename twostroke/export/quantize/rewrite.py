@@ -63,7 +63,7 @@ def quantize_bundle(manifest: Manifest, scheme: Scheme, calibration: Calibration
         job.progress("experts stay unquantized on tensorrt, and where 32 does not divide their sizes")
     if scheme == "int4":
         job.progress("measuring which matrices need 8 bits")
-        others = sum(each.nbytes for each in (*tensors, *arrays.values()))
+        others = sum(each.nbytes for each in tensors) + sum(each.nbytes for each in arrays.values())
         others -= sum(each.tensor.nbytes for each in weights) + sum(x.gate_up.nbytes + x.down.nbytes for x in banks)
         _choose_bits(weights, calibration, _SIZE_LIMIT * 4 * total - others, _AIM[manifest.task], job)
 

@@ -14,7 +14,7 @@ from twostroke.runtime.backends.onnxruntime.kernels.library import with_kernels
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"  # for a graph that is given as bytes
-_HEAVY = {"MatMul", "Gemm", "GroupQueryAttention", "MoE", "MatMulNBits", "MultiHeadAttention"}
+_HEAVY = {"MatMul", "Gemm", "GroupQueryAttention", "MoE", "QMoE", "MatMulNBits", "MultiHeadAttention"}
 
 
 def check_cuda_provider() -> None:

@@ -44,7 +44,7 @@ def kernel_library() -> Path:
         run = subprocess.run(command, cwd=HERE / "src", capture_output=True, text=True, errors="replace")
         if run.returncode:
             cause = next((line for line in run.stderr.splitlines() if "error" in line), run.stderr.strip())
-            raise TwostrokeError(f"{compiler[0]} could not compile them ({cause}). Set CXX to g++ 11 or later.")
+            raise TwostrokeError(f"{compiler[0]} could not compile them ({cause}). Set CXX to g++ or clang++.")
 
     return cached_file(f"cpu-kernels-{fingerprint(_digests('src/*'), flags)}.so", make)
 

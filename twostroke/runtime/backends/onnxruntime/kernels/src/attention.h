@@ -10,15 +10,14 @@ class Attention {
       : heads_(node.integer("heads")), kv_heads_(node.integer("kv_heads")), size_(node.integer("head_size")),
         window_(node.integer("window")), causal_(node.integer("causal")), joined_(node.integer("joined")),
         scale_(node.real("scale")), softcap_(node.real("softcap")), threads_(node.threads()) {
-    require(kv_heads_ > 0 && heads_ > 0 && heads_ < 1 << 16 && heads_ % kv_heads_ == 0 && size_ > 0 && size_ % 16 == 0 &&
-                size_ <= MAX_HEAD_SIZE && window_ >= 0,
-            "attention has heads that no kernel takes");
+    require(kv_heads_ > 0 && heads_ > 0 && heads_ < 1 << 16 && heads_ % kv_heads_ == 0, "attention has uneven groups");
+    require(size_ > 0 && size_ % 16 == 0 && size_ <= MAX_HEAD_SIZE && window_ >= 0, "no kernel takes these heads");
   }
 
   void compute(const Run& run) const {
     const Batch batch = bind(run);
-    if (batch.cache[0])
-      run.parallel(threads_, divide_up(batch.tokens, WRITTEN_TOGETHER), [&](int64_t part) { write_cache(batch, part); });
+    const int64_t parts = batch.cache[0] ? divide_up(batch.tokens, WRITTEN_TOGETHER) : 0;
+    run.parallel(threads_, parts, [&](int64_t part) { write_cache(batch, part); });
 
     // A task is a panel of a prompt's queries, or a span of a decoded token's keys, so that one token fills the cores.
     const int64_t group = heads_ / kv_heads_;
@@ -39,7 +38,8 @@ class Attention {
       const Task& task = tasks[index];
       if (task.span < 0) return attend_prompt(batch, task);
       float* own = &queries[task.span * group * size_];
-      for (int64_t i = 0; i < group; ++i) read_query(batch, batch.offsets[task.sequence], task.head * group + i, own + i * size_);
+      for (int64_t i = 0; i < group; ++i)
+        read_query(batch, batch.offsets[task.sequence], task.head * group + i, own + i * size_);
       const int64_t end = std::min(task.start + SPAN, batch.cached(task.sequence) + 1);
       attend_few(head_of(batch, task), own, group, task.start, end, &partials[task.span * group]);
     });
@@ -48,8 +48,8 @@ class Attention {
       const int64_t position = batch.cached(task.sequence);
       if (task.span < 0 || task.start != first_key(position)) continue;
       float* out = batch.out + (batch.offsets[task.sequence] * heads_ + task.head * group) * size_;
-      for (int64_t i = 0; i < group; ++i)
-        merge(&partials[task.span * group + i], divide_up(position + 1 - task.start, SPAN), group, size_, out + i * size_);
+      const int64_t count = divide_up(position + 1 - task.start, SPAN);
+      for (int64_t i = 0; i < group; ++i) merge(&partials[task.span * group + i], count, group, size_, out + i * size_);
     }
   }
 
@@ -101,8 +101,8 @@ class Attention {
     batch.cached_lengths = cached.data;
     for (int kind : {0, 1}) {
       const Tensor<float> past = run.input(PAST_KEY + kind);
-      require(past.rank == 4 && past.shape[0] == batch.sequences && past.shape[1] == kv_heads_ && past.shape[3] == size_ &&
-                  past.shape[2] < 1 << 30 && (!kind || past.shape[2] == batch.capacity),
+      require(past.rank == 4 && past.shape[0] == batch.sequences && past.shape[1] == kv_heads_ &&
+                  past.shape[3] == size_ && past.shape[2] < 1 << 30 && (!kind || past.shape[2] == batch.capacity),
               "the cache has the wrong shape");
       batch.capacity = past.shape[2], batch.cache[kind] = run.output(1 + kind, past.shape, 4);
       require(batch.cache[kind] == past.data, "the past and the present must be bound to one buffer");
@@ -153,7 +153,8 @@ class Attention {
   }
 
   void write_cache(const Batch& batch, int64_t part) const {
-    for (int64_t token = part * WRITTEN_TOGETHER; token < std::min((part + 1) * WRITTEN_TOGETHER, batch.tokens); ++token) {
+    const int64_t end = std::min((part + 1) * WRITTEN_TOGETHER, batch.tokens);
+    for (int64_t token = part * WRITTEN_TOGETHER; token < end; ++token) {
       const int sequence = std::upper_bound(batch.offsets, batch.offsets + batch.sequences, token) - batch.offsets - 1;
       const int64_t position = batch.cached(sequence) + token - batch.offsets[sequence];
       for (int64_t head = 0; head < kv_heads_; ++head) {

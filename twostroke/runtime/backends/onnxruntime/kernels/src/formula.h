@@ -43,7 +43,8 @@ class Formula {
       const Tensor<float> x = run.input(steps_[i].first);
       require(x.size == 1 || (x.width() == width && (x.size == width || x.size == rows * width)),
               "an input does not fit the product's shape");
-      inputs.by_step[i] = {x.size == 1 ? nullptr : x.data, x.size == width ? 0 : width, splat(x.size == 1 ? *x.data : 0)};
+      if (x.size == 1) inputs.by_step[i] = {nullptr, 0, splat(*x.data)};
+      else inputs.by_step[i] = {x.data, x.size == width ? 0 : width, Floats{}};
     }
   }
 
@@ -66,7 +67,8 @@ class Formula {
       } else if (const auto& input = inputs.by_step[i]; !input.data) {
         value = {reinterpret_cast<const float*>(&input.scalar), 0};
       } else {
-        const Strip source = {input.data + at.row * input.row_stride + at.column, at.along_row ? LANES : input.row_stride};
+        const float* start = input.data + at.row * input.row_stride + at.column;
+        const Strip source = {start, at.along_row ? LANES : input.row_stride};
         if (at.lanes == LANES) value = source;
         else
           for (int j = 0; j < at.count; ++j)

@@ -61,10 +61,11 @@ class Linear {
       const int64_t panel = task % panels, group = task / panels;
       const int64_t first = tiles * group / groups, count = tiles * (group + 1) / groups - first;
       const int64_t column[] = {weights_.column(panel, 0), weights_.column(panel, 1)};
-      const auto lanes = [&](int half) -> int { return std::clamp<int64_t>(weights_.columns - column[half], 0, LANES); };
+      const int lanes[] = {weights_.lanes(panel, 0), weights_.lanes(panel, 1)};
+      const int halves = weights_.gated || !lanes[1] ? 1 : 2;  // of the output
       Pair start = {};
       for (int half : {0, 1})
-        if (bias_ && lanes(half)) std::memcpy(&start[half], bias.data + column[half], 4 * lanes(half));
+        if (bias_ && lanes[half]) std::memcpy(&start[half], bias.data + column[half], 4 * lanes[half]);
 
       const char* weights = weights_.panel(panel);
       for (int64_t i = 0; i < count; ++i) {
@@ -72,18 +73,18 @@ class Linear {
         const int64_t distance = count == 1 ? LOOKAHEAD : weights_.panel_bytes() * (count + i) / count;
         const int64_t row = (first + i) * TILE;
         const int height = std::min<int64_t>(TILE, rows - row);
-        const int halves = weights_.gated || !lanes(1) ? 1 : 2;
         for (int half = 0; half < halves; ++half) {
           after_.fetch(after, {row, column[half], height, false});
           for (int j = 0; j < height; ++j) prefetch(out + (row + j) * width + column[half]);
         }
         Pair sums[TILE];
         for (int j = 0; j < height; ++j) sums[j][0] = start[0], sums[j][1] = start[1];
-        multiply[height - 1](weights_, &placed[(first + i) * pieces], weights, {weights + distance, divide_up(64, count)}, sums);
+        const Lookahead ahead = {weights + distance, divide_up(64, count)};
+        multiply[height - 1](weights_, &placed[(first + i) * pieces], weights, ahead, sums);
 
         const auto strip = [&](int half) { return Strip{reinterpret_cast<const float*>(&sums[0][half]), PANEL}; };
         for (int half = 0; half < halves; ++half)
-          after_.apply(after, strip(half), strip(1), {row, column[half], height, false, lanes(half)},
+          after_.apply(after, strip(half), strip(1), {row, column[half], height, false, lanes[half]},
                        out + row * width + column[half], width);
       }
     });
@@ -102,7 +103,8 @@ class Linear {
       if (norm_ == LAYER)
         for (int64_t i = 0; i < depth; i += LANES) sum += load(values + i);
       const float mean = total(sum) / depth;
-      for (int64_t i = 0; i < depth; i += LANES) squares = fma(load(values + i) - mean, load(values + i) - mean, squares);
+      for (int64_t i = 0; i < depth; i += LANES)
+        squares = fma(load(values + i) - mean, load(values + i) - mean, squares);
       const float factor = 1 / std::sqrt(total(squares) / depth + epsilon_);
       for (int64_t i = 0; i < depth; i += LANES) store(scratch + i, (load(values + i) - mean) * factor);
       values = scratch;

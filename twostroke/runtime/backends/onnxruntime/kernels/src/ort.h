@@ -2,6 +2,7 @@
 // ever grows, so each is called by its place in that table.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -25,7 +26,7 @@ class Scratch {
  private:
   static constexpr size_t FITS = STACK_BYTES / sizeof(T);
   const std::unique_ptr<T[]> heap_;
-  alignas(64) T stack_[FITS];
+  alignas(64) alignas(T) T stack_[FITS];
 };
 
 // ONNX's numbers for them.

@@ -41,12 +41,9 @@ struct FloatProduct {
       for (const Piece* stop = piece + std::min<int64_t>(PARTIAL, end - piece); piece < stop; ++piece) {
         _Pragma("GCC unroll 2") for (int k = 0; k < SPAN; ++k, from += PANEL) {
           ahead.step<PANEL * sizeof(Stored)>();
-          Floats left, right;
-          unpack(from, left, right);
-          UNROLL for (int row = 0; row < ROWS; ++row) {
-            const Floats x = splat(piece->values[row][k]);
-            sums[row][0] = fma(x, left, sums[row][0]), sums[row][1] = fma(x, right, sums[row][1]);
-          }
+          Pair pair;
+          unpack(from, pair[0], pair[1]);
+          UNROLL for (int row = 0; row < ROWS; ++row) accumulate(sums[row], piece->values[row][k], pair);
         }
       }
       UNROLL for (int row = 0; row < ROWS; ++row) out[row][0] += sums[row][0], out[row][1] += sums[row][1];
@@ -94,7 +91,8 @@ struct ByteSums<8> {
 
   static INLINE Ints add(Ints sums, Bytes weights, Bytes levels) {
     const Bytes centred = weights ^ INT8_MIN;
-    return sums + add_halves(WIDE(maddubs_epi16)(WIDE(abs_epi8)(Register(centred)), Register(with_sign(levels, centred))));
+    const Register sizes = WIDE(abs_epi8)(Register(centred));
+    return sums + add_halves(WIDE(maddubs_epi16)(sizes, Register(with_sign(levels, centred))));
   }
 };
 

@@ -43,6 +43,10 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return WIDE(fmadd_ps)(a, b, c)
 INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & INT32_MAX); }
 INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 
+INLINE void accumulate(Pair& sums, float factor, const Pair& pair) {
+  sums[0] = fma(splat(factor), pair[0], sums[0]), sums[1] = fma(splat(factor), pair[1], sums[1]);
+}
+
 // Where either is NaN, these give the second.
 INLINE Floats larger(Floats a, Floats b) { return WIDE(max_ps)(a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return WIDE(min_ps)(a, b); }
@@ -97,7 +101,8 @@ struct Exponential {
     const Floats whole = shifted - 0x1.8p23f;
     const Floats rest = fma(whole, splat(2.12194440e-4f), fma(whole, splat(-0.693359375f), x));  // ln 2, in two parts
     Floats series = splat(1.0f / 5040);
-    for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f}) series = fma(series, rest, splat(term));
+    for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f})
+      series = fma(series, rest, splat(term));
     power = Floats(WIDE(slli_epi32)(Register(Ints(shifted) + 127), 23));
     fraction = series * rest;
   }

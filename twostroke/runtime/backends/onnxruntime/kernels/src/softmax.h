@@ -38,7 +38,7 @@ class ManyQueries {
         Floats highest = most[half], sum = {};
         for (int key = 0; key < count; ++key) {
           Floats x = head.capped(scores[key][half]);
-          if (is_at_an_edge) x = (first[half] > start + key) | (last[half] < start + key) ? splat(-INFINITY) : x;
+          if (is_at_an_edge) x = ((first[half] > start + key) | (last[half] < start + key)) ? splat(-INFINITY) : x;
           highest = larger(scores[key][half] = x, highest);
         }
         for (int key = 0; key < count; ++key) sum += scores[key][half] = exp(scores[key][half] - highest);
@@ -57,19 +57,18 @@ class ManyQueries {
 
   void score(const Head& head, int first_key, int last_key, Pair* out) const {
     const float* keys[ROWS];
-    UNROLL for (int row = 0; row < ROWS; ++row) keys[row] = head.keys + std::min(first_key + row, last_key) * head.key_stride;
+    UNROLL for (int row = 0; row < ROWS; ++row)
+      keys[row] = head.keys + std::min(first_key + row, last_key) * head.key_stride;
     Floats sums[ROWS][2] = {};
     for (int64_t i = 0; i < head.size; ++i)
-      UNROLL for (int row = 0; row < ROWS; ++row)
-        UNROLL for (int half = 0; half < 2; ++half) sums[row][half] = fma(splat(keys[row][i]), queries[i][half], sums[row][half]);
+      UNROLL for (int row = 0; row < ROWS; ++row) accumulate(sums[row], keys[row][i], queries[i]);
     UNROLL for (int row = 0; row < ROWS; ++row) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
   }
 
   static void mix(const float* values, int64_t stride, const Pair* weights, int count, const Pair& kept, Pair* out) {
     Floats sums[ROWS][2] = {};
     for (int key = 0; key < count; ++key, values += stride)
-      UNROLL for (int row = 0; row < ROWS; ++row)
-        UNROLL for (int half = 0; half < 2; ++half) sums[row][half] = fma(splat(values[row]), weights[key][half], sums[row][half]);
+      UNROLL for (int row = 0; row < ROWS; ++row) accumulate(sums[row], values[row], weights[key]);
     UNROLL for (int row = 0; row < ROWS; ++row)
       UNROLL for (int half = 0; half < 2; ++half) out[row][half] = fma(out[row][half], kept[half], sums[row][half]);
   }

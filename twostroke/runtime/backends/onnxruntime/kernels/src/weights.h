@@ -85,6 +85,9 @@ class Weights {
     return gated ? panel * LANES + half * columns / 2 : panel * PANEL + half * LANES;
   }
 
+  // How many of its lanes have a column.
+  int lanes(int64_t panel, int half) const { return std::clamp<int64_t>(columns - column(panel, half), 0, LANES); }
+
  private:
   template <class Stored>
   void read(const Node& node) {
@@ -150,7 +153,8 @@ class Weights {
         for (int i = 0; i < count; ++i) {
           const int64_t from = (first + i) * blocks + index;
           gathered[i] = scales.as<Scale>()[from];
-          for (int word = 0; word < words; ++word) to[(1 + word) * PANEL + i] = levels.as<uint32_t>()[from * words + word];
+          for (int word = 0; word < words; ++word)
+            to[(1 + word) * PANEL + i] = levels.as<uint32_t>()[from * words + word];
         }
         store(reinterpret_cast<float*>(to), widen(gathered));
       }
@@ -162,10 +166,8 @@ class Weights {
   void fill(Format as, int64_t panel_bytes, const Place& place) {
     format = as, panel_bytes_ = panel_bytes, packed_ = Mapping(panels() * panel_bytes);
     for (int64_t index = 0; index < panels(); ++index)
-      for (int half : {0, 1}) {
-        const int64_t first = column(index, half);
-        place(packed_.as<char>() + index * panel_bytes, half, first, std::clamp<int64_t>(columns - first, 0, LANES));
-      }
+      for (int half : {0, 1})
+        place(packed_.as<char>() + index * panel_bytes, half, column(index, half), lanes(index, half));
   }
 
   Mapping packed_;
