@@ -48,6 +48,12 @@ def memory_mb(field="VmRSS"):
     return int(status[field].split()[0]) * 1024 / 1e6
 
 
+def seconds(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
 def spread(values, digits=1):
     """The median, and half the distance between the quartiles as a share of it."""
     low, middle, high = np.percentile(values, [25, 50, 75])

@@ -7,7 +7,7 @@ import onnxruntime as ort
 
 import twostroke
 from benchmarks.engines import THREADS, bundle_of
-from benchmarks.harness import MODELS, Worker, memory_mb, print_table, prompts
+from benchmarks.harness import MODELS, Worker, memory_mb, print_table, prompts, seconds
 
 PROMPT, NEW_TOKENS = 128, 64
 LENGTHS = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
@@ -32,14 +32,12 @@ def python_share(model, batch, **options):
 def capacity_ratio(model):
     """A request's time once the cache has grown to hold 1,000 tokens a row, over its time before."""
 
-    def seconds(each):
-        start = time.perf_counter()
-        each.generate(prompts(1, 8, seed=time.time_ns()), **LENGTHS)
-        return time.perf_counter() - start
+    def request(each):
+        return seconds(lambda: each.generate(prompts(1, 8, seed=time.time_ns()), **LENGTHS))
 
     with twostroke.load(model.bundle.path, threads=THREADS, max_batch=1, max_length=8 + NEW_TOKENS) as small:
         model.generate(prompts(1, 1000), max_new_tokens=1)
-        return np.median([seconds(model) / seconds(small) for _ in range(5)])
+        return np.median([request(model) / request(small) for _ in range(5)])
 
 
 def measuring(path):

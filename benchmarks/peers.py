@@ -33,7 +33,7 @@ WORK = [
     (1, 128, 12, True),
     (8, 128, 12, True),
 ]
-CHART = STORE / "benchmark.svg"
+CHART = Path("docs/benchmark.svg")
 
 
 def measure(workers):

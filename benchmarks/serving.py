@@ -1,13 +1,12 @@
 """What continuous batching, prefix reuse, prompt lookup and beam search gain, each beside its baseline."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 import twostroke
 from benchmarks.engines import THREADS, CTranslate2, Transformers, Twostroke, bundle_of
-from benchmarks.harness import MODELS, Worker, print_table, prompts, spread
+from benchmarks.harness import MODELS, Worker, print_table, prompts, seconds, spread
 
 ROUNDS = 3
 SEARCHERS = {"twostroke": Twostroke, "CTranslate2": CTranslate2, "transformers": Transformers}
@@ -25,12 +24,6 @@ CODE = '''def summarize(orders):
     return {"count": count, "total": total, "mean": mean}'''
 EDIT = f"Rewrite this function, changing only its name to summarize_orders:\n\n```python\n{CODE}\n```"
 PROSE = "Explain how the seasons come about, and why they differ between the hemispheres."
-
-
-def seconds(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def row(name, baseline, ours, theirs):

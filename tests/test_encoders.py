@@ -127,6 +127,7 @@ def test_pooling_follows_the_models_own_files(tmp_path):
     texts = ["fox", "the quick brown fox jumps over the lazy dog, and then the other animals watch"]
     encoded = twostroke.load(export_model(tmp_path / "model", tmp_path / "bundle", "cpu")).encode(texts)
     assert_close(encoded.embeddings, source.encode(texts))
+    assert "".join(texts[0][start:stop] for start, stop in encoded.offsets[0]) == texts[0]
 
     modules = json.loads((tmp_path / "model/modules.json").read_text())
     (tmp_path / "model/modules.json").write_text(json.dumps([*modules, {"path": "2", "type": "models.Dense"}]))

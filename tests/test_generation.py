@@ -184,3 +184,9 @@ def test_a_closed_model_says_so(load):
         model.generate([1])
     with pytest.raises(twostroke.TwostrokeError, match="closed"):
         model.generate([1])
+
+
+def test_a_sampling_option_that_does_nothing_is_pointed_out_at_the_callers_line(exported):
+    with twostroke.load(exported()) as model, pytest.warns(UserWarning, match="top_p has no effect") as caught:
+        model.generate([1], top_p=0.5, max_new_tokens=1)
+    assert caught[0].filename == __file__

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -23,7 +22,7 @@ from twostroke.runtime.encoder import Encoder
 from twostroke.runtime.model import Model
 from twostroke.runtime.module import Module
 from twostroke.runtime.placement import Placement, choose_device
-from twostroke.runtime.prompts import Prompt, describe_capacity
+from twostroke.runtime.prompts import Prompt, describe_capacity, is_integer
 from twostroke.user_cache import cached_file, file_digest, fingerprint, sha256_of
 
 if TYPE_CHECKING:
@@ -103,7 +102,7 @@ def build(
             raise
         absence = error
     if out is not None:
-        store.check_shippable(Path(out))
+        store.check_shippable(out := Path(out).expanduser())
 
     built = _cached_engines(bundle, gpu, _limits(bundle, max_batch, max_length), progress, engines, attention)
     if gpu:
@@ -245,5 +244,5 @@ def _limits(bundle: Bundle, max_batch: int | None, max_length: int | None) -> Li
 def _check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         most = 4096 if name in ("max_batch", "threads") else 2**62
-        if count is not None and (not isinstance(count, Integral) or isinstance(count, bool) or not 1 <= count <= most):
+        if count is not None and not (is_integer(count) and 1 <= count <= most):
             raise TwostrokeError(f"{name} must be a whole number from 1 to {most:,}, not {count!r}.")

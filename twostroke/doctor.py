@@ -78,7 +78,7 @@ def _tensorrt() -> str:
 def _nvcc() -> str:
     from twostroke.runtime.backends.tensorrt.library import describe_compiler
 
-    return describe_compiler()
+    return describe_compiler(find_gpu().sm if _passes(_gpu)[0] else None)
 
 
 def _gpu_unless_rtx() -> str:

@@ -67,7 +67,7 @@ def export_model(
         raise TwostrokeError(f"max_loss must be a number above 0, not {max_loss!r}.")
     text = None if calibration is None else read_text(Path(calibration))
 
-    with _publishing(Path(out), force) as folder:
+    with _publishing(out := Path(out).expanduser(), force) as folder:
         with needs_export_extra():
             from twostroke.export import write
         manifest, calibrated = write.write_model_bundle(source, tokenizer, target, dtype, folder, say, quantize, text)
@@ -78,7 +78,7 @@ def export_model(
             manifest, outcome = _judged(Bundle(folder, manifest), quantize, size_ratio, calibrated, max_loss)
         write_json(folder / names.MANIFEST, manifest)  # last: without it, nothing loads
     say(f"published {out}: {outcome}")
-    return Path(out)
+    return out
 
 
 def export_module(
@@ -103,14 +103,14 @@ def export_module(
     say = Progress(progress)
     target = _checked_target(target, dtype, say)
 
-    with _publishing(Path(out), force) as folder:
+    with _publishing(out := Path(out).expanduser(), force) as folder:
         with needs_export_extra():
             from twostroke.export.write import write_module_bundle
         manifest = write_module_bundle(module, inputs, dynamic_axes, check_inputs, target, dtype, folder, say)
         outcome = _check(Bundle(folder, manifest), module, say)
         write_json(folder / names.MANIFEST, manifest)
     say(f"published {out}: {outcome}")
-    return Path(out)
+    return out
 
 
 def _checked_target(target: Target | None, dtype: DType | None, say: Progress) -> Target:

@@ -14,6 +14,10 @@ class Progress:
         """Seconds since the last message."""
         return time.monotonic() - self._last
 
+    def warn(self, message: str) -> None:
+        """Always shown. Export silences Python's warnings, which are mostly the tracer's."""
+        print(f"warning: {message}", file=sys.stderr, flush=True)
+
     def __call__(self, message: str) -> None:
         self._last = time.monotonic()
         if self._shown:

@@ -29,14 +29,20 @@ def fingerprint(*parts: object) -> str:
 def locked(name: str) -> Iterator[Path]:
     """An entry's path. Other processes that want it wait, so that it is made once."""
     entry = cache_root() / name
-    with entry.with_name(f".{name}.lock").open("w") as lock:
+    try:
+        lock = entry.with_name(f".{name}.lock").open("w")
+    except OSError as error:
+        raise TwostrokeError(f"cannot write to {entry.parent}: {error.strerror}. Set TWOSTROKE_CACHE.") from error
+    with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield entry
 
 
 def cached_file(name: str, make: Callable[[Path], object]) -> Path:
     """Calls `make` with a path to write, unless the file exists. A file that exists is whole."""
-    with locked(name) as entry:
+    if (entry := cache_root() / name).exists():  # without the lock, so that a filled cache may be read-only
+        return entry
+    with locked(name):
         if not entry.exists():
             partial = entry.with_name(f".partial-{name}")
             make(partial)

@@ -3,7 +3,9 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
+import numpy as np
 import onnx_ir as ir
 import pytest
 
@@ -46,25 +48,24 @@ def test_a_block_is_five_nodes(exported, name):
     ],
 )
 def test_without_the_kernels_the_answer_is_the_same_and_the_cause_is_given(
-    exported, tmp_path, monkeypatch, caplog, setting, value, cause
+    exported, tmp_path, monkeypatch, setting, value, cause
 ):
     bundle = exported()
     monkeypatch.setenv("TWOSTROKE_CACHE", str(tmp_path))
     monkeypatch.setenv(setting, value)
-    assert_right(bundle)
-    assert_right(bundle)
-    assert caplog.text.count(cause) == 1
+    with pytest.warns(UserWarning, match=cause):
+        assert_right(bundle)
     assert cause in diagnosis()
 
 
-def test_compiled_kernels_need_no_compiler_and_can_be_switched_off(exported, monkeypatch, caplog):
+@pytest.mark.filterwarnings("error:twostroke is running")
+def test_compiled_kernels_need_no_compiler_and_can_be_switched_off(exported, monkeypatch):
     bundle, compiled = exported(), library.kernel_library()
     monkeypatch.setenv("CXX", "no-such-c++")
     assert library.kernel_library() == compiled
     monkeypatch.setenv(library.SWITCH, "0")
     assert library.with_kernels(bundle / "prefill.onnx", None) is None
     assert_right(bundle)
-    assert not caplog.text
 
 
 def test_a_bundle_cannot_call_the_kernels_itself(bundle):
@@ -115,3 +116,14 @@ sys.exit(pytest.main(["-qxs", "tests/cpu/test_linear.py", "tests/cpu/test_attent
 def test_load_uses_them(exported, name, switch):
     code = "import twostroke; twostroke.load(sys.argv[1]); print('cpu-kernels' in open('/proc/self/maps').read())"
     assert python(code, exported(name), env=os.environ | {library.SWITCH: switch}).stdout == f"{not switch}\n"
+
+
+@pytest.mark.parametrize(("switch", "runs"), [("", 1), ("0", 2)])
+def test_a_long_prompt_shares_a_run_with_short_ones_unless_they_would_be_padded(exported, monkeypatch, switch, runs):
+    monkeypatch.setenv(library.SWITCH, switch)
+    prompts = [tokens(160), *(tokens(1, seed) for seed in range(7))]
+    with twostroke.load(exported()) as model:
+        backend = model._engine.backend
+        with mock.patch.object(backend, "_run", wraps=backend._run) as run, model.prefill(prompts) as state:
+            assert_close(state.logits, np.stack([torch_logits(family("llama"), each)[-1] for each in prompts]))
+    assert run.call_count == runs

@@ -49,8 +49,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     build.add_argument("-o", "--out", metavar="DIR", help="also write them here, to ship")
     build.add_argument("--engines", choices=get_args(Layout), help="default: split, if the GPU has room for it")
     build.add_argument("--attention", choices=get_args(AttentionKind), default="plugin", help="native is a baseline")
-    build.add_argument("--max-batch", type=int, metavar="N", help="default: 8")
-    build.add_argument("--max-length", type=int, metavar="N", help="default: the model's")
+    build.add_argument("--max-batch", type=int, metavar="N", help="default: 8 for a decoder, otherwise 64")
+    build.add_argument("--max-length", type=int, metavar="N", help="default: the model's, or 512 for a module")
     build.add_argument("--device", help="default: cuda:0")
 
     generate = command("generate", commands.generate, "continue prompts")

@@ -54,8 +54,10 @@ def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cach
     ]
     if job.target == "cpu" and cached:
         passes.insert(0, partial(rotary.fold_rotary, layers=layers))
-    if job.target != "tensorrt":  # which merges sibling products by itself
-        passes += [*[projections.merge_projections] * cached, experts.lower_fused]
+    if job.target != "tensorrt" and cached:  # TensorRT merges sibling products by itself
+        passes.append(projections.merge_projections)
+    if job.target != "tensorrt":
+        passes.append(experts.lower_fused)
     _tidy(traced)
     for each in passes:
         each(traced.graph)

@@ -96,9 +96,7 @@ def write_module(
         )
     infinities = _infinite_constants(program)
     for place in infinities:
-        job.progress(
-            f"warning: the infinite constant at {place} gives NaN for a row that is all masked. Use finfo.min."
-        )
+        job.progress.warn(f"the infinite constant at {place} gives NaN for a row that is all masked. Use finfo.min.")
 
     job.progress("recording torch's outputs")
     try:

@@ -163,12 +163,9 @@ def _read(name: str, dtype: torch.dtype, progress: Progress | None, headless: bo
         for child, _ in model.base_model.named_children()
         for prefix in ("", f"{model.base_model_prefix}.")
     )
-    if progress and (
-        unused := sorted(key for key in report["unexpected_keys"] if auto is not AutoModel or key.startswith(own))
-    ):
-        progress(
-            f"warning: config.json has no place for {len(unused)} of the checkpoint's tensors, such as {unused[0]}"
-        )
+    unused = sorted(key for key in report["unexpected_keys"] if auto is not AutoModel or key.startswith(own))
+    if progress and unused:
+        progress.warn(f"config.json has no place for {len(unused)} of the checkpoint's tensors, such as {unused[0]}")
     assert isinstance(model, PreTrainedModel)
     return model
 

@@ -74,7 +74,7 @@ def _read(name: str) -> PreTrainedTokenizerBase | None:
     except Exception as error:  # transformers passes on whatever its file readers raise
         raise TwostrokeError(
             f"cannot load the tokenizer of {name}: {summary(error)}. "
-            "Name another with --tokenizer, or do without: tokenizer=False."
+            "Name another with --tokenizer. From Python, tokenizer=False does without one."
         ) from error
     assert isinstance(tokenizer, PreTrainedTokenizerBase)
     # Without a vocabulary file, transformers makes a tokenizer of the special tokens alone.

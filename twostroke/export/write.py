@@ -35,8 +35,8 @@ def write_model_bundle(
     dtype: DType | None,
     folder: Path,
     progress: Progress,
-    scheme: Scheme | None = None,
-    calibration_text: str | None = None,
+    scheme: Scheme | None,
+    calibration_text: str | None,
 ) -> tuple[Manifest, Calibration | None]:
     """The bundle is not quantized yet. With a scheme, this also takes from the model what `quantize` will need."""
     with _ONE_AT_A_TIME, quiet():

@@ -128,5 +128,5 @@ def _live_model(manifest: Manifest, source: Any) -> Any:
     with quiet():
         model = load_model(source, manifest.dtype, headless=bool(manifest.encoding and not manifest.encoding.head))
     if model.can_generate() != (manifest.task == "generation"):
-        raise TwostrokeError("the model does not generate, and the bundle does, so it is not its source.")
+        raise TwostrokeError("only one of the model and the bundle generates, so it is not the bundle's source.")
     return model

@@ -97,7 +97,8 @@ class DecodingTrial:
             for name in names.past(layer)
         }
         decodes = all(each.stop - each.start == 1 and self._compared(each) for each in self._steps[step])
-        for start, stop, file in (0, span.start, names.PREFILL), (span.start, span.stop, manifest.graphs[decodes]):
+        ran = names.DECODE if decodes else names.PREFILL
+        for start, stop, file in (0, span.start, names.PREFILL), (span.start, span.stop, ran):
             if stop > start:
                 chunk = Chunk(case.token_ids[start:stop].tolist(), start, range(pages), range(stop - start))
                 batch = replace(Batch.pack([chunk]), position_ids=case.position_ids[start:stop])

@@ -80,7 +80,7 @@ def measure(pairs: Sequence[Pair], tolerance: float) -> tuple[Figures, list[Elem
                 allowed += MASK_TOLERANCE * np.nan_to_num(np.abs(expected), posinf=0)
             if pair.is_logits and expected.ndim:
                 agreements += np.ravel(found.argmax(-1) == expected.argmax(-1)).tolist()
-                divergences += np.ravel(_kl(expected, found)).tolist()
+                divergences += np.ravel(kl_divergence(expected, found)).tolist()
         scale = scale_of(pair.expected) or 1
         sums += error.sum(), error.sum() / scale, (error > allowed).sum(), error.size
         index = tuple(map(int, np.unravel_index(error.argmax(), error.shape)))
@@ -116,7 +116,8 @@ def _as_array(value: Any) -> NDArray[Any]:
     return array if array.dtype.kind in "biuf" else array.astype(np.float64)
 
 
-def _kl(expected: NDArray[np.float64], found: NDArray[np.float64]) -> Any:
+def kl_divergence(expected: NDArray[np.float64], found: NDArray[np.float64]) -> Any:
+    """From logits, along the last axis. A NaN gives infinity."""
     p, q = (x - x.max(-1, keepdims=True) for x in (expected, found))
     p, q = (x - np.log(np.exp(x).sum(-1, keepdims=True)) for x in (p, q))
     total = np.sum(np.exp(p) * (p - q), axis=-1, where=np.exp(p) > 0)

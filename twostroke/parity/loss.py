@@ -4,19 +4,17 @@ from collections.abc import Sequence
 from contextlib import closing
 
 import numpy as np
-from numpy.typing import NDArray
 
 from twostroke.bundle import names
 from twostroke.bundle.packing import Tokens, pack
+from twostroke.parity.figures import kl_divergence
 from twostroke.runtime.batch import Batch, Chunk, Limits
 from twostroke.runtime.placement import Placement
-from twostroke.runtime.sampling import log_softmax
-
-Floats = NDArray[np.float32]
+from twostroke.runtime.sampling import Scores, log_softmax
 
 
 def measure_loss(
-    placement: Placement, sequences: Sequence[list[int]], answers: Sequence[Floats]
+    placement: Placement, sequences: Sequence[list[int]], answers: Sequence[Scores]
 ) -> tuple[float, float | None]:
     """A decoder's mean KL from torch and its perplexity over torch's, or an encoder's mean cosine distance and None."""
     if encoding := placement.bundle.manifest.encoding:
@@ -35,12 +33,12 @@ def measure_loss(
 
 
 def text_loss(
-    sequences: Sequence[list[int]], found: Sequence[Floats], expected: Sequence[Floats]
+    sequences: Sequence[list[int]], found: Sequence[Scores], expected: Sequence[Scores]
 ) -> tuple[float, float]:
     """From both sides' [tokens, vocab] logits for each sequence: the mean KL, and the ratio of the perplexities."""
     divergences, surprises = [], []
     for ids, ours, theirs in zip(sequences, found, expected, strict=True):
-        for following, q, p in zip(ids[1:], map(log_softmax, ours), map(log_softmax, theirs), strict=False):
-            divergences.append(np.dot(np.exp(p), np.subtract(p, q, where=p > -1e4, out=np.zeros_like(p))))
-            surprises.append(p[following] - q[following])
+        for following, q, p in zip(ids[1:], ours, theirs, strict=False):
+            divergences.append(kl_divergence(p.astype(np.float64), q.astype(np.float64)))
+            surprises.append(log_softmax(p)[following] - log_softmax(q)[following])
     return float(np.mean(divergences, dtype=np.float64)), float(np.exp(np.mean(surprises, dtype=np.float64)))

@@ -51,7 +51,8 @@ class Tapped:
     def error(self, tensor: NDArray[np.float32] | None, module: str = "") -> float | None:
         """Of the closest tensor. None if no node of the module gives one of this size, as when export has fused it."""
         peers = self._by_size.get(tensor.size, []) if tensor is not None and tensor.size else []
-        if tensor is None or not any(f"{owner}.".startswith(f"{module}." * bool(module)) for owner, _ in peers):
+        prefix = f"{module}." if module else ""
+        if tensor is None or not any(f"{owner}.".startswith(prefix) for owner, _ in peers):
             return None
         flat, stride = tensor.ravel(), 2 * (tensor.size // 512) + 1
         closest = sorted(peers, key=lambda peer: relative_error(peer[1][::stride], flat[::stride]))[:4]
@@ -106,8 +107,9 @@ def explain(
             break  # its input is wrong already, and came from its parent's own code
         path, calls = call.path, call.inside
         if index := [i for i, block in enumerate(blocks) if block is call]:
-            number = path.rpartition(".")[2]
-            layer = None if not number.isdecimal() else index[0] if repeats[path] > 1 else int(number)
+            number, layer = path.rpartition(".")[2], None
+            if number.isdecimal():  # a block that is called several times, as ALBERT's is, goes by the call
+                layer = index[0] if repeats[path] > 1 else int(number)
     return layer, path, errors
 
 

@@ -18,10 +18,7 @@ FLAGS = (
     # The process may hold another CUDA runtime, such as torch's. Neither must see the other's symbols.
     *("-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing", "-Xlinker=--exclude-libs=ALL"),
 )
-# nvcc's wheel does not pin the other three, and its assembler refuses what a newer nvvm emits.
-INSTALL = "Install the CUDA toolkit and set CUDA_HOME, or NVIDIA's wheels, all of one release: pip install " + " ".join(
-    f'"nvidia-{name}==13.0.*"' for name in ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime")
-)
+INSTALL = 'Install the CUDA toolkit and set CUDA_HOME, or in a clone: pip install ".[nvcc]".'
 TOOLKIT = Path("/usr/local/cuda")
 
 
@@ -52,9 +49,12 @@ def kernel_library(sm: int, progress: Callable[[str], None] = lambda message: No
         raise TwostrokeError(
             f"the kernels need sm_{OLDEST_SM} (Ampere) or newer, not sm_{sm}. Export with --target cuda for this GPU."
         )
-    # Any nvcc gives the same interface, so its version stays out of the key: there may be none here to ask.
-    key = fingerprint(source_fingerprint(), FLAGS, platform.machine())
-    return cached_file(f"kernels-sm{sm}-{key}.so", lambda out: _compile(sm, out, progress))
+    return cached_file(library_name(sm), lambda out: _compile(sm, out, progress))
+
+
+def library_name(sm: int) -> str:
+    """In the cache. Any nvcc gives the same interface, so its version is no part of it: there may be none to ask."""
+    return f"kernels-sm{sm}-{fingerprint(source_fingerprint(), FLAGS, platform.machine())}.so"
 
 
 def _compile(sm: int, out: Path, progress: Callable[[str], None]) -> None:

@@ -15,6 +15,8 @@ from twostroke.runtime.graph import Graph
 from twostroke.runtime.module import Stateless
 from twostroke.runtime.prompts import PromptReader, for_each, is_integer, plain
 
+Offsets = list[tuple[int, int]]
+
 
 class Encoder(Stateless):
     def __init__(self, bundle: Bundle, graph: Graph, limits: Limits) -> None:
@@ -66,36 +68,40 @@ class Encoder(Stateless):
             yield order[:count]
             del order[:count]
 
-    def _tokens(self, item: Any, truncate: bool | None) -> tuple[Tokens, list[tuple[int, int]] | None]:
-        pooling, limit, holds = self._encoding.pooling, self.max_length, self._read.holds
-        asked = truncate
-        own_limit = pooling.length if pooling and truncate is not False else None
-        if own_limit and (own_limit <= limit or truncate):
-            limit, truncate = min(own_limit, limit), True
-        texts = [item] if isinstance(item, str) else plain(item)
-        offsets = None
+    def _tokens(self, item: Any, truncate: bool | None) -> tuple[Tokens, Offsets | None]:
+        texts, offsets = [item] if isinstance(item, str) else plain(item), None
         if isinstance(texts, list) and len(texts) in (1, 2) and all(isinstance(text, str) for text in texts):
-            if pooling:
-                texts = [
-                    text.lower() if pooling.lowercase else text for text in (pooling.prefix + texts[0], *texts[1:])
-                ]
-            encoded = self._read.encode(*texts)
-            if len(encoded) > limit and truncate:
-                encoded = self._cutter(limit).encode(*texts)
-            tokens, offsets = Tokens(self._read.token_ids(encoded.ids), encoded.type_ids), encoded.offsets
+            tokens, offsets = self._from_texts(texts, truncate)
         else:
-            ids = self._read.token_ids(item)
-            ids = ids[:limit] if asked else ids  # the model's own limit is for texts, whose end token it keeps
+            ids = self._read.token_ids(item)[: self._limit() if truncate else None]
             tokens = Tokens(ids, [0] * len(ids))
         if not tokens.ids:
             raise RequestError("the input is empty. Give at least one token.")
         if len(tokens.ids) > self.max_length:
             raise RequestError(
-                f"the input has {len(tokens.ids):,} tokens, and {holds}. Shorten it, or pass truncate=True."
+                f"the input has {len(tokens.ids):,} tokens, and {self._read.holds}. Shorten it, or pass truncate=True."
             )
         if 0 < self._encoding.token_types <= max(tokens.types):
             raise RequestError("this model has one token type, so it cannot take a pair.")
         return tokens, offsets
+
+    def _from_texts(self, texts: list[Any], truncate: bool | None) -> tuple[Tokens, Offsets]:
+        pooling, prefix = self._encoding.pooling, ""
+        if pooling:
+            prefix = pooling.prefix
+            texts = [text.lower() if pooling.lowercase else text for text in (prefix + texts[0], *texts[1:])]
+        encoded, limit = self._read.encode(*texts), self._limit()
+        cuts_by_default = pooling is not None and pooling.length == limit
+        if len(encoded) > limit and (cuts_by_default if truncate is None else truncate):
+            encoded = self._cutter(limit).encode(*texts)
+        shifts = [len(prefix) if text == 0 else 0 for text in encoded.sequence_ids]  # to the caller's own characters
+        offsets = [(max(a - by, 0), max(b - by, 0)) for (a, b), by in zip(encoded.offsets, shifts, strict=True)]
+        return Tokens(self._read.token_ids(encoded.ids), encoded.type_ids), offsets
+
+    def _limit(self) -> int:
+        """Where an input is cut, if it is."""
+        pooling = self._encoding.pooling
+        return min(pooling.length, self.max_length) if pooling and pooling.length else self.max_length
 
     def _cutter(self, limit: int) -> Any:
         """A tokenizer that truncates as transformers' does, keeping the special tokens."""

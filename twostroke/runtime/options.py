@@ -137,27 +137,21 @@ def resolve(defaults: dict[str, Any], given: dict[str, Any], vocab_size: int) ->
         }
     )
     for name, value in settings.items():
-        if name in Options.__struct_fields__ or (isinstance(value, int | float) and value == _OFF.get(name)):
+        is_off = isinstance(value, int | float) and value == _OFF.get(name)
+        if name in Options.__struct_fields__ or is_off or (name in _OFF_WHEN_GREEDY and not options.do_sample):
             continue
-        if options.do_sample or name not in _OFF_WHEN_GREEDY:
-            how = (
-                f"Pass {name}={_OFF[name]!r}" if name in _OFF and name in given else "Remove it from the bundle's file"
-            )
-            if name in _OFF and name not in given:
-                how += f", or pass {name}={_OFF[name]!r},"
-            raise RequestError(f"{origin(name)} is not supported. {how} to generate without it.")
+        raise RequestError(f"{origin(name)} is not supported. {_way_out(name, name in given)} to generate without it.")
     for name in _TOKENS:
-        if any(token >= vocab_size for token in _listed(getattr(options, name))):
-            if name not in given and not name.startswith("forced"):  # as in transformers, it is just never produced
-                real = [token for token in _listed(getattr(options, name)) if token < vocab_size]
-                options = msgspec.structs.replace(options, **{name: real})
-            else:
+        tokens = _listed(getattr(options, name))
+        if (real := [token for token in tokens if token < vocab_size]) != tokens:
+            if name in given or name.startswith("forced"):
                 raise RequestError(f"{origin(name)} is out of range: token ids run from 0 to {vocab_size - 1:,}.")
+            options = msgspec.structs.replace(options, **{name: real})  # as in transformers, it is just never produced
     _check_combinations(options, given)
     if options.do_sample and options.temperature == 0:
         raise RequestError("temperature must be above 0 for sampling. For greedy decoding, pass do_sample=False.")
     if "do_sample" not in given and not options.do_sample and (idle := [n for n in _SAMPLING if given.get(n)]):
-        warnings.warn(f"decoding is greedy, so {' and '.join(idle)} has no effect. Turn on do_sample.", stacklevel=5)
+        warnings.warn(f"decoding is greedy, so {' and '.join(idle)} has no effect. Turn on do_sample.", stacklevel=4)
     return options
 
 
@@ -187,6 +181,16 @@ def count_new_tokens(options: Options, given: dict[str, Any], prompt_length: int
     return count
 
 
+def _way_out(name: str, is_given: bool) -> str:
+    if name not in _OFF:
+        return "Remove it from the bundle's file"
+    return (
+        f"Pass {name}={_OFF[name]!r}"
+        if is_given
+        else f"Remove it from the bundle's file, or pass {name}={_OFF[name]!r},"
+    )
+
+
 def _check_combinations(options: Options, given: dict[str, Any]) -> None:
     processors = options.logits_processors
     if not isinstance(processors, list | tuple) or not all(map(callable, processors)):
@@ -196,9 +200,10 @@ def _check_combinations(options: Options, given: dict[str, Any]) -> None:
     if options.num_return_sequences > options.num_beams and not options.do_sample:
         raise RequestError("num_return_sequences needs at least as many num_beams, or do_sample=True.")
     if options.num_beams > 1:
-        guesses = [name for name in ("draft_model", "prompt_lookup_num_tokens") if given.get(name)]
-        if clash := ["do_sample"] * options.do_sample + ["json_schema"] * (options.json_schema is not None) + guesses:
-            raise RequestError(f"num_beams={options.num_beams} cannot be combined with {clash[0]}. Turn one off.")
+        others = {"do_sample": options.do_sample, "json_schema": options.json_schema is not None}
+        others |= {name: bool(given.get(name)) for name in ("draft_model", "prompt_lookup_num_tokens")}
+        if clash := next((name for name, is_on in others.items() if is_on), None):
+            raise RequestError(f"num_beams={options.num_beams} cannot be combined with {clash}. Turn one off.")
 
 
 def _checked(value: object, shape: Any, origin: str) -> Any:

@@ -69,7 +69,9 @@ class PageAllocator:
 
     def record(self, pages: Sequence[int], token_ids: list[int], start: int, stop: int) -> None:
         """Notes that a sequence's tokens from `start` to `stop` have been written to its pages."""
-        for index in range(start // self.page_size, self.pages_for(stop) if self._reuse else 0):
+        if not self._reuse:
+            return
+        for index in range(start // self.page_size, self.pages_for(stop)):
             if (content := self._contents.get(pages[index])) is None:
                 parent = self._contents[pages[index - 1]] if index else self._root
                 content = self._contents[pages[index]] = _Content(pages[index], parent)

@@ -93,18 +93,23 @@ def pick(scores: Scores, choice: Choice) -> int:
 
 
 def checked(token: int) -> int:
-    if token == NO_TOKEN_LEFT:
-        raise RequestError("the options leave no token to choose. Suppress fewer, or lower repetition_penalty.")
-    if token == NOT_FINITE:
-        raise TwostrokeError(
-            "the model gave NaN or infinite logits. Run `twostroke parity` to see whether the bundle is damaged; "
-            "if it is fp16, export it as bf16 or fp32."
-        )
+    if token < 0:
+        raise failure(token)
     return token
 
 
 def check_finite(logits: Scores) -> None:
-    checked(0 if math.isfinite(logits.max()) else NOT_FINITE)
+    if not math.isfinite(logits.max()):
+        raise failure(NOT_FINITE)
+
+
+def failure(code: int) -> TwostrokeError:
+    if code == NO_TOKEN_LEFT:
+        return RequestError("the options leave no token to choose. Suppress fewer, or lower repetition_penalty.")
+    return TwostrokeError(
+        "the model gave NaN or infinite logits. Run `twostroke parity` to see whether the bundle is damaged; "
+        "if it is fp16, export it as bf16 or fp32."
+    )
 
 
 def log_softmax(logits: Scores) -> Scores:

@@ -10,6 +10,7 @@ from transformers import GenerationConfig
 from twostroke.errors import TwostrokeError, UnsupportedModelError
 from twostroke.export.fairseq.checkpoint import read_checkpoint
 from twostroke.export.fairseq.modeling import FIRST_POSITION, FairseqConfig, FairseqForCausalLM
+from twostroke.text_file import read_text
 
 CHECKPOINT, DICTIONARY = "checkpoint_best.pt", "dict.txt"
 SPECIAL = BOS, PAD, EOS, UNK = "<s>", "<pad>", "</s>", "<unk>"
@@ -117,12 +118,7 @@ def _config(settings: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Fairs
 def read_tokenizer(folder: Path, model: FairseqForCausalLM) -> Tokenizer:
     file, vocab_size = folder / DICTIONARY, model.config.vocab_size
     start = SPECIAL[model.generation_config.bos_token_id or 0]
-    try:
-        lines = file.read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, UnicodeDecodeError) as error:
-        raise TwostrokeError(
-            f"cannot read {file}, which must be the checkpoint's dictionary, in UTF-8: {error}."
-        ) from error
+    lines = read_text(file).split("\n")
     words = list(SPECIAL)
     for number, line in enumerate(lines, 1):
         if entry := line.rstrip().removesuffix(" #fairseq:overwrite"):

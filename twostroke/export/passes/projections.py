@@ -11,6 +11,9 @@ import onnx_ir as ir
 from twostroke.export.ops import Ops, dims, nodes_of, replace
 from twostroke.export.weights import derive, reader
 
+_PLAIN_GEMM = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
+_STRIP = 64  # rows that stay in the CPU's cache as they are transposed
+
 
 def absorb_transposes(graph: ir.Graph) -> None:
     """No graph transposes a weight at run time, which a runtime would fold into a second copy."""
@@ -50,7 +53,7 @@ def merge_projections(graph: ir.Graph) -> None:
     """Products of the same rows, such as Q, K and V, become one product and a Split."""
     siblings: dict[object, list[ir.Node]] = defaultdict(list)
     for node in graph:
-        plain = all(attribute.value == (name in ("alpha", "beta")) for name, attribute in node.attributes.items())
+        plain = all(attribute.value == _PLAIN_GEMM.get(name) for name, attribute in node.attributes.items())
         if node.op_type in ("MatMul", "Gemm") and plain and all(map(_is_own, node.inputs[1:])):
             shapes = [dims(each) for each in node.inputs[1:]]
             if len(shapes[0]) == 2 and shapes[1:] in ([], [shapes[0][1:]]):
@@ -83,9 +86,9 @@ def _joined(graph: ir.Graph, parts: tuple[ir.Value, ...]) -> ir.Value:
     return derive(graph, f"{parts[0].name}.merged", parts[0], shape, lambda: np.hstack([read() for read in readers]))
 
 
-def _transposed(read: Callable[[], np.ndarray], block: int = 64) -> np.ndarray:
+def _transposed(read: Callable[[], np.ndarray]) -> np.ndarray:
     matrix = read()
     result = np.empty(matrix.shape[::-1], matrix.dtype)
-    for start in range(0, len(matrix), block):  # in strips that stay in the CPU's cache
-        result[:, start : start + block] = matrix[start : start + block].T
+    for start in range(0, len(matrix), _STRIP):
+        result[:, start : start + _STRIP] = matrix[start : start + _STRIP].T
     return result

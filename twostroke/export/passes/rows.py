@@ -147,5 +147,5 @@ def _as_rows(value: ir.Value | None) -> ir.Value | None:
 
 def _shaped(rows: ir.Value, like: ir.Value) -> ir.Value:
     assert like.shape is not None
-    rows.type, rows.shape = like.type, ir.Shape([like.shape[like.shape[0] == 1], like.shape[2]])
+    rows.type, rows.shape = like.type, ir.Shape([like.shape[1 if like.shape[0] == 1 else 0], like.shape[2]])
     return rows

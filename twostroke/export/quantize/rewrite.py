@@ -43,7 +43,7 @@ class _Weight:
 
     @property
     def width(self) -> int:
-        return int(self.tensor.shape.numpy()[self.by_output])
+        return int(self.tensor.shape.numpy()[1 if self.by_output else 0])
 
 
 def quantize_bundle(manifest: Manifest, scheme: Scheme, calibration: Calibration, job: Job) -> tuple[str, float]:
@@ -60,7 +60,7 @@ def quantize_bundle(manifest: Manifest, scheme: Scheme, calibration: Calibration
             job.progress(f"rounding bank {index + 1} of {len(banks)} of experts")
         arrays |= round_bank(bank, calibration, job)
     if len(banks) < len(calibration.routes):
-        job.progress("experts stay unquantized on tensorrt, and where 32 does not divide their sizes")
+        job.progress.warn("experts stay unquantized on tensorrt, and where 32 does not divide their sizes")
     if scheme == "int4":
         job.progress("measuring which matrices need 8 bits")
         others = sum(each.nbytes for each in tensors) + sum(each.nbytes for each in arrays.values())
@@ -112,11 +112,11 @@ def _find(graph: ir.Graph, calibration: Calibration, manifest: Manifest, total: 
         weight = _Weight(name, value.const_value, modules if products else [], layouts.pop(), bool(lookups))
         outputs = value.const_value.size // weight.width
         weight.is_head = bool(products) and manifest.task == "generation" and outputs >= manifest.vocab_size
-        if (
-            modules[0] in calibration.inputs and outputs >= 32
-            if products
-            else value.const_value.size > _SMALL_TABLE * total
-        ):
+        if products:
+            is_worth_rounding = modules[0] in calibration.inputs and outputs >= 32
+        else:
+            is_worth_rounding = value.const_value.size > _SMALL_TABLE * total
+        if is_worth_rounding:
             found.append(weight)
     return found
 

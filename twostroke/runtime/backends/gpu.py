@@ -15,9 +15,8 @@ from numpy.typing import DTypeLike, NDArray
 from twostroke.errors import TwostrokeError, UnavailableError, summary
 
 OUT_OF_MEMORY = "the GPU is out of memory. Lower max_batch, max_length or cache_bytes, or use engines built as shared."
-_NON_BLOCKING = (
-    1  # CU_STREAM_NON_BLOCKING: torch's work on the default stream neither waits for ours nor breaks a capture
-)
+# CU_STREAM_NON_BLOCKING: torch's work on the default stream neither waits for ours nor breaks a capture.
+_NON_BLOCKING = 1
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from twostroke.runtime.sampling import (
     Policy,
     best_indices,
     check_finite,
-    checked,
     constrain,
+    failure,
     log_softmax,
 )
 from twostroke.runtime.scheduler import Group, Scheduler, Sequence
@@ -60,7 +60,8 @@ class BeamSearch(Request):
         self._finished = sorted(self._finished, key=lambda each: -each[0])[: options.num_beams]
         self._beams = running[: options.num_beams]
         if not self._beams or not self._may_improve(length):
-            checked(0 if self._finished else NO_TOKEN_LEFT)
+            if not self._finished:
+                raise failure(NO_TOKEN_LEFT)
             self.done = True
             return
         scheduler.reorder(self.group, [beam.parent for beam in self._beams])

@@ -11,6 +11,7 @@ from twostroke.bundle import names
 from twostroke.bundle.manifest import Bundle
 from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.backends.onnxruntime.cache import DenseCache, PagedCache
+from twostroke.runtime.backends.onnxruntime.kernels import NEVER_PADS
 from twostroke.runtime.backends.onnxruntime.memory import DeviceMemory, HostMemory
 from twostroke.runtime.backends.onnxruntime.session import failure, open_session
 from twostroke.runtime.batch import Batch, Limits, PageCopy
@@ -63,9 +64,9 @@ class OnnxRuntimeBackend:
         self._mapped = None
 
     def _groups(self, batch: Batch) -> list[list[int]]:
-        """The sequences that go through one run together. Attention pads each to the most new tokens of its run."""
+        """The sequences that go through one run together. onnxruntime's attention pads each to the longest."""
         tokens, sequences = len(batch.token_ids), list(range(len(batch.cached_lengths)))
-        if tokens == len(sequences):
+        if tokens == len(sequences) or self._graphs[0].never_pads:
             return [sequences]
         lengths, groups = batch.query_lengths.tolist(), list[list[int]]()
         for index in sorted(sequences, key=lambda index: -lengths[index]):
@@ -93,6 +94,7 @@ class _Graph:
     def __init__(self, session: ort.InferenceSession) -> None:
         self._session = session
         self.inputs = {value.name for value in session.get_inputs()}
+        self.never_pads = NEVER_PADS in session.get_modelmeta().custom_metadata_map
         self._binding = session.io_binding()
         self._bound: tuple[int, range] | None = None
         self._arrays: dict[str, NDArray[Any]] = {}  # what the names other than the cache's are bound to

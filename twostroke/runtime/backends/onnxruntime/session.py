@@ -1,6 +1,7 @@
 """Opens one of a bundle's graphs."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnxruntime as ort
@@ -11,6 +12,9 @@ from twostroke.bundle.manifest import Bundle, damaged
 from twostroke.errors import TwostrokeError, UnavailableError, summary
 from twostroke.runtime.backends.gpu import OUT_OF_MEMORY, Gpu
 from twostroke.runtime.backends.onnxruntime.kernels.library import with_kernels
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"  # for a graph that is given as bytes
@@ -34,7 +38,6 @@ def open_session(
     options.enable_mem_pattern = False  # it would keep a plan and a buffer for each shape ever seen
     settings, disabled = [], set()
     narrow = not gpu and bundle.manifest.target != "cpu" and bundle.manifest.dtype != "fp32"
-    fuses = bundle.manifest.target == "cpu" and bundle.manifest.task != "module" and mapped is None
     if mapped is not None:
         options.add_external_initializers_from_files_in_memory([names.WEIGHTS], [mapped], [mapped.nbytes])
         settings += ["use_external_initializer_file_buffers_directly", "disable_prepacking"]
@@ -51,7 +54,11 @@ def open_session(
 
     path = bundle.path / file
     try:
-        model = _edited(path)[0] if narrow else with_kernels(path, options) if fuses else None
+        model = None
+        if narrow:
+            model = _serialized(_widened(path))
+        elif bundle.manifest.target == "cpu" and bundle.manifest.task != "module" and mapped is None:
+            model = with_kernels(path, options)
         if model and mapped is None:
             options.add_session_config_entry(_WEIGHTS_FOLDER, str(bundle.path))
         session = ort.InferenceSession(
@@ -73,8 +80,16 @@ def open_tapped(bundle: Bundle, file: str) -> tuple[ort.InferenceSession, dict[s
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry(_WEIGHTS_FOLDER, str(bundle.path))
     options.add_session_config_entry("session.disable_prepacking", "1")
-    model, modules = _edited(bundle.path / file, tapped=True)
-    return ort.InferenceSession(model, options, [CPU]), modules
+    model, modules = _widened(bundle.path / file), {}
+    of_weights = set(model.graph.initializers.values())
+    for node in model.graph:
+        if all(each in of_weights for each in node.inputs):
+            of_weights.update(node.outputs)
+        for value in node.outputs:
+            if value not in of_weights and (value.dtype is None or value.dtype.name == "FLOAT") and value.name:
+                modules[value.name] = node.metadata_props
+                model.graph.outputs.extend([] if value.is_graph_output() else [value])
+    return ort.InferenceSession(_serialized(model), options, [CPU]), modules
 
 
 def failure(error: Exception) -> TwostrokeError:
@@ -92,23 +107,20 @@ def _check_runs_on_the_gpu(session: ort.InferenceSession) -> None:
             raise TwostrokeError(f"onnxruntime would run {min(heavy)} on the CPU. Export the model for tensorrt.")
 
 
-def _edited(file: Path, tapped: bool = False) -> tuple[bytes, dict[str, dict[str, str]]]:
+def _widened(file: Path) -> "ir.Model":
     """The graph in fp32, which is all that the CPU has kernels for."""
-    import onnx_ir as ir
+    import onnx_ir as ir  # slow to import, and most loads do without it
 
     from twostroke.bundle.widen import widen
 
-    model, modules = ir.load(file), {}
-    widen(model)
-    of_weights = set(model.graph.initializers.values())
-    for node in model.graph if tapped else ():
-        if all(each in of_weights for each in node.inputs):
-            of_weights.update(node.outputs)
-        for value in node.outputs:
-            if value not in of_weights and value.dtype in (None, ir.DataType.FLOAT) and value.name:
-                modules[value.name] = node.metadata_props
-                model.graph.outputs.extend([] if value.is_graph_output() else [value])
-    return bytes(ir.to_proto(model).SerializeToString()), modules
+    widen(model := ir.load(file))
+    return model
+
+
+def _serialized(model: "ir.Model") -> bytes:
+    import onnx_ir as ir
+
+    return bytes(ir.to_proto(model).SerializeToString())
 
 
 def usable_cores() -> int:

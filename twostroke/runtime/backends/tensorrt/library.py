@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 from twostroke.errors import TwostrokeError, UnavailableError, summary
 from twostroke.plugins import python_shell
 from twostroke.plugins.binding import Kernels
-from twostroke.plugins.compile import find_nvcc, kernel_library
+from twostroke.plugins.compile import INSTALL, find_nvcc, kernel_library, library_name
 from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import OUT_OF_MEMORY
-from twostroke.user_cache import cached_file
+from twostroke.user_cache import cache_root, cached_file
 
 PACKAGES = ("tensorrt", "tensorrt_rtx")
 T = TypeVar("T")
@@ -74,10 +74,13 @@ def load_tensorrt() -> TensorRT:
     raise UnavailableError("TensorRT is not installed: pip install tensorrt, or for an RTX card, tensorrt-rtx.")
 
 
-def describe_compiler() -> str:
+def describe_compiler(sm: int | None) -> str:
+    """nvcc, or the kernels that it has compiled for that GPU already."""
     if nvcc := find_nvcc():
         return str(nvcc)
-    raise UnavailableError('nvcc is not installed. Install the CUDA toolkit, or in a clone: pip install ".[nvcc]".')
+    if sm and (compiled := cache_root() / library_name(sm)).exists():
+        return str(compiled)
+    raise UnavailableError(f"nvcc is not installed. {INSTALL}")
 
 
 def _logger(trt: Any, errors: deque[str]) -> Any:

@@ -1,10 +1,10 @@
 """Compiles the kernels for this CPU, and rewrites a graph to use them. Both are done once for each user."""
 
-import logging
 import os
 import shlex
 import shutil
 import subprocess
+import warnings
 from functools import cache
 from pathlib import Path
 
@@ -64,16 +64,11 @@ def with_kernels(graph: Path, options: ort.SessionOptions) -> bytes | None:
     except UnavailableError:
         return None
     except (TwostrokeError, OSError, Fail) as error:
-        _warn_once(f"twostroke is running without its CPU kernels, more slowly: {error}")
+        warnings.warn(f"twostroke is running without its CPU kernels, more slowly: {error}", stacklevel=1)
         return None
     options.add_session_config_entry("twostroke.weights", str(graph.with_name(names.WEIGHTS)))
     options.add_session_config_entry("twostroke.threads", str(options.intra_op_num_threads))
     return model
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("twostroke").warning(message)
 
 
 @cache

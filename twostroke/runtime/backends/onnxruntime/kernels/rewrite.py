@@ -5,6 +5,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from twostroke.runtime.backends.onnxruntime.kernels import NEVER_PADS
 from twostroke.runtime.backends.onnxruntime.kernels.attention import fuse_attention
 from twostroke.runtime.backends.onnxruntime.kernels.linear import fuse_linear
 from twostroke.runtime.backends.onnxruntime.kernels.nodes import DOMAIN
@@ -19,4 +20,6 @@ def rewritten(file: Path) -> bytes:
         for node in model.graph:
             fuse(node)
     ir.passes.Sequential(common.RemoveUnusedNodesPass(), common.ClearMetadataAndDocStringPass())(model)
+    if not any(node.op_type == "GroupQueryAttention" for node in model.graph):
+        model.metadata_props[NEVER_PADS] = "true"
     return bytes(ir.to_proto(model).SerializeToString())
