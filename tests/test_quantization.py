@@ -2,6 +2,7 @@ import json
 import shutil
 from pathlib import Path
 
+import onnx_ir as ir
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -92,6 +93,15 @@ def test_experts(tmp_path, capsys, target, dtype, scheme, most):
     assert 0 < kl < (0.005 if scheme == "int8" else 0.15)
     assert model.bundle.manifest.quantization.size_ratio <= most
     assert ("experts stay unquantized" in capsys.readouterr().err) == (target == "tensorrt")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "setting"), [("hunyuan_v1_moe", "num_experts"), ("phimoe", "num_local_experts")])
+def test_a_router_that_is_a_linear_layer_stays_exact(tmp_path, name, setting):
+    path = export_model(tiny_model(name, **{setting: 32}), tmp_path, "cpu", quantize="int8", max_loss=1)
+    products = [node for node in ir.load(path / "prefill.onnx").graph if node.op_type == "MatMulNBits"]
+    assert products
+    assert 32 not in [node.attributes["N"].value for node in products]
 
 
 def test_no_request_affects_anothers_answer(int8):

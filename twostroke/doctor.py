@@ -57,9 +57,11 @@ def _gpu() -> str:
 
 
 def _cpu_kernels() -> str:
-    from twostroke.runtime.backends.onnxruntime.kernels.library import kernel_library
+    from onnxruntime import SessionOptions
 
-    return str(kernel_library())
+    from twostroke.runtime.backends.onnxruntime.kernels.library import register_kernels
+
+    return str(register_kernels(SessionOptions()))
 
 
 def _cuda_provider() -> str:

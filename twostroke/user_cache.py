@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from twostroke.errors import TwostrokeError
+from twostroke.errors import TwostrokeError, summary
 
 
 def cache_root() -> Path:
     """Native code is loaded from here, so it is private to the user."""
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = Path(os.environ.get("TWOSTROKE_CACHE") or shared / "twostroke").expanduser().absolute()
+    shared = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    root = Path(os.environ.get("TWOSTROKE_CACHE") or f"{shared}/twostroke")
     try:
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise TwostrokeError(f"cannot create {root}: {error.strerror}. Set TWOSTROKE_CACHE to a folder.") from error
+        (root := root.expanduser().absolute()).mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:  # the second, for a user who has no home
+        raise TwostrokeError(f"cannot create {root}: {summary(error)}. Set TWOSTROKE_CACHE to a folder.") from error
     return root
 
 
@@ -46,6 +46,8 @@ def cached_file(name: str, make: Callable[[Path], object]) -> Path:
         if not entry.exists():
             partial = entry.with_name(f".partial-{name}")
             make(partial)
+            with partial.open("rb") as written:
+                os.fsync(written.fileno())
             partial.rename(entry)
         return entry
 

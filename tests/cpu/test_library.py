@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 
 import twostroke
@@ -43,6 +44,7 @@ def test_a_block_is_five_nodes(exported, name):
     ("setting", "value", "cause"),
     [
         ("CXX", "no-such-c++", "there is no no-such-c++"),
+        ("TWOSTROKE_CACHE", "~no-such-user/cache", "home directory"),
         ("CXX", "false", "could not compile"),
         ("TWOSTROKE_CACHE", "/dev/null/x", "cannot create"),
     ],
@@ -64,8 +66,17 @@ def test_compiled_kernels_need_no_compiler_and_can_be_switched_off(exported, mon
     monkeypatch.setenv("CXX", "no-such-c++")
     assert library.kernel_library() == compiled
     monkeypatch.setenv(library.SWITCH, "0")
-    assert library.with_kernels(bundle / "prefill.onnx", None) is None
+    assert library.with_kernels(bundle / "prefill.onnx", ort.SessionOptions()) is None
     assert_right(bundle)
+
+
+def test_a_library_that_cannot_be_loaded_is_named_by_load_and_by_doctor(exported, tmp_path, monkeypatch):
+    bundle, name = exported(), library.kernel_library().name
+    monkeypatch.setenv("TWOSTROKE_CACHE", str(tmp_path))
+    (tmp_path / name).touch()
+    with pytest.warns(UserWarning, match="cannot be loaded"):
+        assert_right(bundle)
+    assert "cannot be loaded" in diagnosis()
 
 
 def test_a_bundle_cannot_call_the_kernels_itself(bundle):

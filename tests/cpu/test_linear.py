@@ -151,6 +151,10 @@ def broadcasts(sketch, x):
     ]
 
 
+def computed_scalar(sketch, x):
+    return [sketch.ops.Mul(sketch.ops.MatMul(x, sketch.stored(normal(48, 48))), sketch.ops.Tanh(np.float32(0.3)))]
+
+
 def long_chain(sketch, x):
     for step in range(25):
         x = sketch.ops.Add(x, np.float32(step)) if step != 12 else sketch.ops.MatMul(x, sketch.stored(normal(48, 48)))
@@ -170,6 +174,7 @@ def not_plain(sketch, x):
         (read_elsewhere, "RMSNormalization Linear Tanh"),
         (depends_on_itself, "Linear Softmax Add"),
         (broadcasts, "ReduceMax Mul Linear Mul"),
+        (computed_scalar, "Linear Tanh Mul"),
         (long_chain, "Add Add Linear Add Add"),
         (not_plain, "Gemm MatMul"),
     ],
@@ -183,3 +188,11 @@ def test_only_what_can_be_fused_is_and_the_answer_stays(tmp_path, build, left):
         feed = {"x": normal(count, 48) + 3}
         for found, expected in zip(fused.run(None, feed), plain.run(None, feed), strict=True):
             assert_close(found, expected, 2e-5)
+
+
+def test_rows_that_broadcast_against_each_other_are_left_to_onnxruntime(tmp_path):
+    sketch = Sketch(tmp_path)
+    rows = sketch.ops.MatMul(sketch.input("x", "a", "b", 48), sketch.stored(normal(48, 48)))
+    session = sketch.finish(sketch.ops.Add(rows, sketch.input("y", "c", "d", 48))).session()
+    x, y = normal(5, 1, 48), normal(1, 5, 48)
+    assert_close(session.run(None, {"x": x, "y": y})[0], x @ normal(48, 48) + y)

@@ -58,8 +58,10 @@ def calibrate(
 
     with computing_in_fp32(model) as twin:
         answers = [_answer(twin, ids).numpy() for ids in held_out]
+        experts = {len(module.get_parameter("down_proj")) for module in twin.modules() if is_bank(module)}
         for name, module in twin.named_modules():
-            if isinstance(module, torch.nn.Linear | Conv1D) or is_bank(module):
+            is_router = getattr(module, "out_features", None) in experts  # its small errors would change the route
+            if (isinstance(module, torch.nn.Linear | Conv1D) and not is_router) or is_bank(module):
                 module.register_forward_hook(watch(name))
         twin.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows.requires_grad_(with_gradients) + 0)
         for ids in seen:

@@ -13,7 +13,7 @@ from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.backends.onnxruntime.cache import DenseCache, PagedCache
 from twostroke.runtime.backends.onnxruntime.kernels import NEVER_PADS
 from twostroke.runtime.backends.onnxruntime.memory import DeviceMemory, HostMemory
-from twostroke.runtime.backends.onnxruntime.session import failure, open_session
+from twostroke.runtime.backends.onnxruntime.session import failure, map_weights, open_session
 from twostroke.runtime.batch import Batch, Limits, PageCopy
 from twostroke.runtime.sampling import Choice, choose
 
@@ -31,12 +31,12 @@ class OnnxRuntimeBackend:
         manifest = bundle.manifest
         self._is_ragged = manifest.target != "cuda"  # whether one run takes sequences of unequal new lengths
         self._memory = DeviceMemory(gpu, manifest.dtype) if gpu else HostMemory()
-        self._mapped = np.memmap(bundle.path / names.WEIGHTS, mode="r") if both_graphs else None
+        shared = map_weights(bundle) if both_graphs else None
         self._logits = np.empty((1, manifest.vocab_size), np.float32)
         files = (names.PREFILL, names.DECODE) if both_graphs else (names.PREFILL,)
         with self._memory.active():
             self.cache = (PagedCache if manifest.page_size else DenseCache)(manifest, limits, self._memory)
-            self._graphs = [_Graph(open_session(bundle, file, threads, gpu, self._mapped)) for file in files]
+            self._graphs = [_Graph(open_session(bundle, file, threads, gpu, shared)) for file in files]
         self.page_size = self.cache.page_size
         self.page_count = self.cache.page_count
 
@@ -61,7 +61,6 @@ class OnnxRuntimeBackend:
         self._graphs.clear()
         self.cache.tensors.clear()
         self._memory.close()
-        self._mapped = None
 
     def _groups(self, batch: Batch) -> list[list[int]]:
         """The sequences that go through one run together. onnxruntime's attention pads each to the longest."""

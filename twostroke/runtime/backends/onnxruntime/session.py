@@ -1,11 +1,11 @@
 """Opens one of a bundle's graphs."""
 
+import mmap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 import onnxruntime as ort
-from numpy.typing import NDArray
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import Bundle, damaged
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
-_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"  # for a graph that is given as bytes
 _HEAVY = {"MatMul", "Gemm", "GroupQueryAttention", "MoE", "QMoE", "MatMulNBits", "MultiHeadAttention"}
 
 
@@ -28,21 +27,24 @@ def check_cuda_provider() -> None:
         )
 
 
+def map_weights(bundle: Bundle) -> mmap.mmap | None:
+    """None if there are none."""
+    with (bundle.path / names.WEIGHTS).open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.peek(1) else None
+
+
 def open_session(
-    bundle: Bundle, file: str, threads: int | None, gpu: Gpu | None, mapped: NDArray[np.uint8] | None = None
+    bundle: Bundle, file: str, threads: int | None, gpu: Gpu | None, shared: mmap.mmap | None = None
 ) -> ort.InferenceSession:
-    """With `mapped`, the session reads the weights from that mapping of their file, and runs the file as it is."""
-    options = ort.SessionOptions()
+    """With `shared`, the session runs the graph as it is, on that mapping of the weights, and packs no copy of them."""
+    manifest, path, options = bundle.manifest, bundle.path / file, ort.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()
     options.log_severity_level = 4  # failures arrive as exceptions
     options.enable_mem_pattern = False  # it would keep a plan and a buffer for each shape ever seen
     settings, disabled = [], set()
-    narrow = not gpu and bundle.manifest.target != "cpu" and bundle.manifest.dtype != "fp32"
-    if mapped is not None:
-        options.add_external_initializers_from_files_in_memory([names.WEIGHTS], [mapped], [mapped.nbytes])
-        settings += ["use_external_initializer_file_buffers_directly", "disable_prepacking"]
-        settings += ["force_spinning_stop"]  # another session needs the cores
-        if bundle.manifest.dtype != "fp32":
+    if shared:
+        settings += ["disable_prepacking", "force_spinning_stop"]  # another session needs the cores
+        if manifest.dtype != "fp32":
             disabled = {"ConstantFolding"}  # it would give each session an fp32 copy of the weights
     providers: list[object] = [CPU]
     if gpu:
@@ -52,18 +54,14 @@ def open_session(
     for name in settings:
         options.add_session_config_entry(f"session.{name}", "1")
 
-    path = bundle.path / file
     try:
-        model = None
-        if narrow:
-            model = _serialized(_widened(path))
-        elif bundle.manifest.target == "cpu" and bundle.manifest.task != "module" and mapped is None:
-            model = with_kernels(path, options)
-        if model and mapped is None:
-            options.add_session_config_entry(_WEIGHTS_FOLDER, str(bundle.path))
-        session = ort.InferenceSession(
-            model or str(path), options, providers, disabled_optimizers=disabled, enable_fallback=False
-        )
+        edited = None
+        if not gpu and manifest.target != "cpu" and manifest.dtype != "fp32":
+            edited = _serialized(_widened(path))
+        elif manifest.target == "cpu" and manifest.task != "module" and not shared:
+            edited = with_kernels(path, options)
+        weights = shared or (map_weights(bundle) if edited else None)
+        session = _started(edited or str(path), weights, options, providers, disabled)
     except Exception as error:  # onnxruntime's and protobuf's errors share no narrower base
         if gpu:
             raise failure(error) from error
@@ -78,7 +76,6 @@ def open_tapped(bundle: Bundle, file: str) -> tuple[ort.InferenceSession, dict[s
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, usable_cores()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.add_session_config_entry(_WEIGHTS_FOLDER, str(bundle.path))
     options.add_session_config_entry("session.disable_prepacking", "1")
     model, modules = _widened(bundle.path / file), {}
     of_weights = set(model.graph.initializers.values())
@@ -89,7 +86,27 @@ def open_tapped(bundle: Bundle, file: str) -> tuple[ort.InferenceSession, dict[s
             if value not in of_weights and (value.dtype is None or value.dtype.name == "FLOAT") and value.name:
                 modules[value.name] = node.metadata_props
                 model.graph.outputs.extend([] if value.is_graph_output() else [value])
-    return ort.InferenceSession(_serialized(model), options, [CPU]), modules
+    return _started(_serialized(model), map_weights(bundle), options, [CPU], set()), modules
+
+
+def _started(
+    model: bytes | str,
+    weights: mmap.mmap | None,
+    options: ort.SessionOptions,
+    providers: list[object],
+    disabled: set[str],
+) -> ort.InferenceSession:
+    """A graph that is given as bytes needs the mapping: onnxruntime would not follow a link out of the bundle."""
+    if weights:
+        options.add_external_initializers_from_files_in_memory(
+            [names.WEIGHTS], [np.frombuffer(weights, np.uint8)], [len(weights)]
+        )
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+    session = ort.InferenceSession(model, options, providers, disabled_optimizers=disabled, enable_fallback=False)
+    if weights:
+        session.mapped_weights = weights  # which must live as long
+        weights.madvise(mmap.MADV_DONTNEED)  # what has been packed is not read again
+    return session
 
 
 def failure(error: Exception) -> TwostrokeError:

@@ -77,9 +77,11 @@ def following(source: ir.Node, width: int) -> list[ir.Node]:
 
 def _is_alike(value: ir.Value | None, node: ir.Node) -> bool:
     """Whether the node pairs this value's rows with its other operand's. The kernel checks that they are as many."""
-    known = [each.shape for each in (*node.inputs, *node.outputs) if each and (each is value or each.shape is not None)]
-    forms = {shape and tuple(size if isinstance(size, int) else None for size in shape) for shape in known}
-    return len(forms) == 1 and None not in forms
+    if value is None or value.shape is None:
+        return False
+    shapes = [each.shape for each in (*node.inputs, *node.outputs) if each is not None and each.shape is not None]
+    form, *others = {tuple(size if isinstance(size, int) else None for size in shape) for shape in shapes}
+    return not others and form[:-1].count(None) == form.count(None) == 1
 
 
 def _exponent(node: ir.Node) -> int:

@@ -1,7 +1,6 @@
 """Compiles the kernels for this CPU, and rewrites a graph to use them. Both are done once for each user."""
 
 import os
-import shlex
 import shutil
 import subprocess
 import warnings
@@ -12,7 +11,7 @@ import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from twostroke.bundle import names
-from twostroke.errors import TwostrokeError, UnavailableError
+from twostroke.errors import TwostrokeError, UnavailableError, summary
 from twostroke.user_cache import cached_file, file_digest, fingerprint
 
 SWITCH = "TWOSTROKE_CPU_KERNELS"
@@ -37,16 +36,24 @@ def kernel_library() -> Path:
     flags = (*FLAGS, *(f"-m{name.replace('_', '')}" for name in runnable[0]))
 
     def make(out: Path) -> None:
-        compiler = shlex.split(os.environ.get("CXX") or "c++")
+        compiler = os.environ.get("CXX", "").split() or ["c++"]
         if not shutil.which(compiler[0]):
             raise TwostrokeError(f"there is no {compiler[0]} to compile them with. Install g++, or set CXX.")
-        command = [*compiler, *flags, "library.cpp", "-o", str(out)]
-        run = subprocess.run(command, cwd=HERE / "src", capture_output=True, text=True, errors="replace")
+        command = [*compiler, *flags, str(HERE / "src/library.cpp"), "-o", str(out)]
+        run = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if run.returncode:
             cause = next((line for line in run.stderr.splitlines() if "error" in line), run.stderr.strip())
             raise TwostrokeError(f"{compiler[0]} could not compile them ({cause}). Set CXX to g++ or clang++.")
 
     return cached_file(f"cpu-kernels-{fingerprint(_digests('src/*'), flags)}.so", make)
+
+
+def register_kernels(options: ort.SessionOptions) -> Path:
+    try:
+        options.register_custom_ops_library(str(library := kernel_library()))
+    except (OSError, Fail) as error:
+        raise TwostrokeError(f"they cannot be loaded ({summary(error)}). Delete the cache, or move it.") from error
+    return library
 
 
 def with_kernels(graph: Path, options: ort.SessionOptions) -> bytes | None:
@@ -58,12 +65,11 @@ def with_kernels(graph: Path, options: ort.SessionOptions) -> bytes | None:
         out.write_bytes(rewritten(graph))
 
     try:
-        library = kernel_library()
+        register_kernels(options)
         model = cached_file(f"cpu-graph-{fingerprint(_digests('*.py'), file_digest(graph))}", make).read_bytes()
-        options.register_custom_ops_library(str(library))
     except UnavailableError:
         return None
-    except (TwostrokeError, OSError, Fail) as error:
+    except (TwostrokeError, OSError) as error:
         warnings.warn(f"twostroke is running without its CPU kernels, more slowly: {error}", stacklevel=1)
         return None
     options.add_session_config_entry("twostroke.weights", str(graph.with_name(names.WEIGHTS)))
