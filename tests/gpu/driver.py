@@ -5,6 +5,7 @@ data. Fresh memory is NaN. Every address must lie in a live allocation, and ever
 """
 
 import ctypes
+import gc
 import inspect
 import threading
 from types import SimpleNamespace
@@ -51,7 +52,7 @@ class Driver:
     def __init__(self):
         self.device_memory, self.pinned_memory, self.graphs = {}, {}, {}
         self.queue, self.capture, self.running = [], None, False
-        self._threads = threading.local()
+        self._threads, self._lock, self._pushes = threading.local(), threading.RLock(), 0
         self.reset()
 
     def reset(self):
@@ -100,6 +101,10 @@ class Driver:
     def _move(self, by):
         self._threads.depth = self.depth + by
         assert self.depth >= 0
+        # Streams share one queue here, so a dead model's finalizer must not wait for its own in another's step.
+        with self._lock:
+            self._pushes += by
+            (gc.disable if self._pushes else gc.enable)()
 
     # pycuda.driver
 
