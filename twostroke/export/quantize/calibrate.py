@@ -56,9 +56,9 @@ def calibrate(
 
         return record
 
+    experts = {len(module.get_parameter("down_proj")) for module in model.modules() if is_bank(module)}
     with computing_in_fp32(model) as twin:
         answers = [_answer(twin, ids).numpy() for ids in held_out]
-        experts = {len(module.get_parameter("down_proj")) for module in twin.modules() if is_bank(module)}
         for name, module in twin.named_modules():
             is_router = getattr(module, "out_features", None) in experts  # its small errors would change the route
             if (isinstance(module, torch.nn.Linear | Conv1D) and not is_router) or is_bank(module):
