@@ -25,13 +25,15 @@ class Linear {
 
  private:
   enum Norm { NONE, RMS, LAYER };
-  static constexpr int64_t LOOKAHEAD = 4096;       // bytes: enough to cover the memory's latency
   static constexpr int64_t GROUP_BYTES = 1 << 19;  // of rows that go through all the panels together, in the L2 cache
   static constexpr int64_t FEWEST_TILES = 8;       // in such a group, since each group reads the weights again
+  // Bytes that cover the memory's latency, as timed on Zen 5 with AVX-512 and on Zen 3 with AVX2.
+  static constexpr int64_t LOOKAHEAD = LANES == 16 ? 4096 : 1024;
 
   template <class Product>
   void compute(const Run& run) const {
-    constexpr int TILE = Product::TILE;
+    static constexpr int TILE = Product::TILE;
+    static constexpr int64_t STACK = Formula::LONGEST / TILE;  // tiles that share one run of the formula
     static constexpr auto multiply = by_rows<Product>(std::make_index_sequence<TILE>());
     using Piece = typename Product::Piece;
 
@@ -68,19 +70,21 @@ class Linear {
         if (bias_ && lanes[half]) std::memcpy(&start[half], bias.data + column[half], 4 * lanes[half]);
 
       const char* weights = weights_.panel(panel);
-      for (int64_t i = 0; i < count; ++i) {
-        // One tile fetches just ahead of itself. Several share the fetching of the next panel.
-        const int64_t distance = count == 1 ? LOOKAHEAD : weights_.panel_bytes() * (count + i) / count;
+      for (int64_t i = 0; i < count;) {
         const int64_t row = (first + i) * TILE;
-        const int height = std::min<int64_t>(TILE, rows - row);
+        const int height = std::min<int64_t>(TILE * std::min(STACK, count - i), rows - row);
         for (int half = 0; half < halves; ++half) {
           after_.fetch(after, {row, column[half], height, false});
           for (int j = 0; j < height; ++j) prefetch(out + (row + j) * width + column[half]);
         }
-        Pair sums[TILE];
+        Pair sums[TILE * STACK];
         for (int j = 0; j < height; ++j) sums[j][0] = start[0], sums[j][1] = start[1];
-        const Lookahead ahead = {weights + distance, divide_up(64, count)};
-        multiply[height - 1](weights_, &placed[(first + i) * pieces], weights, ahead, sums);
+        for (int j = 0; j < height; j += TILE, ++i) {
+          // One tile fetches just ahead of itself. Several share the fetching of the next panel.
+          const int64_t distance = count == 1 ? LOOKAHEAD : weights_.panel_bytes() * (count + i) / count;
+          const Lookahead ahead = {weights + distance, divide_up(64, count)};
+          multiply[std::min(TILE, height - j) - 1](weights_, &placed[(first + i) * pieces], weights, ahead, sums + j);
+        }
 
         const auto strip = [&](int half) { return Strip{reinterpret_cast<const float*>(&sums[0][half]), PANEL}; };
         for (int half = 0; half < halves; ++half)
