@@ -84,10 +84,10 @@ def benchmark(
 
 
 def host_bandwidth(threads: int) -> float:
-    """Bytes a second, at best, that this many threads read from memory."""
-    parts = np.array_split(np.ones(_PROBE_BYTES // 4, np.int32), threads)
+    """Bytes a second, at best, that this many threads read from memory. Each reads two streams, as the kernels do."""
+    left, right = (np.array_split(np.ones(_PROBE_BYTES // 8, np.float32), threads) for _ in range(2))
     with ThreadPoolExecutor(threads) as pool:
-        return _PROBE_BYTES / min(_seconds(lambda: list(pool.map(np.max, parts))) for _ in range(5))
+        return _PROBE_BYTES / min(_seconds(lambda: list(pool.map(np.dot, left, right))) for _ in range(5))
 
 
 def gpu_bandwidth(gpu: Gpu) -> float:

@@ -27,8 +27,8 @@ class Linear {
   enum Norm { NONE, RMS, LAYER };
   static constexpr int64_t GROUP_BYTES = 1 << 19;  // of rows that go through all the panels together, in the L2 cache
   static constexpr int64_t FEWEST_TILES = 8;       // in such a group, since each group reads the weights again
-  // Bytes that cover the memory's latency, as timed on Zen 5 with AVX-512 and on Zen 3 with AVX2.
-  static constexpr int64_t LOOKAHEAD = LANES == 16 ? 4096 : 1024;
+  // Bytes of each plane that cover the memory's latency. CPUs with the wider vectors read faster.
+  static constexpr int64_t LOOKAHEAD = LANES == 16 ? 2048 : 512;
 
   template <class Product>
   void compute(const Run& run) const {
@@ -81,8 +81,8 @@ class Linear {
         for (int j = 0; j < height; ++j) sums[j][0] = start[0], sums[j][1] = start[1];
         for (int j = 0; j < height; j += TILE, ++i) {
           // One tile fetches just ahead of itself. Several share the fetching of the next panel.
-          const int64_t distance = count == 1 ? LOOKAHEAD : weights_.panel_bytes() * (count + i) / count;
-          const Lookahead ahead = {weights + distance, divide_up(64, count)};
+          const char* later = weights + (count == 1 ? LOOKAHEAD : weights_.panel_bytes() * (count + i) / count);
+          const Lookahead ahead = {later, later + weights_.plane_bytes(), divide_up(64, count)};
           multiply[std::min(TILE, height - j) - 1](weights_, &placed[(first + i) * pieces], weights, ahead, sums + j);
         }
 

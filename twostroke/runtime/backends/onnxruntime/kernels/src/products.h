@@ -2,18 +2,20 @@
 // A row's sums are added up in one order however many rows there are, so a batch changes no bit of them.
 #pragma once
 
+#include <utility>
+
 #include "weights.h"
 
 constexpr int TALLEST_TILE = LANES == 16 ? 12 : 6;  // rows: their sums fill the registers
 
 // Fetches weights that are needed later, a little at each step of a loop.
 struct Lookahead {
-  const char* next;
-  int64_t pace;  // bytes for every 64 that the loop itself reads
+  const char *next, *other;  // one in each plane, taking turns
+  int64_t pace;              // bytes for every 64 that the loop itself reads
 
   template <int BYTES>
   INLINE void step() {
-    UNROLL for (int line = 0; line < BYTES; line += 64) prefetch(next), next += BYTES < 64 ? (pace + 1) / 2 : pace;
+    UNROLL for (int line = 0; line < BYTES; line += 64) prefetch(next), next = std::exchange(other, next + pace);
   }
 };
 
@@ -34,16 +36,18 @@ struct FloatProduct {
   }
 
   template <int ROWS>
-  static void multiply(const Weights& weights, const Piece* piece, const char* panel, Lookahead ahead, Pair* out) {
-    const Stored* from = reinterpret_cast<const Stored*>(panel);
+  static void multiply(const Weights& weights, const Piece* piece, const char* from, Lookahead ahead, Pair* out) {
+    const int64_t plane = weights.plane_bytes();
     for (const Piece* end = piece + pieces(weights); piece < end;) {
       Floats sums[ROWS][2] = {};
       for (const Piece* stop = piece + std::min<int64_t>(PARTIAL, end - piece); piece < stop; ++piece) {
-        _Pragma("GCC unroll 2") for (int k = 0; k < SPAN; ++k, from += PANEL) {
-          ahead.step<PANEL * sizeof(Stored)>();
-          Pair pair;
-          unpack(from, pair[0], pair[1]);
-          UNROLL for (int row = 0; row < ROWS; ++row) accumulate(sums[row], piece->values[row][k], pair);
+        _Pragma("GCC unroll 1") for (int k = 0; k < SPAN; k += 2, from += PANEL * sizeof(Stored)) {
+          ahead.step<2 * PANEL * sizeof(Stored)>();
+          UNROLL for (int odd = 0; odd < 2; ++odd) {
+            Pair pair;
+            unpack(reinterpret_cast<const Stored*>(from + odd * plane), pair[0], pair[1]);
+            UNROLL for (int row = 0; row < ROWS; ++row) accumulate(sums[row], piece->values[row][k + odd], pair);
+          }
         }
       }
       UNROLL for (int row = 0; row < ROWS; ++row) out[row][0] += sums[row][0], out[row][1] += sums[row][1];
@@ -155,16 +159,16 @@ struct QuantizedProduct {
 
   template <int ROWS>
   static void multiply(const Weights& weights, const Piece* piece, const char* from, Lookahead ahead, Pair* out) {
-    const int64_t block = weights.block;
+    const int64_t block = weights.block, plane = weights.plane_bytes();
     for (const Piece* end = piece + pieces(weights); piece < end; ++piece) {
       const char* scales = from;
-      ahead.step<sizeof(Pair)>(), from += sizeof(Pair);
+      ahead.step<sizeof(Pair)>(), from += sizeof(Floats);
       Ints sums[ROWS][2];
       UNROLL for (int row = 0; row < ROWS; ++row) sums[row][0] = sums[row][1] = splat(piece->rows[row].start);
       const int8_t *levels = piece->levels[0], *stop = levels + block;
       do {
-        const Bytes left = load<Bytes>(from), right = load<Bytes>(from + sizeof(Bytes));
-        ahead.step<sizeof(Pair)>(), from += sizeof(Pair);
+        const Bytes left = load<Bytes>(from), right = load<Bytes>(from + plane);
+        ahead.step<sizeof(Pair)>(), from += sizeof(Bytes);
         if constexpr (BITS == 8) {
           add(sums, levels, left, right);
         } else {
@@ -173,7 +177,7 @@ struct QuantizedProduct {
         }
       } while ((levels += 32 / BITS) < stop);
       asm("" ::: "memory");  // or the compiler, which has no registers left for `out`, copies it to the stack and back
-      const Pair scale = {load(scales), load(scales + sizeof(Floats))};
+      const Pair scale = {load(scales), load(scales + plane)};
       UNROLL for (int row = 0; row < ROWS; ++row)
         UNROLL for (int half = 0; half < 2; ++half) {
           const Floats sum = WIDE(cvtepi32_ps)(Register(Sums::finish(sums[row][half])));

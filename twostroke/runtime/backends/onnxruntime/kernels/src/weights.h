@@ -57,6 +57,8 @@ INLINE void unpack(const BFloat16* from, Floats& left, Floats& right) {
 
 // Panels of output columns, one after another. A panel of floats is [depth, PANEL]. A quantized one is a run of blocks,
 // each a row of scales and then rows of 32-bit words, where a word holds 4 or 8 of one column's levels.
+// Each panel is split over two planes, since a core reads two streams of memory faster than one: floats into their even
+// and odd rows, and quantized rows into their halves.
 class Weights {
  public:
   enum Format { FP32, FP16, BF16, INT8, INT4 };
@@ -77,7 +79,8 @@ class Weights {
   }
 
   int64_t panels() const { return divide_up(columns, PANEL); }
-  int64_t panel_bytes() const { return panel_bytes_; }
+  int64_t panel_bytes() const { return panel_bytes_; }  // in each plane
+  int64_t plane_bytes() const { return panels() * panel_bytes_; }
   const char* panel(int64_t index) const { return packed_.as<char>() + index * panel_bytes_; }
 
   // The first column of that half of a panel.
@@ -123,10 +126,12 @@ class Weights {
   void pack(Format as, const Stored* values, bool by_column, Convert convert) {
     using Packed = decltype(convert(*values));
     constexpr int STEP = std::is_same_v<Packed, BFloat16> ? 2 : 1;  // see `unpack`
-    fill(as, depth * PANEL * sizeof(Packed), [&](char* panel, int half, int64_t first, int count) {
-      Packed* __restrict to = reinterpret_cast<Packed*>(panel) + half * (STEP == 2 ? 1 : LANES);
+    fill(as, depth / 2 * PANEL * sizeof(Packed), [&](char* panel, int half, int64_t first, int count) {
+      Packed* start = reinterpret_cast<Packed*>(panel) + half * (STEP == 2 ? 1 : LANES);
+      const int64_t plane = plane_bytes() / sizeof(Packed);
       const int64_t across = by_column ? depth : 1, down = by_column ? 1 : columns;
-      for (int64_t k = 0; k < depth; ++k, to += PANEL) {
+      for (int64_t k = 0; k < depth; ++k) {
+        Packed* __restrict to = start + k % 2 * plane + k / 2 * PANEL;
         const Stored* from = values + first * across + k * down;
         if (count == LANES && !by_column) {  // as below, but the compiler can use vectors
           UNROLL for (int i = 0; i < LANES; ++i) to[i * STEP] = convert(from[i]);
@@ -148,23 +153,23 @@ class Weights {
     const Mapping scales(file, node.integer("scales_offset"), columns * blocks * sizeof(Scale));
     const auto place = [&](char* panel, int half, int64_t first, int count) {
       for (int64_t index = 0; index < blocks; ++index) {
-        uint32_t* to = reinterpret_cast<uint32_t*>(panel) + index * (1 + words) * PANEL + half * LANES;
+        uint32_t* to = reinterpret_cast<uint32_t*>(panel + half * plane_bytes()) + index * (1 + words) * LANES;
         Scale gathered[LANES] = {};
         for (int i = 0; i < count; ++i) {
           const int64_t from = (first + i) * blocks + index;
           gathered[i] = scales.as<Scale>()[from];
           for (int word = 0; word < words; ++word)
-            to[(1 + word) * PANEL + i] = levels.as<uint32_t>()[from * words + word];
+            to[(1 + word) * LANES + i] = levels.as<uint32_t>()[from * words + word];
         }
         store(reinterpret_cast<float*>(to), widen(gathered));
       }
     };
-    fill(bits == 8 ? INT8 : INT4, blocks * (1 + words) * sizeof(Pair), place);
+    fill(bits == 8 ? INT8 : INT4, blocks * (1 + words) * sizeof(Floats), place);
   }
 
   template <class Place>
   void fill(Format as, int64_t panel_bytes, const Place& place) {
-    format = as, panel_bytes_ = panel_bytes, packed_ = Mapping(panels() * panel_bytes);
+    format = as, panel_bytes_ = panel_bytes, packed_ = Mapping(2 * plane_bytes());
     for (int64_t index = 0; index < panels(); ++index)
       for (int half : {0, 1})
         place(packed_.as<char>() + index * panel_bytes, half, column(index, half), lanes(index, half));
