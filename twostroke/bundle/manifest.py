@@ -143,8 +143,12 @@ class Bundle:
                 raise damaged(folder / name, f"it was {fault}, to {found:,} bytes from {size:,}")
         return cls(folder, manifest)
 
+    def file(self, name: str) -> Path:
+        """Where to read one of its files."""
+        return self.path / name
+
     def generation_config(self) -> dict[str, Any]:
-        return _read_json(self.path / names.GENERATION_CONFIG, dict[str, Any])
+        return _read_json(self.file(names.GENERATION_CONFIG), dict[str, Any])
 
 
 def read_header(folder: Path) -> Header:
