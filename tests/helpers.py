@@ -9,7 +9,8 @@ import onnx_ir as ir
 import torch
 
 from tests.tiny import VOCAB
-from twostroke.user_cache import sha256_of
+from twostroke.bundle.integrity import seal
+from twostroke.bundle.manifest import Manifest, read_json
 
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -40,9 +41,7 @@ def edit_json(file, **changes):
 
 def reseal(bundle):
     """Makes the manifest agree with files that a test has changed, so that only running them can find the fault."""
-    files = json.loads((bundle / "manifest.json").read_text())["files"]
-    sizes = {name: (bundle / name).stat().st_size for name in files}
-    edit_json(bundle / "manifest.json", files=sizes, weights_sha256=sha256_of(bundle / "weights.bin"))
+    seal(bundle, read_json(bundle / "manifest.json", Manifest, bundle))
 
 
 def edit_graph(bundle, file, change):

@@ -41,7 +41,7 @@ def test_graphs_hold_no_path_of_the_exporting_machine(exported):
         (lambda b: (b / "tokenizer.json").unlink(), r"tokenizer\.json.*missing"),
         (lambda b: (b / "manifest.json").unlink(), "not a twostroke bundle"),
         (lambda b: (b / "manifest.json").write_text('{"name": "an app"}'), "another tool's"),
-        (lambda b: edit_json(b / "manifest.json", format_version=2, layers="new"), "newer.*Upgrade"),
+        (lambda b: edit_json(b / "manifest.json", format_version=3, layers="new"), "newer.*Upgrade"),
         (lambda b: edit_json(b / "manifest.json", vocab_size="many"), "vocab_size"),
         (lambda b: ((b / "prefill.onnx").write_bytes(b"\xff" * 99), reseal(b)), r"prefill\.onnx"),
         (shutil.rmtree, "does not exist"),

@@ -70,3 +70,27 @@ def test_text_is_printed_in_an_ascii_locale(exported, tmp_path):
         "from twostroke.cli import main; main()", *command, env={"PYTHONIOENCODING": "ascii"}, encoding="utf-8"
     )
     assert run.stdout.startswith("北京"), run.stderr
+
+
+def test_a_jsonl_file_holds_texts_ids_and_chats(exported, cli, tmp_path):
+    messages, tools = [{"role": "user", "content": "the dog"}], [{"name": "bark"}]
+    lines = ["two\nlines\u2028", [5, 6], {"messages": messages}, {"messages": messages, "tools": tools}]
+    file = tmp_path / "prompts.JSONL"
+    file.write_text("\r\n\r\n".join(json.dumps(line, ensure_ascii=False) for line in lines), encoding="utf-8-sig")
+    status, out, _ = cli("generate", exported(), "--prompts-file", file, "--max-new-tokens", 3, "--json")
+    model = twostroke.load(exported())
+    prompts = [*lines[:2], model.chat_prompt(messages), model.chat_prompt(messages, tools=tools)]
+    expected = [each.token_ids for each in model.generate(prompts, max_new_tokens=3)]
+    assert (status, [(each["prompt"], each["token_ids"]) for each in json.loads(out)]) == (
+        0,
+        list(zip(lines, expected, strict=True)),
+    )
+
+
+@pytest.mark.parametrize(
+    "line", ["the fox", '{"prompt": "a"}', '["a"]', "3", '{"messages": [], "seed": 1}', "[" * 9999], ids=len
+)
+def test_a_bad_jsonl_line_is_named(exported, cli, tmp_path, line):
+    (tmp_path / "prompts.jsonl").write_text(f'"fine"\n{line}\n')
+    status, _, error = cli("generate", exported(), "--prompts-file", tmp_path / "prompts.jsonl")
+    assert (status, "line 2 of" in error) == (1, True)

@@ -1,10 +1,12 @@
 import json
+from typing import Literal
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 
-from tests.families import family
+from tests.families import family, tiny_tokenizer
 from tests.helpers import lengths, tokens, torch_logits
 from twostroke import RequestError
 
@@ -64,3 +66,57 @@ def test_logprobs_are_the_models_own(model, options):
     result = model.generate(tokens(4), logprobs=True, **lengths(6), **options)
     expected = torch.tensor(torch_logits(family("llama"), tokens(4) + result.token_ids)).log_softmax(-1)[3:-1]
     assert result.logprobs == pytest.approx(expected[range(6), result.token_ids].tolist(), abs=1e-4)
+
+
+class Animal(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["猫", "dog"]
+    tame: bool
+
+
+def test_a_pydantic_class_is_a_schema(model):
+    Animal.model_validate_json(model.generate("the", json_schema=Animal).text)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stop": [",", "}", '"']},
+        {"eos_token_id": [tiny_tokenizer().convert_tokens_to_ids(each) for each in ',"}']},
+        {"skip_special_tokens": False},
+        {"forced_bos_token_id": 5},
+    ],
+)
+def test_a_document_that_stopped_is_whole_whatever_else_ends_a_text(model, options):
+    expected = model.generate([9], json_schema=SCHEMA)
+    assert list(json.loads(expected.text)) == SCHEMA["required"]
+    assert model.generate([9], json_schema=SCHEMA, **options) == expected
+    assert "".join(model.stream([9], json_schema=SCHEMA, **options)) == expected.text
+
+
+def test_a_forced_end_token_does_not_pass_for_a_documents_end(model):
+    result = model.generate("the", json_schema=SCHEMA, max_new_tokens=4, forced_eos_token_id=2)
+    assert result.finish_reason == "length"
+
+
+@pytest.mark.parametrize("end", [2, tiny_tokenizer().convert_tokens_to_ids("x")])
+def test_the_end_token_that_ends_a_number_is_not_in_its_text(model, end):
+    def eager(_, logits):
+        logits[end] += 100
+        return logits
+
+    schema = {"type": "integer", "minimum": 1}
+    result = model.generate(
+        "the", json_schema=schema, eos_token_id=end, logits_processors=[eager], skip_special_tokens=False
+    )
+    assert (result.finish_reason, result.token_ids[-1], json.loads(result.text) >= 1) == ("stop", end, True)
+
+
+@pytest.mark.parametrize("value", ["a</s>b", "<pad>", "<s>"])
+def test_a_document_may_spell_a_special_token(model, value):
+    def eager(_, logits):
+        logits[:3] += 100
+        return logits
+
+    result = model.generate("the", json_schema={"const": value}, logits_processors=[eager])
+    assert (json.loads(result.text), result.finish_reason) == (value, "stop")
+    assert min(result.token_ids) > 2

@@ -1,7 +1,6 @@
 """Bundles that a release wrote keep opening. `answers.json` holds what that release gave for them."""
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np

@@ -3,7 +3,7 @@ import pytest
 
 import twostroke
 from tests.families import family
-from tests.helpers import lengths, tokens, torch_generate, torch_logits, watching
+from tests.helpers import computed, lengths, tokens, torch_generate, torch_logits, watching
 from tests.tiny import LENGTH
 from twostroke import RequestError
 
@@ -75,3 +75,17 @@ def test_a_draft_with_another_vocabulary_is_refused(model, exported):
         model.generate([1], draft_model=exported("gpt2"))
     with pytest.raises(RequestError, match="another language model"):
         model.generate([1], draft_model=model)
+
+
+@pytest.mark.parametrize(("own", "drafts"), [(False, None), (False, True), (True, False)])
+def test_without_prefix_reuse_a_draft_reuses_only_its_own_requests_work(exported, own, drafts):
+    model = twostroke.load(exported(), prefix_reuse=own)
+    given = exported() if drafts is None else twostroke.load(exported(), prefix_reuse=drafts)
+    model.generate([1], draft_model=given)
+    (draft,) = model._drafts.values() or [given]
+    counts = []
+    for _ in range(2):
+        with watching(draft) as batches:
+            model.generate(tokens(100), draft_model=given, **lengths(20))
+        counts.append(computed(batches))
+    assert 100 < counts[0] == counts[1] <= 120

@@ -1,10 +1,14 @@
+from unittest import mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.families import tiny_tokenizer
-from twostroke.runtime.text import TextStream
+from twostroke.bundle.manifest import TextSettings
+from twostroke.text.codec import Codec
+from twostroke.text.stream import TextStream
 
 TEXT = st.lists(st.sampled_from(["the", " fox", "  ", "\n", "我爱", "北京", "🙂", "é", "a"]), min_size=1).map("".join)
 
@@ -19,13 +23,9 @@ def sentencepiece_style():
     return tokenizer
 
 
-def stream(tokenizer, prompt, new, stop=()):
-    text, pieces = TextStream(tokenizer, prompt, list(stop)), []
-    for index, token in enumerate(new):
-        pieces.append(text.push(token, last=index == len(new) - 1))
-        if text.stopped:
-            break
-    return pieces
+def stream(tokenizer, prompt, new, stop=(), skip_special_tokens=True, **settings):
+    text = TextStream(Codec(tokenizer, TextSettings(**settings)), prompt, stop, skip_special_tokens)
+    return [text.push(token, last=index == len(new) - 1) for index, token in enumerate(new)]
 
 
 @pytest.mark.parametrize("tokenizer", [tiny_tokenizer().backend_tokenizer, sentencepiece_style()], ids=["bytes", "spm"])
@@ -48,3 +48,42 @@ def test_a_stop_string_cuts_anywhere_never_leaks_and_ignores_the_prompt(text, st
     tokenizer = tiny_tokenizer().backend_tokenizer
     prompt, new = tokenizer.encode(stop + stop[0]).ids, tokenizer.encode(text, add_special_tokens=False).ids
     assert "".join(stream(tokenizer, prompt, new, [stop])) == text.partition(stop)[0]
+
+
+@pytest.mark.parametrize(
+    ("stop", "skip", "expected"),
+    [
+        (["<s>"], True, "the"),
+        (["<s>"], False, "the"),
+        (["<s> do"], True, "the fox"),
+        (["x<pad><s>"], True, "the fo"),
+        (["<s>cat", "e f"], True, "th"),
+        (["<s>cat"], True, "the fox dog"),
+        (["pad", "<"], True, "the fox dog"),
+        (["pad"], False, "the<s> fox<"),
+        ([], False, "the<s> fox<pad><s> dog"),
+    ],
+)
+def test_a_stop_string_may_spell_a_special_token(stop, skip, expected):
+    tokenizer = tiny_tokenizer().backend_tokenizer
+    new = tokenizer.encode("the<s> fox<pad><s> dog", add_special_tokens=False).ids
+    assert "".join(stream(tokenizer, [1], new, stop, skip)) == expected
+
+
+@given(
+    text=st.lists(st.sampled_from([" ", "'", "n", "t", "s", "ve", "re", "m", ".", ",", "a"]), min_size=1).map("".join)
+)
+def test_spaces_are_cleaned_up_across_pieces_as_in_the_whole(text):
+    tokenizer = tiny_tokenizer().backend_tokenizer
+    new = tokenizer.encode(text, add_special_tokens=False).ids
+    assert "".join(stream(tokenizer, [], new, clean_up_spaces=True)) == tiny_tokenizer().clean_up_tokenization(text)
+
+
+@pytest.mark.parametrize("kind", ["special", "padding", "invalid"])
+def test_tokens_without_text_are_not_decoded_over_and_over(kind):
+    tokenizer = tiny_tokenizer().backend_tokenizer
+    run = [{"special": 1, "padding": 9999, "invalid": tokenizer.token_to_id("ÿ")}[kind]] * 2000
+    new = [*run, *tokenizer.encode(" 北京", add_special_tokens=False).ids]
+    with mock.patch.object(Codec, "decode", autospec=True, side_effect=Codec.decode) as decode:
+        assert "".join(stream(tokenizer, run, new)) == tokenizer.decode(new)
+    assert sum(len(call.args[1]) for call in decode.call_args_list) < 70 * len(new)

@@ -2,7 +2,8 @@
 
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import msgspec
 
 from twostroke.bundle import names
+from twostroke.bundle.integrity import ReplacedError, changed_files, pinned, verify
 from twostroke.bundle.manifest import Bundle
 from twostroke.errors import TwostrokeError, UnavailableError
 from twostroke.progress import Progress
@@ -57,14 +59,25 @@ def load(
         prefix_reuse: Whether a prompt starts from what earlier ones left in the cache.
     """
     _check_counts(max_batch=max_batch, max_length=max_length, threads=threads, cache_bytes=cache_bytes)
-    placement, limits = _place(Bundle.open(path), backend, device, engines, max_batch, max_length)
-    if placement.gpu:
-        _check_once(placement, Progress())
-    limits = Limits(limits.max_batch, limits.max_length, cache_bytes, prefix_reuse)
+    while True:
+        with suppress(ReplacedError), pinned(path) as bundle:
+            verify(bundle)
+            placement, limits = _place(bundle, backend, device, engines, max_batch, max_length)
+            if placement.gpu:
+                _check_once(placement, Progress())
+            limits = Limits(limits.max_batch, limits.max_length, cache_bytes, prefix_reuse)
+            load_draft = partial(
+                load, backend=backend, max_batch=max_batch, threads=threads, device=device, prefix_reuse=prefix_reuse
+            )
+            return _opened(placement, limits, threads, load_draft)
+
+
+def _opened(
+    placement: Placement, limits: Limits, threads: int | None, load_draft: Callable[[str], object]
+) -> Model | Encoder | Module:
     bundle = placement.bundle
-    model: object
+    model: Model | Encoder | Module
     if bundle.manifest.task == "generation":
-        load_draft = partial(load, backend=backend, max_batch=max_batch, threads=threads, device=device)
         model = Model(bundle, placement.open(limits, threads), limits, load_draft, placement.gpu)
     else:
         graph = placement.open_graph(threads)
@@ -91,9 +104,9 @@ def build(
     _check_counts(max_batch=max_batch, max_length=max_length)
     if engines not in (None, *get_args(Layout)) or attention not in get_args(AttentionKind):
         raise TwostrokeError('engines is "split" or "shared", and attention is "plugin" or "native".')
-    bundle, progress = Bundle.open(path), Progress()
-    if bundle.manifest.target != "tensorrt":
-        raise TwostrokeError(f"this is a {bundle.manifest.target} bundle. Export the model with --target tensorrt.")
+    progress = Progress()
+    if (target := Bundle.open(path).manifest.target) != "tensorrt":
+        raise TwostrokeError(f"this is a {target} bundle. Export the model with --target tensorrt.")
     library, gpu, absence = load_tensorrt(), None, None
     try:
         gpu = find_gpu(device)
@@ -104,10 +117,12 @@ def build(
     if out is not None:
         store.check_shippable(out := Path(out).expanduser())
 
-    built = _cached_engines(bundle, gpu, _limits(bundle, max_batch, max_length), progress, engines, attention)
-    if gpu:
-        _check_once(Placement(bundle, gpu, built), progress)
-    else:
+    with pinned(path) as bundle:
+        verify(bundle)
+        built = _cached_engines(bundle, gpu, _limits(bundle, max_batch, max_length), progress, engines, attention)
+        if gpu:
+            _check_once(Placement(bundle, gpu, built), progress)
+    if not gpu:
         progress(f"the engines are UNCHECKED, and their first load will check them. They cannot run here: {absence}")
     if out is not None:
         store.ship(built, Path(out))
@@ -136,15 +151,24 @@ def check_parity(
     """
     from twostroke.parity.comparison import Comparison
     from twostroke.parity.page import render
+    from twostroke.parity.text import compare_text
 
-    bundle = Bundle.open(path)
-    if bundle.manifest.task == "generation":
-        bundle.generation_config()  # a bundle that cannot be loaded does not pass
-    placement, _ = _place(bundle, backend, device, engines, None, None, checked=False)
-    comparison = Comparison(placement, against, [prompts] if isinstance(prompts, str) else prompts)
-    result = comparison.report()
-    if sha256_of(bundle.path / names.WEIGHTS) != bundle.manifest.weights_sha256:
-        result = msgspec.structs.replace(result, weights_intact=False, passed=False)
+    prompts = [prompts] if isinstance(prompts, str) else prompts
+    with pinned(path) as bundle:
+        if bundle.manifest.task == "generation":
+            bundle.generation_config()  # a bundle that cannot be loaded does not pass
+        placement, _ = _place(bundle, backend, device, engines, None, None, checked=False)
+        comparison = Comparison(placement, against, prompts)
+        result = comparison.report()
+        text = compare_text(bundle, against, prompts)
+        changed = changed_files(bundle, sha256_of)
+    result = msgspec.structs.replace(
+        result,
+        passed=result.passed and not changed and not text.differences,
+        weights_intact=names.WEIGHTS not in changed,
+        changed_files=tuple(changed),
+        text=text,
+    )
     try:
         if report is not None:
             Path(report).expanduser().write_text(render(result), encoding="utf-8")
@@ -225,7 +249,7 @@ def _check_once(placement: Placement, progress: Progress) -> None:
     files = (
         (names.REFERENCE,) if placement.engines else (names.REFERENCE, names.WEIGHTS, *placement.bundle.manifest.graphs)
     )
-    digests = [file_digest(placement.bundle.path / file) for file in files]
+    digests = [file_digest(placement.bundle.file(file)) for file in files]
     engines = placement.engines  # their spec holds the kernels, which are not in their files
     runner = (engines.digest, engines.spec) if engines else import_module("onnxruntime").__version__
     cached_file(f"checked-{fingerprint(digests, runner, placement.gpu.name, version('twostroke'))}", check)

@@ -1,5 +1,6 @@
 """Every expected failure. A message gives the cause and the way out."""
 
+import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -28,6 +29,14 @@ def summary(error: BaseException) -> str:
     """The first line of a library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(" .") if lines else type(error).__name__
+
+
+def brief(value: object) -> str:
+    """A caller's value, to quote in an error, however long or deep it is."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python prints no integer of over 4,300 digits
+        return f"a vast {type(value).__name__}"
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import msgspec
 
-from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, DType, Manifest, Quantization, Scheme, Target, write_json
+from twostroke.bundle.integrity import seal
+from twostroke.bundle.manifest import Bundle, DType, Manifest, Quantization, Scheme, Target
 from twostroke.bundle.publish import check_bundle_replaceable, publishing
 from twostroke.doctor import best_target
 from twostroke.errors import BundleError, TwostrokeError, UnsupportedModelError, needs_export_extra
@@ -76,7 +76,7 @@ def export_model(
             manifest, size_ratio = write.quantize(manifest, quantize, calibrated, folder, say)
             say("measuring the loss")
             manifest, outcome = _judged(Bundle(folder, manifest), quantize, size_ratio, calibrated, max_loss)
-        write_json(folder / names.MANIFEST, manifest)  # last: without it, nothing loads
+        seal(folder, manifest)  # last: without it, nothing loads
     say(f"published {out}: {outcome}")
     return out
 
@@ -108,7 +108,7 @@ def export_module(
             from twostroke.export.write import write_module_bundle
         manifest = write_module_bundle(module, inputs, dynamic_axes, check_inputs, target, dtype, folder, say)
         outcome = _check(Bundle(folder, manifest), module, say)
-        write_json(folder / names.MANIFEST, manifest)
+        seal(folder, manifest)
     say(f"published {out}: {outcome}")
     return out
 
@@ -129,6 +129,7 @@ def _publishing(out: Path, force: bool) -> AbstractContextManager[Path]:
 
 def _check(bundle: Bundle, source: object, say: Progress) -> str:
     from twostroke.parity.comparison import Comparison
+    from twostroke.parity.text import compare_text
 
     gc.collect()  # the torch model's cycles: its memory is needed now
     say("checking the bundle against torch")
@@ -140,6 +141,9 @@ def _check(bundle: Bundle, source: object, say: Progress) -> str:
             raise UnsupportedModelError(f"{refusal}: its graphs do not give torch's answers.\n{report}")
     except BundleError as error:
         raise UnsupportedModelError(f"{refusal}: onnxruntime rejects its graph ({error.__cause__}).") from error
+    text = compare_text(bundle)
+    if text.differences:
+        raise UnsupportedModelError(f"{refusal}: its saved tokenizer does not give transformers' answers. {text}.")
     return report.headline()
 
 

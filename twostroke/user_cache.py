@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,7 +61,13 @@ def sha256_of(file: Path) -> str:
 def file_digest(file: Path) -> str:
     """As `sha256_of`, but a large file's is kept until the file is written to: no program can set back a ctime."""
     status = file.stat()
-    if status.st_size < 2**28:
+    # A second write within one tick of the file system's clock would leave the times as they are.
+    has_whole_seconds = status.st_ctime_ns % 10**9 == 0
+    tick = 2.0 if has_whole_seconds else 0.05
+    if status.st_size < 2**22 or time.time() - status.st_ctime < tick:
         return sha256_of(file)
     key = fingerprint(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    return cached_file(f"digest-{key}", lambda record: record.write_text(sha256_of(file))).read_text()
+    try:
+        return cached_file(f"digest-{key}", lambda record: record.write_text(sha256_of(file))).read_text()
+    except (TwostrokeError, OSError):  # the cache is read-only or full
+        return sha256_of(file)

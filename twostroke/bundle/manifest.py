@@ -1,7 +1,7 @@
 """What a bundle says about itself, and the checks made on opening one."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -11,7 +11,7 @@ from twostroke.bundle import names
 from twostroke.errors import BundleError
 
 FORMAT = "twostroke"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Target = Literal["cpu", "cuda", "tensorrt"]
 DType = Literal["fp32", "fp16", "bf16"]
@@ -77,6 +77,17 @@ class Quantization(msgspec.Struct, frozen=True):
     mean_rel_error: float
 
 
+class TextSettings(msgspec.Struct, frozen=True):
+    """What a transformers tokenizer does beyond its tokenizer.json."""
+
+    tokenizer_class: str = ""
+    replaces_sources: bool = False  # export was given another tokenizer than the model's own
+    split_special_tokens: bool = False
+    clean_up_spaces: bool = False
+    chat_control_tokens: tuple[str, ...] | None = None  # None: the added tokens that the chat template writes
+    refused_tokens: tuple[str, ...] = ()  # the class has code of its own for a text that holds one
+
+
 class Header(msgspec.Struct, frozen=True, kw_only=True):
     """The fields that every version of the format has."""
 
@@ -90,7 +101,8 @@ class Manifest(Header, frozen=True, kw_only=True):
     model_type: str
     target: Target
     dtype: DType
-    weights_sha256: str
+    weights_sha256: str = ""
+    sha256: dict[str, str] = {}  # by file name
     versions: dict[str, str]
     hub_id: str | None = None  # if that is where the model came from
 
@@ -100,6 +112,8 @@ class Manifest(Header, frozen=True, kw_only=True):
     max_length_reason: str | None = None  # set when max_length is less than the model's config claims
     layers: tuple[AttentionLayer, ...] = ()
     quantization: Quantization | None = None
+
+    text: TextSettings = TextSettings()
 
     # Generation
     page_size: Count | None = None  # None: a dense cache
@@ -121,48 +135,69 @@ class Manifest(Header, frozen=True, kw_only=True):
 class Bundle:
     path: Path
     manifest: Manifest
+    held: dict[str, Path] = field(default_factory=dict, compare=False)  # its open files; see integrity.pinned
+
+    @staticmethod
+    def locate(path: str | os.PathLike[str]) -> Path:
+        try:
+            folder = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (pathlib's raises on an unknown user)
+            if not folder.is_dir():
+                problem = "is not a folder" if folder.exists() else "does not exist"
+                raise BundleError(f"{folder} {problem}. Give the folder that `twostroke export` wrote.")
+        except (OSError, TypeError) as error:
+            raise BundleError(f"cannot open the bundle: {error}.") from error
+        return folder
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Bundle":
-        try:
-            folder = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (pathlib's raises on an unknown user)
-            header = read_header(folder)
-        except (OSError, TypeError) as error:
-            raise BundleError(f"cannot open the bundle: {error}.") from error
+        folder = cls.locate(path)
+        return cls.read(folder, folder)
+
+    @classmethod
+    def read(cls, folder: Path, source: Path) -> "Bundle":
+        """`source` is the folder by another name, which messages do not show."""
+        header = read_header(folder, source)
         if header.format_version > FORMAT_VERSION:
             raise BundleError(
                 f"{folder} has bundle format version {header.format_version}, which is newer than this release "
                 f"reads ({FORMAT_VERSION}). Upgrade twostroke."
             )
-        manifest = _read_json(folder / names.MANIFEST, Manifest)
+        manifest = read_json(source / names.MANIFEST, Manifest, folder / names.MANIFEST)
+        if manifest.format_version == 1:
+            weights = read_json(source / names.MANIFEST, _Format1, folder / names.MANIFEST).weights_sha256
+            manifest = msgspec.structs.replace(manifest, sha256={names.WEIGHTS: weights})
         for name, size in manifest.files.items():
-            if not (folder / name).is_file():
-                raise damaged(folder / name, "it is missing")
-            if (found := (folder / name).stat().st_size) != size:
-                fault = "truncated" if found < size else "changed"
-                raise damaged(folder / name, f"it was {fault}, to {found:,} bytes from {size:,}")
+            _check_size(source / name, size, folder / name)
         return cls(folder, manifest)
 
     def file(self, name: str) -> Path:
         """Where to read one of its files."""
-        return self.path / name
+        return self.held.get(name, self.path / name)
 
     def generation_config(self) -> dict[str, Any]:
-        return _read_json(self.file(names.GENERATION_CONFIG), dict[str, Any])
+        return read_json(self.file(names.GENERATION_CONFIG), dict[str, Any], self.path / names.GENERATION_CONFIG)
 
 
-def read_header(folder: Path) -> Header:
+class _Format1(msgspec.Struct, frozen=True):
+    """Its one digest."""
+
+    weights_sha256: str
+
+
+def read_header(folder: Path, source: Path | None = None) -> Header:
     """Raises BundleError unless the folder is a bundle, of any version."""
-    if not folder.is_dir():
-        problem = "is not a folder" if folder.exists() else "does not exist"
-        raise BundleError(f"{folder} {problem}. Give the folder that `twostroke export` wrote.")
+    file = (source or folder) / names.MANIFEST
     remedy = "Make one with `twostroke export`."
-    if not (folder / names.MANIFEST).is_file():
+    try:
+        exists = file.is_file()
+    except OSError as error:
+        raise BundleError(f"cannot open {folder}: {error.strerror}.") from error
+    if not exists:
         raise BundleError(f"{folder} is not a twostroke bundle: it has no {names.MANIFEST}. {remedy}")
-    fields = _read_json(folder / names.MANIFEST, object)
+    fields = read_json(file, object, folder / names.MANIFEST)
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise BundleError(f"{folder} is not a twostroke bundle: its {names.MANIFEST} is another tool's. {remedy}")
-    return _read_json(folder / names.MANIFEST, Header)
+    return read_json(file, Header, folder / names.MANIFEST)
 
 
 def write_json(file: Path, value: object) -> None:
@@ -173,8 +208,20 @@ def damaged(file: Path, cause: str) -> BundleError:
     return BundleError(f"cannot read {file}: {cause}. Copy the bundle again, or export it again.")
 
 
-def _read_json(file: Path, shape: type[T]) -> T:
+def read_json(file: Path, shape: type[T], shown: Path) -> T:
     try:
         return msgspec.json.decode(file.read_text(encoding="utf-8-sig"), type=shape)
-    except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
-        raise damaged(file, str(error)) from error
+    except OSError as error:
+        raise damaged(shown, str(error.strerror)) from error
+    except (UnicodeDecodeError, msgspec.DecodeError, RecursionError) as error:
+        raise damaged(shown, str(error)) from error
+
+
+def _check_size(file: Path, size: int, shown: Path) -> None:
+    try:
+        found = file.stat().st_size
+    except (OSError, ValueError) as error:
+        raise damaged(shown, "it is missing") from error
+    if found != size:
+        fault = "truncated" if found < size else "changed"
+        raise damaged(shown, f"it was {fault}, to {found:,} bytes from {size:,}")

@@ -7,6 +7,7 @@ MODEL = "model.onnx"
 WEIGHTS = "weights.bin"
 REFERENCE = "reference.npz"
 TOKENIZER = "tokenizer.json"
+TEXT_CASES = "text_cases.json"
 GENERATION_CONFIG = "generation_config.json"
 
 INPUT_IDS = "input_ids"

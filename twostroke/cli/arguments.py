@@ -56,7 +56,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     generate = command("generate", commands.generate, "continue prompts")
     runs_a_bundle(generate)
     generate.add_argument("prompts", nargs="*", metavar="PROMPT")
-    generate.add_argument("--prompts-file", type=Path, metavar="FILE", help="UTF-8 text, one prompt a line")
+    generate.add_argument(
+        "--prompts-file", type=Path, metavar="FILE", help="UTF-8, one prompt a line; as JSON in a *.jsonl"
+    )
     generate.add_argument("--token-ids", action="store_true", help='read and print token ids, as in "464 2068"')
     generate.add_argument("--max-batch", type=int, metavar="N", help="prompts at one time; default: 8")
     _add_generation_options(generate)
@@ -64,6 +66,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
     chat = command("chat", commands.chat, "talk to an instruction-tuned model: a line is a turn, and Ctrl-D ends it")
     runs_a_bundle(chat, json=False)
     chat.add_argument("--system", metavar="TEXT", help="the system message")
+    chat.add_argument(
+        "--no-sanitize-control-tokens",
+        dest="sanitize_control_tokens",
+        action="store_false",
+        help="read a special token in a message as that token, and not as text",
+    )
     _add_generation_options(chat)
 
     parity = command("parity", commands.parity, "compare a bundle's outputs with torch's")

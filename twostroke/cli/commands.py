@@ -10,10 +10,11 @@ import msgspec
 
 import twostroke
 from twostroke.bundle.manifest import Bundle
+from twostroke.cli.prompts_file import FilePrompt, read_prompt, read_prompts
 from twostroke.errors import RequestError
 from twostroke.runtime.options import Options
-from twostroke.runtime.prompts import Prompt
-from twostroke.text_file import read_text
+from twostroke.runtime.requests.base import Result
+from twostroke.text.chat import Conversation
 
 
 def export(arguments: argparse.Namespace) -> int:
@@ -55,10 +56,11 @@ def doctor(_: argparse.Namespace) -> int:
 
 
 def generate(arguments: argparse.Namespace) -> int:
-    texts = [*arguments.prompts, *(_read_prompts(arguments.prompts_file) if arguments.prompts_file else [])]
-    if not texts:
+    prompts = [read_prompt(text, arguments.token_ids) for text in arguments.prompts]
+    if arguments.prompts_file:
+        prompts += read_prompts(arguments.prompts_file, arguments.token_ids)
+    if not prompts:
         raise RequestError("there is no prompt. Give one after the bundle, or a file of them with --prompts-file.")
-    prompts: list[Prompt] = [_token_ids(text) if arguments.token_ids else text for text in texts]
     with _load(arguments, max_batch=arguments.max_batch) as model:
         start = time.perf_counter()
         answers = model.generate(prompts, **_options(arguments))
@@ -69,10 +71,10 @@ def generate(arguments: argparse.Namespace) -> int:
         for result in (answer if isinstance(answer, list) else [answer])
     ]
     if arguments.json:
-        _print_json([{"prompt": prompt, **vars(result)} for prompt, result in rows])
+        _print_json([{"prompt": _as_given(prompt), **vars(result)} for prompt, result in rows])
     else:
         for prompt, result in rows:
-            print(*[prompt + result.text] if isinstance(prompt, str) else result.token_ids)
+            print(_printed(prompt, result, arguments.token_ids))
     tokens = sum(len(result.token_ids) for _, result in rows)
     print(f"{tokens} tokens in {seconds:.2f} s, prefill included: {tokens / seconds:.1f} tokens/s", file=sys.stderr)
     return 0
@@ -81,6 +83,7 @@ def generate(arguments: argparse.Namespace) -> int:
 def chat(arguments: argparse.Namespace) -> int:
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
     options, is_live = _options(arguments), sys.stdin.isatty()
+    options["sanitize_control_tokens"] = arguments.sanitize_control_tokens
     with _load(arguments) as model:
         model.stream_chat([*messages, {"role": "user", "content": "?"}], **options)  # fails now, if it ever would
         while True:
@@ -128,17 +131,14 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name in Options.__struct_fields__ if (value := vars(arguments).get(name)) is not None}
 
 
-def _read_prompts(file: Path) -> list[str]:
-    if prompts := [line for line in read_text(file).split("\n") if line.strip()]:
-        return prompts
-    raise RequestError(f"{file} is empty. Give it one prompt a line.")
+def _as_given(prompt: FilePrompt) -> object:
+    return {"messages": prompt.messages, **prompt.arguments} if isinstance(prompt, Conversation) else prompt
 
 
-def _token_ids(text: str) -> list[int]:
-    try:
-        return [int(word) for word in text.strip(" []").replace(",", " ").split()]
-    except ValueError:
-        raise RequestError(f"with --token-ids a prompt is a list of integers, not {text!r:.60}.") from None
+def _printed(prompt: FilePrompt, result: Result, as_ids: bool) -> str:
+    if as_ids or isinstance(prompt, list):
+        return " ".join(map(str, result.token_ids))
+    return f"{prompt if isinstance(prompt, str) else ''}{result.text}"
 
 
 def _print_json(value: object) -> None:

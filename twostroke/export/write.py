@@ -47,9 +47,11 @@ def write_model_bundle(
         if model.can_generate():
             write_json(folder / names.GENERATION_CONFIG, generation_defaults(source, model))
         if text := load_text_model(source, model, tokenizer):
-            text.tokenizer.save(str(folder / names.TOKENIZER), pretty=False)
+            text.save(folder)
+        elif tokenizer is False:
+            progress("the bundle will have no tokenizer, and take token ids only")
         else:
-            progress("found no tokenizer, so the bundle will take token ids only")
+            progress.warn("found no tokenizer, so the bundle will take token ids only. Name one with --tokenizer.")
         calibration = None
         with _naming(model.config.model_type):
             if scheme:
@@ -59,6 +61,8 @@ def write_model_bundle(
                 write_decoder(model, text, job) if model.can_generate() else write_encoder(model, text, pooling, job)
             )
         fields["hub_id"] = source if isinstance(source, str) and not Path(location(source)).exists() else None
+        if text:
+            fields["text"] = text.settings
         return _manifest(model.config.model_type, job, fields), calibration
 
 

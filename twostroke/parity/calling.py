@@ -21,7 +21,7 @@ class CallingTrial:
         bundle, manifest = placement.bundle, placement.bundle.manifest
         self._placement, self._model = placement, model
         read = PromptReader(bundle, manifest.max_length)
-        calls = Calls.load(bundle.path / names.REFERENCE)
+        calls = Calls.load(bundle.file(names.REFERENCE))
         if model is not None:
             from twostroke.export.eager import record_calls
             from twostroke.export.source import TORCH_DTYPES
@@ -47,9 +47,7 @@ class CallingTrial:
         self._inputs = [calls.inputs[index] for index in fitting]
         self.expected, self.torch_errors = [calls.outputs[index] for index in fitting], calls.torch_errors
         sequences = [each.ids for feed in self._inputs for each in unpack(feed)] if read.tokenizer else []
-        self.prompts = [
-            read.need_tokenizer("show text").decode(list(ids), skip_special_tokens=False) for ids in sequences
-        ]
+        self.prompts = [read.need_codec("show text").decode(list(ids)) for ids in sequences]
 
     def sides(self) -> dict[str, Side]:
         return {"as served": self._running}

@@ -37,7 +37,7 @@ class DecodingTrial:
         bundle = placement.bundle
         self._placement, self._model = placement, model
         self._read = PromptReader(bundle, bundle.manifest.max_length)
-        reference = Reference.load(bundle.path / names.REFERENCE)
+        reference = Reference.load(bundle.file(names.REFERENCE))
         if model is not None:
             from twostroke.export.eager import record_reference
 

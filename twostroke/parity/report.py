@@ -24,12 +24,27 @@ class DivergingToken(msgspec.Struct, frozen=True):
     found: str
 
 
+class TextReport(msgspec.Struct, frozen=True):
+    """How the bundle's token ids and text compare with a transformers tokenizer's."""
+
+    against: str = ""
+    cases: int = 0
+    differences: list[str] = []
+
+    def __str__(self) -> str:
+        if not self.differences:
+            return f"{self.cases} cases equal {self.against}"
+        return f"{len(self.differences)} of {self.cases} cases differ from {self.against}: {self.differences[0]}"
+
+
 class Report(Figures, frozen=True, kw_only=True):
     backend: str
     against: str
     outputs: int
     steps: int
     weights_intact: bool = True
+    changed_files: tuple[str, ...] = ()
+    text: TextReport = TextReport()
     first_divergence: Divergence | None
     error_by_step: list[float]  # the largest relative error
     error_by_layer: dict[str, float]  # by block, at the first divergence or else at the first step; needs `against`
@@ -54,8 +69,9 @@ class Report(Figures, frozen=True, kw_only=True):
         unexplained = " (--against the model names the module)" * bool(first and not self.error_by_layer)
         lines = {
             "first divergence": first and f"{first}{unexplained}",
-            "weights": not self.weights_intact
-            and "changed since the export. Copy the bundle again, or export it again.",
+            "files": bool(self.changed_files)
+            and f"{', '.join(self.changed_files)} changed since the export. Copy the bundle again, or export it again.",
+            "text": bool(self.text.cases) and str(self.text),
             "shape": self.shape_mismatch,
             "absolute error": f"max {self.max_abs_error:.2e}, mean {self.mean_abs_error:.2e}",
             "relative error": f"max {self.max_rel_error:.2e}, mean {self.mean_rel_error:.2e}",

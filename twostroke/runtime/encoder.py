@@ -25,7 +25,6 @@ class Encoder(Stateless):
         self._encoding, self._limits = bundle.manifest.encoding, limits
         self._read = PromptReader(bundle, limits.max_length)
         self.tokenizer, self.max_length, self.labels = self._read.tokenizer, limits.max_length, self._encoding.labels
-        self._cutters: dict[int, Any] = {}
 
     def encode(self, inputs: Any, layers: Sequence[int] = (), truncate: bool | None = None) -> Encoded:
         """Takes a list of any number of texts, pairs of texts or lists of token ids.
@@ -90,24 +89,18 @@ class Encoder(Stateless):
         if pooling:
             prefix = pooling.prefix
             texts = [text.lower() if pooling.lowercase else text for text in (prefix + texts[0], *texts[1:])]
-        encoded, limit = self._read.encode(*texts), self._limit()
+        codec, limit = self._read.need_codec("read text"), self._limit()
         cuts_by_default = pooling is not None and pooling.length == limit
-        if len(encoded) > limit and (cuts_by_default if truncate is None else truncate):
-            encoded = self._cutter(limit).encode(*texts)
+        if cuts_by_default if truncate is None else truncate:
+            encoded, spans = codec.encode_truncated(texts, limit, self._encoding.truncation_side)
+        else:
+            encoded = codec.encode(*texts)
+            spans = encoded.offsets
         shifts = [len(prefix) if text == 0 else 0 for text in encoded.sequence_ids]  # to the caller's own characters
-        offsets = [(max(a - by, 0), max(b - by, 0)) for (a, b), by in zip(encoded.offsets, shifts, strict=True)]
+        offsets = [(max(a - by, 0), max(b - by, 0)) for (a, b), by in zip(spans, shifts, strict=True)]
         return Tokens(self._read.token_ids(encoded.ids), encoded.type_ids), offsets
 
     def _limit(self) -> int:
         """Where an input is cut, if it is."""
         pooling = self._encoding.pooling
         return min(pooling.length, self.max_length) if pooling and pooling.length else self.max_length
-
-    def _cutter(self, limit: int) -> Any:
-        """A tokenizer that truncates as transformers' does, keeping the special tokens."""
-        if limit not in self._cutters:
-            tokenizer = self._read.need_tokenizer("read text")
-            cutter = type(tokenizer).from_str(tokenizer.to_str())
-            cutter.enable_truncation(limit, direction=self._encoding.truncation_side)
-            self._cutters[limit] = cutter
-        return self._cutters[limit]

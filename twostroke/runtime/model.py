@@ -14,9 +14,18 @@ from twostroke.bundle.manifest import Bundle
 from twostroke.errors import RequestError
 from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.batch import Backend, Limits
-from twostroke.runtime.constraints import JsonCompiler
 from twostroke.runtime.engine import Engine
-from twostroke.runtime.options import LONG_ANSWER, SHORT_ANSWER, Options, count_new_tokens, resolve
+from twostroke.runtime.json_schema import JsonCompiler
+from twostroke.runtime.options import (
+    LONG_ANSWER,
+    SHORT_ANSWER,
+    Options,
+    count_new_tokens,
+    is_option,
+    resolve,
+    unknown_option,
+)
+from twostroke.runtime.pages import Scope
 from twostroke.runtime.prompts import Prompt, PromptReader, as_many, for_each
 from twostroke.runtime.requests.base import Result
 from twostroke.runtime.requests.beams import BeamSearch
@@ -25,9 +34,12 @@ from twostroke.runtime.requests.generation import Generation, Proposer
 from twostroke.runtime.requests.scoring import Scoring
 from twostroke.runtime.sampling import Scores, nth_seed
 from twostroke.runtime.speculation import PromptLookup
-from twostroke.runtime.text import TextStream
+from twostroke.text.chat import Conversation
+from twostroke.text.stream import TextSink, TextStream
 
 Messages = Sequence[Mapping[str, Any]]
+
+_COUNTABLE = 65_536  # tokens past the model's length that `chat_prompt` still gives, for a caller who trims a chat
 
 
 class Model:
@@ -41,37 +53,60 @@ class Model:
         self._read = PromptReader(bundle, limits.max_length)
         self.tokenizer = self._read.tokenizer
         self._defaults = bundle.generation_config()
+        self._reuses_prefixes = limits.prefix_reuse
         self._engine = Engine(backend, limits)
         self._load_draft, self._drafts_lock = load_draft, threading.Lock()
         self._drafts: dict[str, Model] = {}  # those that were loaded here, by path
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> Any:
+    def generate(self, prompts: Prompt | Conversation | Sequence[Prompt | Conversation], **options: Any) -> Any:
         """Continues one prompt, giving a Result, or each of a list, giving a list.
 
         With num_return_sequences above 1, each Result is a list of them, the best beam first.
         """
-        return self._generate(prompts, options, SHORT_ANSWER)
+        listed, several = as_many(prompts)
+        resolved = resolve(self._defaults, options, self.bundle.manifest.vocab_size)
+        by_prompt = for_each(listed, partial(self._requests, resolved, options))
+        requests = [request for each in by_prompt for request in each]
+        with self._engine.serving(requests):
+            for request in requests:
+                self._engine.run_until(request)
+        results = [[result for request in each for result in request.results()] for each in by_prompt]
+        answers: list[Result] | list[list[Result]]
+        answers = results if resolved.num_return_sequences > 1 else [result for (result,) in results]
+        return answers if several else answers[0]
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[str, None, None]:
         """Yields pieces of text that join to what `generate` gives. Dropping the stream cancels it."""
-        return self._pieces(self._streamed(prompt, options, SHORT_ANSWER))
+        return self._pieces(self._streamed(prompt, options))
 
     def astream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[str, None]:
         """As `stream`, for `async for`. The steps run outside the event loop."""
-        return self._async_pieces(self._streamed(prompt, options, SHORT_ANSWER))
+        return self._async_pieces(self._streamed(prompt, options))
 
-    def chat(self, messages: Messages, **options: Any) -> Any:
-        """The assistant's next turn, as from `generate`."""
-        return self._generate(self.chat_prompt(messages), options, LONG_ANSWER)
+    def chat(self, messages: Messages | Sequence[Messages], **keywords: Any) -> Any:
+        """The assistant's next turn, as from `generate`. A list of chats gives a list.
 
-    def stream_chat(self, messages: Messages, **options: Any) -> Generator[str, None, None]:
-        return self._pieces(self._streamed(self.chat_prompt(messages), options, LONG_ANSWER))
+        The keywords are generation options, `chat_prompt`'s arguments, and the variables that the template reads.
+        """
+        arguments, options = self._sorted_keywords(keywords)
+        if _is_list_of_chats(messages):
+            return self.generate([Conversation(each, arguments) for each in messages], **options)
+        return self.generate(Conversation(messages, arguments), **options)
 
-    def chat_prompt(self, messages: Messages, **variables: Any) -> list[int]:
-        """The token ids of a conversation. `variables`, such as `tools`, go to the model's template."""
-        from twostroke.runtime.chat import render
+    def stream_chat(self, messages: Messages, **keywords: Any) -> Generator[str, None, None]:
+        arguments, options = self._sorted_keywords(keywords)
+        return self._pieces(self._streamed(Conversation(messages, arguments), options))
 
-        return list(self._read.encode(render(self.bundle.manifest, messages, variables), add_special_tokens=False).ids)
+    def chat_prompt(self, messages: Messages | Sequence[Messages], **arguments: Any) -> Any:
+        """The token ids of a chat, or of each of a list. The arguments are those of transformers' apply_chat_template.
+
+        Here add_generation_prompt and sanitize_control_tokens are on by default.
+        """
+
+        def token_ids(chat: object) -> list[int]:
+            return self._read.chat_ids(Conversation(chat, arguments), self.max_length + _COUNTABLE)
+
+        return for_each(messages, token_ids, "chat") if _is_list_of_chats(messages) else token_ids(messages)
 
     def forward(self, prompt: Prompt) -> Scores:
         """The [tokens, vocab] logits of a prompt."""
@@ -96,23 +131,20 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _generate(self, prompts: object, given: dict[str, Any], default_length: int) -> Any:
-        prompts, several = as_many(prompts)
-        options = resolve(self._defaults, given, self.bundle.manifest.vocab_size)
-        by_prompt = for_each(prompts, partial(self._requests, options, given, default_length))
-        requests = [request for each in by_prompt for request in each]
-        with self._engine.serving(requests):
-            for request in requests:
-                self._engine.run_until(request)
-        results = [[result for request in each for result in request.results()] for each in by_prompt]
-        answers: list[Result] | list[list[Result]]
-        answers = results if options.num_return_sequences > 1 else [result for (result,) in results]
-        return answers if several else answers[0]
+    def _sorted_keywords(self, keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A chat's arguments, and the generation options."""
+        options = {name: value for name, value in keywords.items() if is_option(name)}
+        arguments = {name: value for name, value in keywords.items() if name not in options}
+        known = self._read.need_chat().argument_names(arguments)
+        for name in arguments:
+            if name not in known:
+                raise unknown_option(name, known)
+        return arguments, options
 
-    def _streamed(self, prompt: Prompt, given: dict[str, Any], default_length: int) -> Generation:
-        self._read.need_tokenizer("stream text")
+    def _streamed(self, prompt: Prompt | Conversation, given: dict[str, Any]) -> Generation:
+        self._read.need_codec("stream text")
         options = resolve(self._defaults, given, self.bundle.manifest.vocab_size)
-        request, *others = self._requests(options, given, default_length, prompt)
+        request, *others = self._requests(options, given, prompt)
         if others or not isinstance(request, Generation):
             raise RequestError("a stream is one text. Pass num_beams=1 and num_return_sequences=1, or use generate.")
         self._engine.scheduler.check_fits(request.group)
@@ -138,9 +170,8 @@ class Model:
         self._engine.run_until(request, lambda: bool(request.pieces))
         return request.pieces.popleft() if request.pieces else None
 
-    def _requests(
-        self, options: Options, given: dict[str, Any], default_length: int, prompt: object
-    ) -> Sequence[Generation | BeamSearch]:
+    def _requests(self, options: Options, given: dict[str, Any], prompt: object) -> Sequence[Generation | BeamSearch]:
+        default_length = LONG_ANSWER if isinstance(prompt, Conversation) else SHORT_ANSWER
         token_ids = self._read(prompt, options.bos_token_id)
         room = self.max_length - len(token_ids)
         new_tokens = count_new_tokens(options, given, len(token_ids), room, default_length)
@@ -149,8 +180,8 @@ class Model:
                 f"the prompt has {len(token_ids):,} tokens and asks for {new_tokens:,} more, and {self._read.holds}. "
                 f"Shorten the prompt{f', or lower max_new_tokens to {room:,}' if room else ''}."
             )
-        tokenizer = self._read.need_tokenizer("find stop strings") if options.stop_strings else self.tokenizer
-        text = tokenizer and TextStream(tokenizer, token_ids, options.stop_strings)
+        codec = self._read.need_codec("find stop strings") if options.stop_strings else self._read.codec
+        text = TextStream(codec, token_ids, options.stop_strings, options.skip_special_tokens) if codec else None
         if options.num_beams > 1:
             return [BeamSearch(token_ids, new_tokens, options, text)]
         requests = []
@@ -160,15 +191,15 @@ class Model:
                 if options.seed is None
                 else msgspec.structs.replace(options, seed=nth_seed(options.seed, index))
             )
-            constraint = None if own.json_schema is None else self._compile_json(own.json_schema, own.end_tokens)
-            requests.append(
-                Generation(token_ids, new_tokens, own, text and text.copy(), self._proposer(own), constraint)
-            )
+            sink: TextSink | None = text.copy() if text else None
+            if own.json_schema is not None:
+                sink = self._compile_json(own.json_schema, own.end_tokens)
+            requests.append(Generation(token_ids, new_tokens, own, sink, self._proposer(own)))
         return requests
 
     @cached_property
     def _compile_json(self) -> JsonCompiler:
-        return JsonCompiler(self._read.need_tokenizer("follow a JSON schema"), self.bundle.manifest.vocab_size)
+        return JsonCompiler(self._read.need_codec("follow a JSON schema"), self.bundle.manifest.vocab_size)
 
     def _proposer(self, options: Options) -> Proposer | None:
         if options.draft_model is None:
@@ -178,27 +209,34 @@ class Model:
             with self._drafts_lock:
                 draft = self._drafts.get(path := os.path.realpath(draft)) or self._load_draft(path)
                 self._drafts[path] = self._checked_draft(draft)
-        return partial(self._checked_draft(draft)._guess, options.num_assistant_tokens, self.bundle.manifest.vocab_size)
+        draft = self._checked_draft(draft)
+        # Each guess starts from the last one's pages. Without prefix reuse, no other request may find them.
+        scope = None if self._reuses_prefixes and draft._reuses_prefixes else Scope()
+        return partial(draft._guess, options.num_assistant_tokens, self.bundle.manifest.vocab_size, scope)
 
     def _checked_draft(self, draft: object) -> "Model":
         if not isinstance(draft, Model) or draft is self:
             raise RequestError("draft_model is another language model: a bundle's path, or a loaded one.")
-        sizes = draft.bundle.manifest.vocab_size, self.bundle.manifest.vocab_size
-        if (draft._vocabulary != self._vocabulary) if draft.tokenizer and self.tokenizer else (sizes[0] != sizes[1]):
+        if draft._read.codec and self._read.codec:
+            is_alike = draft._read.codec.vocabulary_hash == self._read.codec.vocabulary_hash
+        else:
+            is_alike = draft.bundle.manifest.vocab_size == self.bundle.manifest.vocab_size
+        if not is_alike:
             raise RequestError("the draft model has another vocabulary. Choose one with this model's tokenizer.")
         return draft
 
-    @cached_property
-    def _vocabulary(self) -> int:
-        return hash(frozenset(self._read.need_tokenizer("compare vocabularies").get_vocab().items()))
-
-    def _guess(self, most: int, vocab_size: int, token_ids: list[int], room: int) -> list[int]:
-        """As a draft: a greedy continuation. Prefix reuse keeps it from computing any token twice."""
+    def _guess(self, most: int, vocab_size: int, scope: Scope | None, token_ids: list[int], room: int) -> list[int]:
+        """As a draft: a greedy continuation. It finds what it has already computed in the cache."""
         pages, own_size = self._engine.scheduler.pages, self.bundle.manifest.vocab_size
         count = min(most, room, min(self.max_length, pages.page_count * pages.page_size) - len(token_ids))
         if count < 1 or max(token_ids) >= own_size:  # two models of one tokenizer may pad it differently
             return []
-        request = Generation(token_ids, count, Options(suppress_tokens=list(range(vocab_size, own_size))), None)
+        options = Options(suppress_tokens=list(range(vocab_size, own_size)))
+        request = Generation(token_ids, count, options, None, scope=scope)
         with self._engine.serving([request]):
             self._engine.run_until(request)
         return request.results()[0].token_ids
+
+
+def _is_list_of_chats(messages: object) -> bool:
+    return isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)

@@ -3,12 +3,13 @@
 import difflib
 import sys
 import warnings
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
 
-from twostroke.errors import RequestError
+from twostroke.errors import RequestError, brief
 
 Natural = Annotated[int, Meta(ge=0)]
 Count = Annotated[int, Meta(ge=1)]
@@ -21,7 +22,7 @@ SHORT_ANSWER, LONG_ANSWER = 20, 1024
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """The names and meanings are transformers', but for the last six."""
+    """The names and meanings are transformers', but for the last seven."""
 
     max_new_tokens: Annotated[Count | None, Meta(description="the most tokens to generate")] = None
     min_new_tokens: Annotated[Natural | None, Meta(description="ban the end tokens for this many tokens")] = None
@@ -56,8 +57,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     num_assistant_tokens: Annotated[Count, Meta(description="how many tokens draft_model guesses at a time")] = 4
     seed: Annotated[Natural | None, Meta(description="make sampling repeatable")] = None
     stop: Annotated[Text | list[Text], Meta(description="end at this string, and leave it out of the text")] = []
+    skip_special_tokens: Annotated[bool, Meta(description="leave special tokens out of the text")] = True
     logprobs: Annotated[bool, Meta(description="give each new token's log-probability")] = False
-    json_schema: Annotated[str | dict[str, Any] | None, Meta(description="generate JSON that fits this schema")] = None
+    json_schema: Annotated[Any, Meta(description="generate JSON that fits this schema")] = None
     draft_model: Annotated[Any, Meta(description="a smaller bundle that guesses the next tokens")] = None
     logits_processors: Any = ()  # functions from the token ids so far and [vocab] logits to new logits
 
@@ -105,13 +107,23 @@ _INERT = {
 }
 
 
+def is_option(name: str) -> bool:
+    return name in Options.__struct_fields__ or name in _OFF or name == "pad_token_id"
+
+
+def unknown_option(name: str, chat_arguments: Collection[str] = ()) -> RequestError:
+    known = [*Options.__struct_fields__, *sorted(chat_arguments)]
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."
+    nor = ", and the chat template has no such variable" if chat_arguments else ""
+    return RequestError(f"there is no generation option {name}{nor}. {hint}")
+
+
 def resolve(defaults: dict[str, Any], given: dict[str, Any], vocab_size: int) -> Options:
     """Merges and checks the options of one call. Passing None turns a default off."""
     for name in given:
-        if name not in Options.__struct_fields__ and name not in _OFF and name != "pad_token_id":
-            close = difflib.get_close_matches(name, Options.__struct_fields__, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(Options.__struct_fields__)}."
-            raise RequestError(f"there is no generation option {name}. {hint}")
+        if not is_option(name):
+            raise unknown_option(name)
 
     inherited = {"stop" if name == "stop_strings" else name: value for name, value in defaults.items()}
     if own := {"draft_model", "logits_processors"}.intersection(inherited):  # a bundle does not choose what is loaded
@@ -127,7 +139,9 @@ def resolve(defaults: dict[str, Any], given: dict[str, Any], vocab_size: int) ->
     settings = {name: value for name, value in (inherited | given).items() if value is not None and name not in _INERT}
 
     def origin(name: str) -> str:
-        return f"{name}={settings[name]!r}" + ("" if name in given else ", from the model's generation_config.json,")
+        return f"{name}={brief(settings[name])}" + (
+            "" if name in given else ", from the model's generation_config.json,"
+        )
 
     options = Options(
         **{
@@ -148,10 +162,12 @@ def resolve(defaults: dict[str, Any], given: dict[str, Any], vocab_size: int) ->
                 raise RequestError(f"{origin(name)} is out of range: token ids run from 0 to {vocab_size - 1:,}.")
             options = msgspec.structs.replace(options, **{name: real})  # as in transformers, it is just never produced
     _check_combinations(options, given)
+    if options.json_schema is not None:  # only the schema may say where a document starts and ends
+        options = msgspec.structs.replace(options, stop=[], forced_bos_token_id=None, forced_eos_token_id=None)
     if options.do_sample and options.temperature == 0:
         raise RequestError("temperature must be above 0 for sampling. For greedy decoding, pass do_sample=False.")
     if "do_sample" not in given and not options.do_sample and (idle := [n for n in _SAMPLING if given.get(n)]):
-        warnings.warn(f"decoding is greedy, so {' and '.join(idle)} has no effect. Turn on do_sample.", stacklevel=4)
+        warnings.warn(f"decoding is greedy, so {' and '.join(idle)} has no effect. Turn on do_sample.", stacklevel=3)
     return options
 
 
@@ -211,7 +227,7 @@ def _checked(value: object, shape: Any, origin: str) -> Any:
         return value
     try:
         return msgspec.convert(msgspec.to_builtins(value, enc_hook=lambda array: array.tolist()), shape)
-    except (msgspec.ValidationError, AttributeError, UnicodeEncodeError) as error:
+    except (msgspec.ValidationError, AttributeError, UnicodeEncodeError, RecursionError) as error:
         raise RequestError(f"{origin} is not valid: {error}.") from None
 
 

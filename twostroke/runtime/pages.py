@@ -15,17 +15,23 @@ class _Content:
     children: dict["_Content", None] = field(default_factory=dict)
 
 
+class Scope:
+    """Sequences reuse each other's pages only within one scope."""
+
+    def __init__(self) -> None:
+        self.root = _Content(-1, None)
+
+
 class PageAllocator:
     """A page is held, idle or free. An idle page keeps its content until no free one is left."""
 
     def __init__(self, page_count: int, page_size: int, reuse: bool = True) -> None:
         self.page_count = page_count
         self.page_size = page_size
-        self._reuse = reuse
         self._holders: list[int] = []  # for each page that was ever handed out
         self._free: list[int] = []  # a heap: the lowest goes first, so that a backend's memory grows with the load
         self._idle: dict[int, None] = {}  # the least recently used first
-        self._root = _Content(-1, None)
+        self._common = Scope() if reuse else None  # for the sequences that have none of their own
         self._contents: dict[int, _Content] = {}
 
     @property
@@ -67,13 +73,14 @@ class PageAllocator:
                 self.cut(page, 0)
                 heapq.heappush(self._free, page)
 
-    def record(self, pages: Sequence[int], token_ids: list[int], start: int, stop: int) -> None:
+    def record(self, pages: Sequence[int], token_ids: list[int], start: int, stop: int, scope: Scope | None) -> None:
         """Notes that a sequence's tokens from `start` to `stop` have been written to its pages."""
-        if not self._reuse:
+        scope = scope or self._common
+        if scope is None:
             return
         for index in range(start // self.page_size, self.pages_for(stop)):
             if (content := self._contents.get(pages[index])) is None:
-                parent = self._contents[pages[index - 1]] if index else self._root
+                parent = self._contents[pages[index - 1]] if index else scope.root
                 content = self._contents[pages[index]] = _Content(pages[index], parent)
                 parent.children[content] = None
             first = index * self.page_size
@@ -98,9 +105,12 @@ class PageAllocator:
         self.share(idle)
         self.release(idle, keep=False)
 
-    def longest_prefix(self, token_ids: list[int]) -> tuple[list[int], int]:
+    def longest_prefix(self, token_ids: list[int], scope: Scope | None) -> tuple[list[int], int]:
         """The pages that hold the most of these tokens' start, and how many tokens that is."""
-        best, length, start, level = self._root, 0, 0, [self._root]
+        scope = scope or self._common
+        if scope is None:
+            return [], 0
+        best, length, start, level = scope.root, 0, 0, [scope.root]
         while level:
             wanted, whole = token_ids[start : start + self.page_size], []
             for content in (child for parent in level for child in parent.children):

@@ -1,16 +1,16 @@
 """From what a caller gives as a prompt to token ids that the model can take."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from numbers import Integral
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
-from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, damaged
-from twostroke.errors import RequestError, summary
+from twostroke.bundle.manifest import Bundle
+from twostroke.errors import RequestError, brief
+from twostroke.text.chat import ChatEncoder, Conversation
+from twostroke.text.codec import Codec
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer]
 T = TypeVar("T")
@@ -18,53 +18,76 @@ T = TypeVar("T")
 
 class PromptReader:
     def __init__(self, bundle: Bundle, max_length: int) -> None:
-        self.tokenizer = _read_tokenizer(bundle)
+        manifest = bundle.manifest
+        self.codec = Codec.of(bundle)
+        self.tokenizer = self.codec.tokenizer if self.codec else None
         self.holds = describe_capacity(bundle)
-        if max_length < bundle.manifest.max_length:
+        if max_length < manifest.max_length:
             self.holds = f"this model was loaded with max_length={max_length}"
-        self._max_length, self._vocab_size = max_length, bundle.manifest.vocab_size
+        self._chat = ChatEncoder(self.codec, manifest.chat_templates, manifest.special_tokens) if self.codec else None
+        self._max_length = max_length
+        self._vocab_size = manifest.vocab_size
 
     def __call__(self, prompt: object, start_token: int | None = None) -> list[int]:
-        tokens = (self.encode(prompt).ids if prompt else []) if isinstance(prompt, str) else prompt
-        if not (tokens := self.token_ids(tokens)) and start_token is not None:
+        if isinstance(prompt, Conversation):
+            prompt = self.chat_ids(prompt, self._max_length)
+        elif isinstance(prompt, str):
+            prompt = self._text_ids(prompt)
+        if is_sequence(prompt) and len(prompt) > self._max_length:
+            self._refuse_length(f"{len(prompt):,}")
+        tokens = self.token_ids(prompt)
+        if not tokens and start_token is not None:
             return [start_token]
         if not tokens:
             raise RequestError("the prompt is empty. Give at least one token, or a bos_token_id to start from.")
-        if len(tokens) > self._max_length:
-            raise RequestError(f"the prompt has {len(tokens):,} tokens, and {self.holds}. Shorten the prompt.")
         return tokens
 
-    def encode(self, text: str, pair: str | None = None, add_special_tokens: bool = True) -> Any:
-        try:
-            f"{text}{pair}".encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"the text is not valid Unicode: {error}.") from None
-        return self.need_tokenizer("read text").encode(text, pair, add_special_tokens=add_special_tokens)
+    def chat_ids(self, chat: Conversation, limit: int) -> list[int]:
+        """A chat that is far past the limit is refused before it is all tokenized."""
+        return self.need_chat().encode(chat, lambda text: self._check_length(text, limit))
 
     def token_ids(self, given: object) -> list[int]:
         tokens = plain(given)
         if not isinstance(tokens, list) or not all(type(token) is int or is_integer(token) for token in tokens):
-            raise RequestError(f"expected a string or a list of integer token ids, not {given!r:.60}.")
+            raise RequestError(f"expected a string or a list of integer token ids, not {brief(given)}.")
         for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < self._vocab_size:
+                added = self.codec.added_tokens.get(token) if self.codec else None
+                name = f"{token}, {added.content}," if added else brief(token)
                 raise RequestError(
-                    f"token id {token} is out of range: this model's run from 0 to {self._vocab_size - 1:,}."
+                    f"token id {name} is out of range: this model's run from 0 to {self._vocab_size - 1:,}."
                 )
         return list(map(int, tokens))
 
-    def need_tokenizer(self, purpose: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise RequestError(
-                f"this bundle has no tokenizer, so it cannot {purpose}. Use token ids, or export it with tokenizer=."
-            )
-        return self.tokenizer
+    def need_codec(self, purpose: str) -> Codec:
+        if self.codec is None:
+            raise _no_tokenizer(purpose)
+        return self.codec
+
+    def need_chat(self) -> ChatEncoder:
+        if self._chat is None:
+            raise _no_tokenizer("read a chat, and has no chat template")
+        return self._chat
+
+    def _text_ids(self, text: str) -> list[int]:
+        if not text:
+            return []
+        self._check_length(text, self._max_length)
+        return list(self.need_codec("read text").encode(text).ids)
+
+    def _check_length(self, text: str, limit: int) -> None:
+        if self.need_codec("read text").surely_exceeds(text, limit):
+            self._refuse_length(f"more than {limit:,}")
+
+    def _refuse_length(self, count: str) -> NoReturn:
+        raise RequestError(f"the prompt has {count} tokens, and {self.holds}. Shorten the prompt.")
 
 
-def as_many(prompts: object) -> tuple[list[Any], bool]:
+def as_many(prompts: Any) -> tuple[list[Any], bool]:
     """A list of prompts, and whether the caller gave one."""
-    prompts = plain(prompts)
-    if isinstance(prompts, list) and prompts and isinstance(plain(prompts[0]), str | list):
-        return prompts, True
+    first = next(iter(prompts), None) if is_sequence(prompts) else None
+    if isinstance(first, str | Conversation) or is_sequence(first):
+        return list(prompts), True
     return [prompts], False
 
 
@@ -86,6 +109,13 @@ def describe_capacity(bundle: Bundle) -> str:
     return f"this model holds {bundle.manifest.max_length:,}" + (f" ({reason})" if reason else "")
 
 
+def is_sequence(value: object) -> TypeGuard[Collection[Any]]:
+    """Whether `plain` would give a list."""
+    if isinstance(value, list | tuple | range):
+        return True
+    return hasattr(value, "tolist") and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+
+
 def plain(value: Any) -> Any:
     """Arrays, tensors, tuples and ranges as lists."""
     if hasattr(value, "tolist"):
@@ -99,10 +129,7 @@ def is_integer(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 
 
-def _read_tokenizer(bundle: Bundle) -> Tokenizer | None:
-    if names.TOKENIZER not in bundle.manifest.files:
-        return None
-    try:
-        return Tokenizer.from_file(str(bundle.path / names.TOKENIZER))
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise damaged(bundle.path / names.TOKENIZER, summary(error)) from error
+def _no_tokenizer(purpose: str) -> RequestError:
+    return RequestError(
+        f"this bundle has no tokenizer, so it cannot {purpose}. Use token ids, or export it with tokenizer=."
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from twostroke.errors import RequestError
 from twostroke.runtime.batch import Chunk, Limits, PageCopy
-from twostroke.runtime.pages import PageAllocator, common_length
+from twostroke.runtime.pages import PageAllocator, Scope, common_length
 
 _WORTH_WAITING = 64  # tokens that a prompt would not have to compute, if it let another go a step ahead
 
@@ -19,6 +19,7 @@ class Sequence:
     logits_from: int  # tokens from this index on want logits
     cached: int = 0
     pages: list[int] = field(default_factory=list)
+    scope: Scope | None = None  # None: the one that all share, if prefixes are reused
 
     @property
     def pending(self) -> int:
@@ -79,7 +80,7 @@ class Scheduler:
                 if not (count := min(sequence.pending, budget + free)):
                     continue
                 budget -= count - free
-                if not free:
+                if not free and sequence.scope is None:
                     prompts.append(sequence.token_ids)
                 start, stop = sequence.cached, sequence.cached + count
                 step.copies += self._make_writable(sequence, stop)
@@ -92,7 +93,7 @@ class Scheduler:
         for chunks in step.chunks.values():
             for sequence, chunk in chunks.items():
                 sequence.cached += len(chunk.token_ids)
-                self.pages.record(sequence.pages, sequence.token_ids, chunk.cached, sequence.cached)
+                self.pages.record(sequence.pages, sequence.token_ids, chunk.cached, sequence.cached, sequence.scope)
 
     def enlarge(self, group: Group, limit: int, width: int) -> None:
         """Reserves at least this much for a running group, or raises and changes nothing."""
@@ -145,10 +146,9 @@ class Scheduler:
     def _start(self, sequence: Sequence, prompts: list[list[int]]) -> bool:
         """Gives a new sequence what the cache has of it, unless a prompt in this step is about to add much more."""
         reusable = sequence.token_ids[: sequence.logits_from]
-        pages, length = self.pages.longest_prefix(reusable)
-        if self._limits.prefix_reuse and any(
-            common_length(reusable, each) >= length + _WORTH_WAITING for each in prompts
-        ):
+        pages, length = self.pages.longest_prefix(reusable, sequence.scope)
+        shares = self._limits.prefix_reuse and sequence.scope is None
+        if shares and any(common_length(reusable, each) >= length + _WORTH_WAITING for each in prompts):
             return False
         self.pages.share(pages)
         sequence.pages, sequence.cached = pages, length

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from twostroke.runtime.constraints import apply_processors
 from twostroke.runtime.options import Options
+from twostroke.runtime.processors import apply_processors
 from twostroke.runtime.requests.base import Request, Result, Rows
 from twostroke.runtime.sampling import (
     NO_TOKEN_LEFT,
@@ -18,7 +18,7 @@ from twostroke.runtime.sampling import (
     log_softmax,
 )
 from twostroke.runtime.scheduler import Group, Scheduler, Sequence
-from twostroke.runtime.text import TextStream
+from twostroke.text.stream import TextStream
 
 
 class _Beam(NamedTuple):
@@ -26,6 +26,7 @@ class _Beam(NamedTuple):
     parent: int
     tokens: tuple[int, ...] = ()
     logprobs: tuple[float, ...] = ()
+    text: TextStream | None = None  # how far its text has been read, if there are stop strings to find
 
 
 class BeamSearch(Request):
@@ -36,14 +37,17 @@ class BeamSearch(Request):
         self._policy = Policy(options, len(prompt), len(prompt) + new_tokens)
         # Enough that num_beams are left even if every beam's best continuations are the end tokens.
         self._considered = max(2, 1 + len(options.end_tokens)) * options.num_beams
-        self._beams = [_Beam(0.0, 0)]  # one for each of the group's sequences
+        self._beams = [
+            _Beam(0.0, 0, text=text if options.stop_strings else None)
+        ]  # one for each of the group's sequences
         self._finished: list[tuple[float, _Beam]] = []  # the best first, by length-normalised score
 
     def results(self) -> list[Result]:
         results = []
         for score, beam in self._finished[: self._options.num_return_sequences]:
-            text, stopped = self._read(beam)
-            reason = stopped or beam.tokens[-1] in self._options.end_tokens
+            stream = self._text.copy() if self._text else None
+            text = stream.read(beam.tokens) if stream else None
+            reason = (stream and stream.stopped) or beam.tokens[-1] in self._options.end_tokens
             logprobs = list(beam.logprobs) if self._options.logprobs else None
             results.append(Result(text, list(beam.tokens), "stop" if reason else "length", logprobs, score))
         return results
@@ -53,7 +57,12 @@ class BeamSearch(Request):
         ranked = sorted(self._continuations(rows), key=lambda beam: -beam.score)[: self._considered]
         for rank, beam in enumerate(ranked):
             ends = length == self._new_tokens or beam.tokens[-1] in options.end_tokens
-            if not ends and not (options.stop_strings and self._read(beam)[1]):
+            if beam.text and not ends:
+                text = beam.text.copy()  # its parent's, which its siblings share
+                text.push(beam.tokens[-1], last=False)
+                beam = beam._replace(text=text)
+                ends = text.stopped
+            if not ends:
                 running.append(beam)
             elif rank < options.num_beams:
                 self._finished.append((beam.score / length**options.length_penalty, beam))
@@ -79,7 +88,7 @@ class BeamSearch(Request):
             best = best_indices(scores, min(self._considered, len(scores)))
             for token in best[np.isfinite(scores[best])].tolist():
                 total = float(beam.score + scores[token])
-                yield _Beam(total, parent, (*beam.tokens, token), (*beam.logprobs, float(logprobs[token])))
+                yield _Beam(total, parent, (*beam.tokens, token), (*beam.logprobs, float(logprobs[token])), beam.text)
 
     def _may_improve(self, length: int) -> bool:
         options = self._options
@@ -89,10 +98,3 @@ class BeamSearch(Request):
             length = self._new_tokens
         best_possible = float(self._beams[0].score / length**options.length_penalty)
         return options.early_stopping is not True and best_possible > self._finished[-1][0]
-
-    def _read(self, beam: _Beam) -> tuple[str | None, bool]:
-        """Its text, and whether that met a stop string."""
-        if self._text is None:
-            return None, False
-        text, count = self._text.copy(), len(beam.tokens)
-        return "".join(text.push(token, index == count) for index, token in enumerate(beam.tokens, 1)), text.stopped

@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from twostroke.errors import RequestError
+from twostroke.errors import RequestError, brief
 from twostroke.runtime.engine import Engine
 from twostroke.runtime.prompts import is_integer, plain
 from twostroke.runtime.requests.base import Request, Rows
@@ -69,7 +69,7 @@ class State:
         """Makes row i what row `rows[i]` was. Rows may be left out or repeated, and nothing is computed again."""
         order, count = plain(rows), len(self.logits)
         if not isinstance(order, list) or not all(is_integer(row) and 0 <= row < count for row in order):
-            raise RequestError(f"reorder takes a list of rows from 0 to {count - 1}, not {rows!r:.60}.")
+            raise RequestError(f"reorder takes a list of rows from 0 to {count - 1}, not {brief(rows)}.")
         with self._turn():
             self._engine.scheduler.reorder(self._request.group, order)
         self.logits = self.logits[order]

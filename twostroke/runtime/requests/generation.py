@@ -3,12 +3,14 @@
 from collections import deque
 from collections.abc import Callable
 
-from twostroke.runtime.constraints import JsonConstraint, apply_processors
+from twostroke.runtime.json_schema import JsonDocument
 from twostroke.runtime.options import Options
+from twostroke.runtime.pages import Scope
+from twostroke.runtime.processors import apply_processors
 from twostroke.runtime.requests.base import FinishReason, Request, Result, Rows
 from twostroke.runtime.sampling import Choice, Policy, Scores, check_finite, checked, constrain, log_softmax, pick
 from twostroke.runtime.scheduler import Group, Scheduler, Sequence
-from twostroke.runtime.text import TextStream
+from twostroke.text.stream import TextSink
 
 Proposer = Callable[[list[int], int], list[int]]  # from the tokens so far, at most this many guesses at the next
 
@@ -24,20 +26,22 @@ class Generation(Request):
         prompt: list[int],
         new_tokens: int,
         options: Options,
-        text: TextStream | None,
+        text: TextSink | None,
         proposer: Proposer | None = None,
-        constraint: JsonConstraint | None = None,
+        scope: Scope | None = None,
     ) -> None:
-        self._sequence = Sequence(list(prompt), logits_from=len(prompt) - 1)
+        self._sequence = Sequence(list(prompt), logits_from=len(prompt) - 1, scope=scope)
         # The last new token is never fed back, so it takes no cache.
         super().__init__(Group([self._sequence], limit=len(prompt) + new_tokens - 1))
         self.pieces: deque[str] = deque()  # text that is final and that no stream has taken yet
-        self.follows_text = bool(options.stop_strings)  # otherwise the text is decoded once, at the end
-        self._options, self._text, self._proposer, self._constraint = options, text, proposer, constraint
+        self._document = text if isinstance(text, JsonDocument) else None
+        # Otherwise the text is decoded once, at the end.
+        self.follows_text = bool(options.stop_strings or self._document)
+        self._options, self._text, self._proposer = options, text, proposer
         self._prompt_length = self._unread = len(prompt)
         self._final_length = len(prompt) + new_tokens
         self._policy = Policy(options, self._prompt_length, self._final_length)
-        self._needs_logits = bool(options.logprobs or options.logits_processors or proposer or constraint)
+        self._needs_logits = bool(options.logprobs or options.logits_processors or proposer or self._document)
         self._logprobs: list[float] = []
         self._finish_reason: FinishReason = "length"
 
@@ -66,7 +70,8 @@ class Generation(Request):
     def accept(self, token: int) -> None:
         token_ids = self._sequence.token_ids
         token_ids.append(checked(token))
-        stopped = token in self._options.end_tokens or bool(self._constraint and self._constraint.ends_with(token))
+        # Inside a document, an end token that is not special is text like any other.
+        stopped = token in self._options.end_tokens and not self._document
         last = stopped or len(token_ids) == self._final_length
         if self._text and (last or self.follows_text):
             for index in range(self._unread, len(token_ids)):
@@ -85,8 +90,8 @@ class Generation(Request):
         logprobs = log_softmax(logits) if self._options.logprobs else None
         constrain(logits, choice)
         logits = apply_processors(self._options.logits_processors, choice.history, logits)
-        if self._constraint:
-            self._constraint.mask(logits)
+        if self._document:
+            self._document.mask(logits)
         token = checked(pick(logits, choice))
         if logprobs is not None:
             self._logprobs.append(float(logprobs[token]))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from twostroke.errors import RequestError
 from twostroke.runtime.requests.base import Request, Rows
 from twostroke.runtime.sampling import check_finite
 from twostroke.runtime.scheduler import Group, Scheduler, Sequence
@@ -10,7 +11,10 @@ from twostroke.runtime.scheduler import Group, Scheduler, Sequence
 class Scoring(Request):
     def __init__(self, prompt: list[int], vocab_size: int) -> None:
         super().__init__(Group([Sequence(prompt, logits_from=0)], limit=len(prompt)))
-        self.logits = np.empty((len(prompt), vocab_size), np.float32)
+        try:
+            self.logits = np.empty((len(prompt), vocab_size), np.float32)
+        except MemoryError:
+            raise RequestError(f"there is no memory for the logits of {len(prompt):,} tokens. Give fewer.") from None
 
     def advance(self, rows: Rows, scheduler: Scheduler) -> None:
         ((sequence, logits),) = rows.items()

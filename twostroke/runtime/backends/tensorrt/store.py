@@ -10,7 +10,8 @@ from pathlib import Path
 import msgspec
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, damaged, write_json
+from twostroke.bundle.integrity import reading_by_path
+from twostroke.bundle.manifest import Bundle, write_json
 from twostroke.bundle.publish import publishing
 from twostroke.errors import TwostrokeError, summary
 from twostroke.plugins import python_shell
@@ -49,10 +50,8 @@ def choose_spec(
         layout = None
     elif layout is None:
         layout = "shared" if gpu and 2 * bundle.manifest.files[names.WEIGHTS] > gpu.memory / 2 else "split"
-    weights = file_digest(bundle.path / names.WEIGHTS)
-    if weights != bundle.manifest.weights_sha256:
-        raise damaged(bundle.path / names.WEIGHTS, "it has changed since the export")
-    graphs = [file_digest(bundle.path / file) for file in bundle.manifest.graphs]
+    weights = file_digest(bundle.file(names.WEIGHTS))
+    graphs = [file_digest(bundle.file(file)) for file in bundle.manifest.graphs]
     sources = [Path(str(module.__file__)).read_bytes() for module in (python_shell, builder, spec)]
     return EngineSpec(
         bundle=fingerprint(weights, graphs, bundle.manifest.layers),
@@ -72,7 +71,8 @@ def cached_engines(bundle: Bundle, wanted: EngineSpec, gpu: Gpu | None, check: C
         with suppress(TwostrokeError):
             return _open(folder)
         with publishing(folder, lambda _: None) as staged:
-            _build(bundle, wanted, gpu, staged, progress)
+            with reading_by_path(bundle):
+                _build(bundle, wanted, gpu, staged, progress)
             check(_open(staged))
         return _open(folder)
 

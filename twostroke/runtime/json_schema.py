@@ -1,0 +1,102 @@
+"""Keeps a request's text on the way to a JSON document that fits a schema."""
+
+import codecs
+import json
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from twostroke.errors import RequestError, summary
+from twostroke.runtime.sampling import Scores
+from twostroke.text.codec import Codec
+from twostroke.text.values import plain_data, too_deep
+
+# Free whitespace would let a model pad a document until its tokens ran out.
+_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_END = "<|the end of the document \U000f0002|>"
+
+
+class JsonCompiler:
+    """llguidance is shown the ordinary tokens, and an end token of its own. So the grammar alone says what is text."""
+
+    def __init__(self, codec: Codec, vocab_size: int) -> None:
+        import llguidance
+
+        ordinary = Tokenizer.from_str(json.dumps(json.loads(codec.tokenizer.to_str()) | {"added_tokens": []}))
+        ordinary.add_special_tokens([_END])
+        end = ordinary.token_to_id(_END)
+        size = max(vocab_size, codec.tokenizer.get_vocab_size(), ordinary.get_vocab_size())
+        self._special = [token for token in (*codec.special_tokens, end) if token is not None and token < size]
+        try:
+            self._vocabulary = llguidance.LLTokenizer(ordinary.to_str(), size, end)
+        except ValueError as error:
+            raise RequestError(f"json_schema cannot be used with this tokenizer: {summary(error)}.") from error
+
+    def __call__(self, schema: object, end_tokens: list[int]) -> "JsonDocument":
+        import llguidance
+
+        if not end_tokens:
+            raise RequestError("json_schema needs an end token, to end a number with. Pass eos_token_id.")
+        try:
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(_as_text(schema), defaults=_LAYOUT)
+        except ValueError as error:
+            raise RequestError(f"json_schema cannot be used: {summary(error)}.") from error
+        matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
+        document = JsonDocument(matcher, self._vocabulary, end_tokens, self._special)
+        document.allowed_tokens()  # so that a bad schema fails before anything runs
+        return document
+
+
+class JsonDocument:
+    """Its text is the very bytes that the grammar has accepted. `stopped` means that they are a whole document."""
+
+    def __init__(self, matcher: Any, vocabulary: Any, end_tokens: list[int], special_tokens: list[int]) -> None:
+        self.stopped = False
+        self._matcher = matcher
+        self._vocabulary = vocabulary
+        self._end_tokens = end_tokens
+        self._special_tokens = special_tokens
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def allowed_tokens(self) -> np.ndarray:
+        allowed = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
+        self._check()
+        allowed[self._special_tokens] = 0
+        if self._matcher.is_accepting():  # as after any digit of a bare number
+            allowed[self._end_tokens] = 1
+        return allowed
+
+    def mask(self, logits: Scores) -> None:
+        logits[self.allowed_tokens()[: len(logits)] == 0] = -np.inf
+
+    def push(self, token: int, last: bool) -> str:
+        if token in self._end_tokens and self._matcher.is_accepting():
+            self.stopped = True
+            return ""
+        self._matcher.consume_token(token)
+        self._check()
+        self.stopped = self._matcher.is_stopped() and self._matcher.is_accepting()
+        return self._utf8.decode(self._vocabulary.decode_bytes([token]), final=last)
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise RequestError(f"json_schema cannot be followed: {self._matcher.get_error().splitlines()[0]}.")
+
+
+def _as_text(schema: Any) -> str:
+    try:
+        if isinstance(schema, type) and hasattr(schema, "model_json_schema"):  # pydantic's
+            schema = schema.model_json_schema()
+        elif isinstance(schema, str):
+            schema = json.loads(schema)
+    except RecursionError:
+        raise too_deep("json_schema") from None
+    except Exception as error:  # pydantic's errors share no narrower base with json's
+        raise RequestError(f"json_schema cannot be used: {summary(error)}.") from error
+    if not isinstance(schema, dict | bool):
+        raise RequestError("json_schema is a dict, its JSON text, or a pydantic class.")
+    try:
+        return json.dumps(plain_data(schema, "json_schema"), allow_nan=False)
+    except TypeError as error:
+        raise RequestError(f"json_schema cannot be used: {summary(error)}.") from error

@@ -1,0 +1,157 @@
+"""From a conversation to token ids, as transformers' apply_chat_template."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import lru_cache, partial
+from typing import Any
+
+from twostroke.errors import RequestError, brief
+from twostroke.text import messages as message_forms
+from twostroke.text.codec import Codec
+from twostroke.text.control import ControlTokens, Sanitizer
+from twostroke.text.messages import REASONING, Message
+from twostroke.text.template import Template, compiled
+from twostroke.text.tools import tool_schemas
+from twostroke.text.values import plain_data
+
+_SETTINGS = ("chat_template", "continue_final_message", "sanitize_control_tokens")
+# Every template is given these, whether it reads them or not.
+_VARIABLES = ("tools", "documents", "add_generation_prompt", "enable_thinking")
+# apply_chat_template's arguments that shape its result, each with the values that leave it a list of ids.
+_RESULT_FORMS: dict[str, tuple[object, ...]] = {
+    "tokenize": (True,),
+    "padding": (False, "do_not_pad"),
+    "truncation": (False, "do_not_truncate"),
+    "max_length": (),
+    "return_tensors": (),
+    "return_dict": (False,),
+    "return_assistant_tokens_mask": (False,),
+    "tokenizer_kwargs": ({},),
+}
+_END = "CONTINUE_FINAL_MESSAGE_TAG "  # follows the text to continue, to show where the template put its end
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages, and apply_chat_template's other arguments."""
+
+    messages: object
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+
+class ChatEncoder:
+    def __init__(self, codec: Codec, templates: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        self._codec = codec
+        self._templates = templates
+        self._special_tokens = special_tokens
+        self._control_tokens = lru_cache(maxsize=8)(partial(ControlTokens, codec))
+
+    def argument_names(self, arguments: Mapping[str, Any]) -> set[str]:
+        """All that has a meaning for the template that these arguments choose."""
+        own = self._template(arguments).variables - {"messages", "strftime_now"}
+        return {*_SETTINGS, *_VARIABLES, *_RESULT_FORMS, *own}
+
+    def encode(
+        self, chat: Conversation, check_length: Callable[[str], None] | None = None, now: datetime | None = None
+    ) -> list[int]:
+        """`check_length` sees the text before any of it is tokenized."""
+        template = self._template(chat.arguments)
+        continued = _continued_field(chat.arguments)
+        variables = _variables(chat.arguments, continued)
+        messages = message_forms.prepare(chat.messages)
+        now = now or datetime.now()
+
+        def render(messages: list[Message], variables: Mapping[str, Any] = variables) -> str:
+            return template.render({**self._special_tokens, **variables, "messages": messages}, now)
+
+        message_forms.join_unread_parts(messages, render)
+        if continued:
+            _mark_end(messages[-1], continued, template)
+        text = render(messages)
+        if check_length:
+            check_length(text)
+        if chat.arguments.get("sanitize_control_tokens") is False:
+            return list(self._codec.encode(_cut_at_end(text, continued), add_special_tokens=False).ids)
+
+        sanitizer = Sanitizer(self._control_tokens(template))
+        marked_messages = sanitizer.mark(messages)
+        sanitizer.keep_apart(marked_messages)
+        marked_variables = sanitizer.mark(variables)
+        if marked_messages != messages or marked_variables != variables:
+            text = render(marked_messages, marked_variables)
+        return sanitizer.encode(_cut_at_end(text, continued))
+
+    def _template(self, arguments: Mapping[str, Any]) -> Template:
+        chosen = arguments.get("chat_template")
+        if chosen is None:
+            if not self._templates:
+                raise RequestError(
+                    "this model has no chat template. Use generate, or export an instruction-tuned model."
+                )
+            has_tools = arguments.get("tools") is not None
+            chosen = "tool_use" if has_tools and "tool_use" in self._templates else "default"
+        if isinstance(chosen, str) and chosen in self._templates:
+            return compiled(self._templates[chosen])
+        if isinstance(chosen, str) and ("{{" in chosen or "{%" in chosen):
+            return compiled(chosen)
+        raise RequestError(
+            f"this model has no chat template named {brief(chosen)}. As chat_template, pass a template's text"
+            f"{''.join(f', or {name!r}' for name in self._templates)}."
+        )
+
+
+def _variables(arguments: Mapping[str, Any], continued: str | None) -> dict[str, Any]:
+    variables: dict[str, Any] = {"add_generation_prompt": not continued, "tools": None, "documents": None}
+    for name, value in arguments.items():
+        if name in _RESULT_FORMS:
+            if value is not None and value not in _RESULT_FORMS[name]:
+                raise RequestError(f"{name}={brief(value)} is not supported: a chat becomes a list of token ids.")
+        elif name not in _SETTINGS:
+            variables[name] = tool_schemas(value) if name == "tools" else value
+    copied: dict[str, Any] = plain_data(variables, "the template's variables")
+    for name, kinds in ("tools", "JSON schemas or of functions"), ("documents", "dicts"):
+        items = [] if copied[name] is None else copied[name]
+        if not isinstance(items, list | tuple) or not all(isinstance(item, dict) for item in items):
+            raise RequestError(f"{name} is a list of {kinds}.")
+    if not isinstance(arguments.get("sanitize_control_tokens"), bool | None):
+        raise RequestError("sanitize_control_tokens is True or False.")
+    return copied
+
+
+def _continued_field(arguments: Mapping[str, Any]) -> str | None:
+    """The field of the last message that the model is to go on with."""
+    wanted = arguments.get("continue_final_message")
+    if not wanted:
+        return None
+    if arguments.get("add_generation_prompt"):
+        raise RequestError("continue_final_message and add_generation_prompt exclude each other. Pass one.")
+    return wanted if isinstance(wanted, str) else "content"
+
+
+def _mark_end(message: Message, name: str, template: Template) -> None:
+    value = message.get(name)
+    names = [name]
+    if name in REASONING:
+        names = [each for each in REASONING if message.get(each) == value]
+    if value is not None and not any(each in template.source for each in names):
+        raise RequestError(f"continue_final_message is {name!r}, and the chat template does not show that field.")
+    if isinstance(value, str):
+        for each in names:
+            message[each] += _END
+        return
+    parts = value if isinstance(value, list | tuple) else []
+    texts = [part for part in parts if isinstance(part, dict) and isinstance(part.get("text"), str)]
+    if not texts:
+        raise RequestError(f"continue_final_message is set, and the last message has no text in {name!r}.")
+    texts[-1]["text"] += _END
+
+
+def _cut_at_end(text: str, continued: str | None) -> str:
+    if not continued:
+        return text
+    before, found, after = text.rpartition(_END.strip())
+    if not found:
+        raise RequestError("continue_final_message is set, and the chat template leaves the last message out.")
+    is_trimmed = not after.startswith(" ")
+    return before.rstrip() if is_trimmed else before

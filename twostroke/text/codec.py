@@ -1,0 +1,169 @@
+"""A tokenizer.json, with the settings that transformers keeps outside it."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Literal
+
+from tokenizers import Encoding, Tokenizer
+
+from twostroke.bundle import names
+from twostroke.bundle.manifest import Bundle, TextSettings, damaged
+from twostroke.errors import RequestError, summary
+
+Side = Literal["left", "right"]
+Offsets = list[tuple[int, int]]
+
+# Tokenizing takes some 100 bytes for each character, so a long text is first measured a chunk at a time.
+CHUNK = 32_768  # characters
+_CUT_ERROR = 128  # tokens: more than a cut adds to a count, even inside a word
+_BRIEF = 2048  # characters that take too little time to be worth handing to the library's threads
+_CLEAN_UPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # each loses its spaces, in turn
+
+
+class Codec:
+    def __init__(self, tokenizer: Tokenizer, settings: TextSettings) -> None:
+        tokenizer.encode_special_tokens = settings.split_special_tokens
+        self.tokenizer = tokenizer
+        self.settings = settings
+        self.added_tokens = tokenizer.get_added_tokens_decoder()
+        self.special_tokens = {index: token.content for index, token in self.added_tokens.items() if token.special}
+        self._cutters: dict[tuple[int, Side], Tokenizer] = {}
+
+    @classmethod
+    def of(cls, bundle: Bundle) -> "Codec | None":
+        if names.TOKENIZER not in bundle.manifest.files:
+            return None
+        try:
+            tokenizer = Tokenizer.from_file(str(bundle.file(names.TOKENIZER)))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise damaged(bundle.path / names.TOKENIZER, summary(error)) from error
+        return cls(tokenizer, bundle.manifest.text)
+
+    def encode(self, text: str, pair: str | None = None, add_special_tokens: bool = True) -> Encoding:
+        return self._encode(self.tokenizer, text, pair, add_special_tokens)
+
+    def surely_exceeds(self, text: str, limit: int) -> bool:
+        """Whether a long text has more tokens than this. It reads no more of the text than it takes to tell."""
+        if len(text) <= CHUNK:
+            return False
+        least = 0
+        for count in self._counts(text):
+            least += max(count - _CUT_ERROR, 0)
+            if least > limit:
+                return True
+        return False
+
+    def encode_truncated(self, texts: Sequence[str], limit: int, side: Side) -> tuple[Encoding, Offsets]:
+        """A text or a pair, cut as transformers cuts it. The offsets count in the texts as they were given."""
+        kept = list(texts)
+        if max(map(len, texts)) > CHUNK:
+            # Of a pair, the text with more tokens may keep one more than the other, so it must stay the longer.
+            needed = limit
+            for index in self._shortest_first(texts):
+                kept[index] = self._shortened(texts[index], needed, side)
+                needed = max(limit, len(self.encode(kept[index], add_special_tokens=False)))
+        encoding = self._encode(self._cutter(limit, side), kept[0], kept[1] if len(kept) > 1 else None, True)
+        offsets = encoding.offsets
+        if side == "left":
+            shifts = [0 if index is None else len(texts[index]) - len(kept[index]) for index in encoding.sequence_ids]
+            offsets = [(start + shift, end + shift) for (start, end), shift in zip(offsets, shifts, strict=True)]
+        return encoding, offsets
+
+    def encode_as_text(self, text: str) -> list[int]:
+        """With no added token matched, special or not."""
+        tokenizer = self.tokenizer
+        if tokenizer.normalizer is not None:
+            text = tokenizer.normalizer.normalize_str(text)
+        words = [text]
+        if tokenizer.pre_tokenizer is not None:
+            words = [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text)]
+        return [token.id for word in words for token in tokenizer.model.tokenize(word)]
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Special tokens included, and before any clean-up."""
+        return str(self.tokenizer.decode(token_ids, skip_special_tokens=False))
+
+    @cached_property
+    def vocabulary_hash(self) -> int:
+        return hash(frozenset(self.tokenizer.get_vocab().items()))
+
+    def _encode(self, tokenizer: Tokenizer, text: str, pair: str | None, add_special_tokens: bool) -> Encoding:
+        self._check_readable(text)
+        self._check_readable(pair or "")
+        try:
+            if len(text) + len(pair or "") <= _BRIEF:
+                return tokenizer.encode(text, pair, add_special_tokens=add_special_tokens)
+            # Unlike `encode`, this lets other threads run.
+            item = text if pair is None else (text, pair)
+            return tokenizer.encode_batch([item], add_special_tokens=add_special_tokens)[0]
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise RequestError(f"the tokenizer cannot read the text: {summary(error)}.") from error
+
+    def _check_readable(self, text: str) -> None:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"the text is not valid Unicode: {error}.") from None
+        for token in self.settings.refused_tokens:
+            if token in text:
+                raise RequestError(
+                    f"{self.settings.tokenizer_class} has code of its own for a text with {token}, which is not "
+                    "supported. Tokenize that text with transformers, and pass the token ids."
+                )
+
+    def _counts(self, text: str) -> Iterator[int]:
+        """The tokens of each chunk. A cut is made before a space if there is one, where it seldom changes the sum."""
+        start = 0
+        while start < len(text):
+            end = start + CHUNK
+            if end < len(text):
+                space = text.rfind(" ", start + CHUNK // 2, end)
+                end = end if space < 0 else space
+            yield len(self.encode(text[start:end], add_special_tokens=False))
+            start = end
+
+    def _shortest_first(self, texts: Sequence[str]) -> list[int]:
+        """The texts' indices, by their tokens. The longer of a pair is read only as far as the shorter goes."""
+        if len(texts) == 1:
+            return [0]
+        chunks = [self._counts(text) for text in texts]
+        totals = [0, 0]
+        while True:
+            behind = 0 if totals[0] <= totals[1] else 1
+            count = next(chunks[behind], None)
+            if count is None:
+                return [behind, 1 - behind]
+            totals[behind] += count
+
+    def _shortened(self, text: str, tokens: int, side: Side) -> str:
+        """As much of the text as has well over this many tokens, or all of it."""
+        size = CHUNK
+        while size < len(text):
+            part = text[:size] if side == "right" else text[-size:]
+            if len(self.encode(part, add_special_tokens=False)) > tokens + _CUT_ERROR:
+                return part
+            size *= 2
+        return text
+
+    def _cutter(self, limit: int, side: Side) -> Tokenizer:
+        """A copy that truncates. The tokenizer itself is shared between threads, so it is never changed."""
+        if (limit, side) not in self._cutters:
+            cutter = Tokenizer.from_str(self.tokenizer.to_str())
+            cutter.encode_special_tokens = self.settings.split_special_tokens
+            cutter.enable_truncation(limit, direction=side)
+            self._cutters[limit, side] = cutter
+        return self._cutters[limit, side]
+
+
+def clean_up(text: str) -> str:
+    """transformers' clean_up_tokenization_spaces."""
+    for pattern in _CLEAN_UPS:
+        text = text.replace(pattern, pattern.strip())
+    return text
+
+
+def open_to_clean_up(text: str) -> int:
+    """Where the tail starts that more text could make `clean_up` change."""
+    unfinished = "".join(pattern[:-1] for pattern in _CLEAN_UPS)
+    space = text.find(" ", len(text.rstrip(unfinished)))
+    return len(text) if space < 0 else space

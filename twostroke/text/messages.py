@@ -1,0 +1,89 @@
+"""Checks a conversation's messages, and puts them in the form that templates expect."""
+
+from collections.abc import Callable
+from typing import Any
+
+from twostroke.errors import RequestError
+from twostroke.text.template import LimitError
+from twostroke.text.values import plain_data
+
+Message = dict[str, Any]
+
+REASONING = ("reasoning_content", "thinking", "reasoning")  # its names, the one that wins first
+_BODIES = ("content", "tool_calls", *REASONING)
+_MEDIA = ("image", "audio", "video", "file")  # as in the type of a part: "image_url", "input_audio"
+
+
+def prepare(given: object) -> list[Message]:
+    """A copy without null fields, and with the reasoning under each name that templates read."""
+    messages = plain_data(given, "the chat") if isinstance(given, list | tuple) else None
+    if not messages or not all(map(_is_message, messages)):
+        raise RequestError('messages is a list of at least one {"role": ..., "content": ...}.')
+    prepared = []
+    for message in messages:
+        message = {name: value for name, value in message.items() if value is not None}
+        reasoning = [message[name] for name in REASONING if name in message]
+        if reasoning:
+            message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
+        _check_content(message)
+        prepared.append(message)
+    return prepared
+
+
+def join_unread_parts(messages: list[Message], render: Callable[[list[Message]], str]) -> None:
+    """Makes one string of each list of text parts that the template would print as a list, drop or fail on."""
+    listed = [index for index, message in enumerate(messages) if any(map(_is_text, _parts(message)))]
+    if not listed:
+        return
+    probes = list(messages)
+    for index in listed:
+        parts = [part | {"text": _probe(index)} if _is_text(part) else part for part in _parts(messages[index])]
+        probes[index] = messages[index] | {"content": parts}
+    try:
+        lines = set(render(probes).split("\n"))
+    except LimitError:
+        raise
+    except RequestError:
+        lines = set()
+    for index in listed:
+        if _probe(index).split("\n")[1] in lines:
+            continue
+        parts = _parts(messages[index])
+        if not all(map(_is_text, parts)):
+            raise RequestError(f"message {index + 1} has a part that is not text, and this template takes only text.")
+        messages[index]["content"] = "".join(part["text"] for part in parts)
+
+
+def _probe(index: int) -> str:
+    """Its middle line is a line of the result only if the text is written as it is. A printed list escapes it."""
+    return f".\ntext of message {index}\n."
+
+
+def _is_message(message: object) -> bool:
+    if not isinstance(message, dict):
+        return False
+    return isinstance(message.get("role"), str) and any(name in message for name in _BODIES)
+
+
+def _parts(message: Message) -> list[Any]:
+    content = message.get("content")
+    return list(content) if isinstance(content, list | tuple) else []
+
+
+def _is_text(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _check_content(message: Message) -> None:
+    """A tool's result may be any data. Any other list holds parts."""
+    is_result = message["role"] in ("tool", "ipython", "function")
+    if message.get("content") in ([], ()) and not is_result:
+        message["content"] = ""
+    for part in _parts(message):
+        kind = part.get("type") if isinstance(part, dict) else None
+        is_media = isinstance(kind, str) and any(word in _MEDIA for word in kind.split("_"))
+        if is_media and (not is_result or kind == "image_url"):
+            raise RequestError(f"a message has a part of type {kind!r}, and this model takes only text.")
+        is_other_text = isinstance(kind, str) and kind.endswith("text") and not _is_text(part)
+        if not is_result and (kind is None or is_other_text):
+            raise RequestError('each part of a message\'s content is {"type": "text", "text": ...}.')
