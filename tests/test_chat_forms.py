@@ -180,6 +180,7 @@ def test_a_spelling_that_the_normalizer_makes_a_control_token_stays_text():
         ("{{ messages[0].content | tojson }}", '"High tide?"'),
         ("{{ '>' + messages[0].content }}", ">High tide?"),
         ("{% if messages[0].content is string %}{{ messages[0].content }}{% endif %}", "High tide?"),
+        ("{{ messages[0].content[0].text }}", "High tide?"),
         (EACH_PART, "Hightide?"),
     ],
 )

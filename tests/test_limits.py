@@ -44,10 +44,16 @@ def nested(depth, wrap=lambda inner: [inner], core=1):
 @pytest.mark.parametrize("call", ["generate", "forward", "chat", "chat_prompt"])
 def test_a_vast_text_is_refused_before_it_is_all_tokenized(model, unit, call):
     text = unit * (5_000_000 // len(unit))
-    spy = mock.patch.object(Codec, "_encode", autospec=True, side_effect=Codec._encode)
+    spy = mock.patch.object(Codec, "_check_readable", autospec=True, side_effect=Codec._check_readable)
     with spy as encode, pytest.raises(RequestError, match=r"more than .* tokens, and this model holds 160"):
         getattr(model, call)([{"role": "user", "content": text}] if "chat" in call else text)
-    assert sum(len(each.args[2]) for each in encode.call_args_list) <= (10 if call == "chat_prompt" else 1) * CHUNK
+    assert sum(len(each.args[1]) for each in encode.call_args_list) <= (10 if call == "chat_prompt" else 1) * CHUNK
+
+
+def test_a_vast_chat_is_refused_before_it_is_all_rendered(model):
+    messages = [{"role": "user", "content": "the fox " * 100}] * 20_000 + [{"role": "robot", "content": "Hi"}]
+    with pytest.raises(RequestError, match="more than 160 tokens"):  # and not the template's "no robots"
+        model.chat(messages)
 
 
 def test_a_chat_that_is_too_long_can_still_be_counted(model):
@@ -154,7 +160,7 @@ SPIN = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% end
         SPIN,
         "{% set r = range(99999) %}{% for a in r %}{% for b in r if false %}{% endfor %}{% endfor %}",
         "{% macro f(n) %}{% if n %}{% set _ = f(n - 1), f(n - 1) %}{% endif %}{% endmacro %}{{ f(60) }}",
-        "{% for a in range(99999) %}" + "x" * 10_000 + "{% endfor %}",
+        "{% set x %}{% for a in range(99999) %}" + "x" * 10_000 + "{% endfor %}{% endset %}",
         "{{ 'a' * 10**11 }}",
         "{{ [1] * 10**11 }}",
         "{{ 9 ** (9 ** 9) }}",
@@ -173,7 +179,7 @@ SPIN = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% end
     ids=lambda source: source[:60],
 )
 def test_a_template_cannot_take_much_time_or_memory(model, monkeypatch, source):
-    monkeypatch.setattr(template, "MOST_SECONDS", 0.2)
+    monkeypatch.setattr(template, "SECONDS", 0.2)
     with pytest.raises(RequestError, match="limit"):
         model.chat_prompt(USER, chat_template=source)
 
@@ -187,7 +193,7 @@ def test_a_template_that_recurses_is_refused(model, source):
 
 
 def test_export_does_not_hand_transformers_an_endless_template(monkeypatch):
-    monkeypatch.setattr(template, "MOST_SECONDS", 0.2)
+    monkeypatch.setattr(template, "SECONDS", 0.2)
     monkeypatch.setattr(tiny_tokenizer(), "chat_template", SPIN)
     cases = load_text_model(family("llama"), family("llama"), tiny_tokenizer()).cases
     assert {type(case).__name__ for case in cases} == {"EncodeCase", "DecodeCase"}

@@ -1,6 +1,7 @@
 """From a conversation to token ids, as transformers' apply_chat_template."""
 
-from collections.abc import Callable, Mapping
+import io
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache, partial
@@ -29,6 +30,7 @@ _RESULT_FORMS: dict[str, tuple[object, ...]] = {
     "return_assistant_tokens_mask": (False,),
     "tokenizer_kwargs": ({},),
 }
+_VAST = 2**21  # characters
 _END = "CONTINUE_FINAL_MESSAGE_TAG "  # follows the text to continue, to show where the template put its end
 
 
@@ -53,9 +55,9 @@ class ChatEncoder:
         return {*_SETTINGS, *_VARIABLES, *_RESULT_FORMS, *own}
 
     def encode(
-        self, chat: Conversation, check_length: Callable[[str], None] | None = None, now: datetime | None = None
+        self, chat: Conversation, check_length: Callable[[str], None] = lambda _: None, now: datetime | None = None
     ) -> list[int]:
-        """`check_length` sees the text before any of it is tokenized."""
+        """`check_length` sees the text before it is tokenized, and the start of a vast one while it is written."""
         template = self._template(chat.arguments)
         continued = _continued_field(chat.arguments)
         variables = _variables(chat.arguments, continued)
@@ -63,14 +65,14 @@ class ChatEncoder:
         now = now or datetime.now()
 
         def render(messages: list[Message], variables: Mapping[str, Any] = variables) -> str:
-            return template.render({**self._special_tokens, **variables, "messages": messages}, now)
+            pieces = template.render({**self._special_tokens, **variables, "messages": messages}, now)
+            return _joined(pieces, check_length)
 
         message_forms.join_unread_parts(messages, render)
         if continued:
             _mark_end(messages[-1], continued, template)
         text = render(messages)
-        if check_length:
-            check_length(text)
+        check_length(text)
         if chat.arguments.get("sanitize_control_tokens") is False:
             return list(self._codec.encode(_cut_at_end(text, continued), add_special_tokens=False).ids)
 
@@ -99,6 +101,17 @@ class ChatEncoder:
             f"this model has no chat template named {brief(chosen)}. As chat_template, pass a template's text"
             f"{''.join(f', or {name!r}' for name in self._templates)}."
         )
+
+
+def _joined(pieces: Iterable[str], check_length: Callable[[str], None]) -> str:
+    text = io.StringIO(newline="")
+    checkpoint = _VAST
+    for piece in pieces:
+        text.write(piece)
+        if text.tell() > checkpoint:
+            check_length(text.getvalue())
+            checkpoint = 2 * text.tell()
+    return text.getvalue()
 
 
 def _variables(arguments: Mapping[str, Any], continued: str | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A tokenizer.json, with the settings that transformers keeps outside it."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Literal
 
@@ -61,7 +62,7 @@ class Codec:
             needed = limit
             for index in self._shortest_first(texts):
                 kept[index] = self._shortened(texts[index], needed, side)
-                needed = max(limit, len(self.encode(kept[index], add_special_tokens=False)))
+                needed = max(limit, self._count(kept[index]))
         encoding = self._encode(self._cutter(limit, side), kept[0], kept[1] if len(kept) > 1 else None, True)
         offsets = encoding.offsets
         if side == "left":
@@ -88,14 +89,23 @@ class Codec:
         return hash(frozenset(self.tokenizer.get_vocab().items()))
 
     def _encode(self, tokenizer: Tokenizer, text: str, pair: str | None, add_special_tokens: bool) -> Encoding:
-        self._check_readable(text)
-        self._check_readable(pair or "")
-        try:
+        with self._reading(text, pair or ""):
             if len(text) + len(pair or "") <= _BRIEF:
                 return tokenizer.encode(text, pair, add_special_tokens=add_special_tokens)
-            # Unlike `encode`, this lets other threads run.
+            # Unlike `encode`, the batch calls let other threads run.
             item = text if pair is None else (text, pair)
             return tokenizer.encode_batch([item], add_special_tokens=add_special_tokens)[0]
+
+    def _count(self, text: str) -> int:
+        with self._reading(text):
+            return len(self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0])
+
+    @contextmanager
+    def _reading(self, *texts: str) -> Iterator[None]:
+        for text in texts:
+            self._check_readable(text)
+        try:
+            yield
         except Exception as error:  # tokenizers raises nothing narrower
             raise RequestError(f"the tokenizer cannot read the text: {summary(error)}.") from error
 
@@ -119,7 +129,7 @@ class Codec:
             if end < len(text):
                 space = text.rfind(" ", start + CHUNK // 2, end)
                 end = end if space < 0 else space
-            yield len(self.encode(text[start:end], add_special_tokens=False))
+            yield self._count(text[start:end])
             start = end
 
     def _shortest_first(self, texts: Sequence[str]) -> list[int]:
@@ -140,7 +150,7 @@ class Codec:
         size = CHUNK
         while size < len(text):
             part = text[:size] if side == "right" else text[-size:]
-            if len(self.encode(part, add_special_tokens=False)) > tokens + _CUT_ERROR:
+            if self._count(part) > tokens + _CUT_ERROR:
                 return part
             size *= 2
         return text

@@ -31,32 +31,33 @@ def prepare(given: object) -> list[Message]:
 
 
 def join_unread_parts(messages: list[Message], render: Callable[[list[Message]], str]) -> None:
-    """Makes one string of each list of text parts that the template would print as a list, drop or fail on."""
-    listed = [index for index, message in enumerate(messages) if any(map(_is_text, _parts(message)))]
-    if not listed:
-        return
+    """Joins each list of text parts that the template would print as a list, fail on, or leave any of out."""
     probes = list(messages)
-    for index in listed:
-        parts = [part | {"text": _probe(index)} if _is_text(part) else part for part in _parts(messages[index])]
-        probes[index] = messages[index] | {"content": parts}
+    labels: dict[int, list[str]] = {}  # by message, one for each of its texts
+    for index, message in enumerate(messages):
+        parts = _parts(message)
+        for place, part in enumerate(parts):
+            if _is_text(part):
+                labels.setdefault(index, []).append(f"text {place} of message {index}")
+                # The label is a line of the result only if it is written as it is: a printed list escapes line ends.
+                parts[place] = part | {"text": f".\n{labels[index][-1]}\n."}
+                probes[index] = message | {"content": parts}
+    if not labels:
+        return
     try:
         lines = set(render(probes).split("\n"))
     except LimitError:
         raise
     except RequestError:
         lines = set()
-    for index in listed:
-        if _probe(index).split("\n")[1] in lines:
+    for index, own in labels.items():
+        if lines.issuperset(own):
             continue
         parts = _parts(messages[index])
         if not all(map(_is_text, parts)):
             raise RequestError(f"message {index + 1} has a part that is not text, and this template takes only text.")
-        messages[index]["content"] = "".join(part["text"] for part in parts)
-
-
-def _probe(index: int) -> str:
-    """Its middle line is a line of the result only if the text is written as it is. A printed list escapes it."""
-    return f".\ntext of message {index}\n."
+        text = "".join(part["text"] for part in parts)
+        messages[index]["content"] = text if lines.isdisjoint(own) else [{"type": "text", "text": text}]
 
 
 def _is_message(message: object) -> bool:

@@ -20,7 +20,8 @@ from jinja2.visitor import NodeTransformer
 from twostroke.errors import RequestError, summary
 
 MOST_SOURCE = 2**18  # characters of a template
-MOST_SECONDS = 2.0  # of CPU time for one rendering. Real ones take milliseconds.
+# CPU time for one rendering. Most take 0.1 ms a message, but some search the whole chat for each one.
+SECONDS, SECONDS_A_MESSAGE, MOST_SECONDS = 1.0, 0.01, 30.0
 MOST_TEXT = 2**26  # characters in any one value, and in the result
 _MOST_MADE = 8 * MOST_TEXT  # characters in all the values that one rendering makes
 _LARGEST_NUMBER = 2**1024
@@ -54,9 +55,11 @@ class Template:
         except (jinja2.TemplateError, RecursionError, SyntaxError, MemoryError, ValueError) as error:
             raise RequestError(f"the chat template failed to compile: {summary(error)}.") from error
 
-    def render(self, variables: Mapping[str, Any], now: datetime) -> str:
+    def render(self, variables: Mapping[str, Any], now: datetime) -> Iterator[str]:
+        """A piece at a time."""
+        budget = _Budget(len(variables["messages"]))
         try:
-            return self._compiled.render({"strftime_now": now.strftime, **variables, _BUDGET: _Budget()})
+            yield from self._compiled.generate({"strftime_now": now.strftime, **variables, _BUDGET: budget})
         except LimitError:
             raise
         except Exception as error:  # a template can raise whatever its expressions do
@@ -69,15 +72,16 @@ def compiled(source: str) -> Template:
 
 
 class _Budget:
-    def __init__(self) -> None:
-        self._deadline = time.thread_time() + MOST_SECONDS
+    def __init__(self, messages: int) -> None:
+        self._seconds = min(SECONDS + SECONDS_A_MESSAGE * messages, MOST_SECONDS)
+        self._deadline = time.thread_time() + self._seconds
         self._made = 0
         self._written = 0
         self._sizes: dict[int, tuple[object, int]] = {}  # by id. Holding each container keeps its id its own.
 
     def check_time(self) -> None:
         if time.thread_time() > self._deadline:
-            raise LimitError(f"the chat template passed its limit of {MOST_SECONDS:g} seconds of work.")
+            raise LimitError(f"the chat template passed its limit of {self._seconds:g} seconds of work.")
 
     def spend(self, value: object) -> None:
         self.check_time()
