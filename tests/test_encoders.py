@@ -110,6 +110,7 @@ def test_minilm_is_sentence_transformers_with_its_own_length_limit(exported):
     model, expected = twostroke.load(exported(MINILM)), SentenceTransformer(MINILM).encode(texts)
     encoded = model.encode(texts)
     assert_close(encoded.embeddings, expected)
+    assert_close(model.embed(texts), expected)
     assert len(encoded.token_ids[2]) == 256
     assert len(model.encode(texts, truncate=False).token_ids[2]) > 300
 

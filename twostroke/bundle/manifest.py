@@ -18,6 +18,7 @@ DType = Literal["fp32", "fp16", "bf16"]
 Scheme = Literal["int8", "int4"]
 Head = Literal["sequence", "token", "span"]
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+Activation = Literal["Identity", "Sigmoid", "LogSigmoid", "Softmax", "LogSoftmax", "Tanh", "ReLU", "Softplus"]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 T = TypeVar("T")
 
@@ -39,10 +40,27 @@ class Pooling(msgspec.Struct, frozen=True):
 
     modes: Annotated[tuple[PoolingMode, ...], msgspec.Meta(min_length=1)]  # their vectors are joined
     normalize: bool
-    length: Count | None  # it cuts a text to this many tokens
-    width: Count | None  # and the vector to this many numbers
-    prefix: str
-    lowercase: bool
+    width: Count | None = None  # it cuts the vector to this many numbers
+    # Only in format 1, which has no recipe. Lower-casing is now part of the tokenizer.
+    length: Count | None = None
+    prefix: str = ""
+    lowercase: bool = False
+
+
+class SavedPrompt(msgspec.Struct, frozen=True):
+    text: str  # goes before a text, or before the first of a pair
+    unpooled: int  # how many of the first tokens pooling then leaves out
+
+
+class Recipe(msgspec.Struct, frozen=True):
+    """What sentence-transformers does around the model, and so what `embed` and `predict` do."""
+
+    length: Count  # a text is cut to this many tokens
+    encode_cuts: bool = False  # whether `encode` does that too, unasked
+    prompts: dict[str, SavedPrompt] = {}
+    default_prompt_name: str | None = None
+    activation: Activation = "Identity"  # of a sequence head's logits, by its name in torch.nn
+    refusal: str | None = None  # why `embed` and `predict` cannot give sentence-transformers' answer, if they cannot
 
 
 class Encoding(msgspec.Struct, frozen=True):
@@ -52,6 +70,7 @@ class Encoding(msgspec.Struct, frozen=True):
     padding_position: int | None  # see packing.positions
     pooling: Pooling | None
     truncation_side: Literal["left", "right"]
+    recipe: Recipe | None = None  # None in format 1
 
 
 class TensorSpec(msgspec.Struct, frozen=True):

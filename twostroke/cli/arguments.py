@@ -9,6 +9,7 @@ from msgspec import inspect
 import twostroke
 from twostroke.bundle.manifest import DType, Scheme, Target
 from twostroke.cli import commands
+from twostroke.cli.embed import embed
 from twostroke.runtime.backends.tensorrt.spec import AttentionKind, Layout
 from twostroke.runtime.options import Options
 from twostroke.runtime.placement import BACKENDS
@@ -73,6 +74,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
         help="read a special token in a message as that token, and not as text",
     )
     _add_generation_options(chat)
+
+    embedding = command("embed", embed, "print the embeddings of texts, as a JSON list of vectors")
+    runs_a_bundle(embedding, json=False)
+    embedding.add_argument("texts", nargs="*", metavar="TEXT")
+    embedding.add_argument("--texts-file", type=Path, metavar="FILE", help="UTF-8 text, one text a line")
+    embedding.add_argument("--prompt-name", metavar="NAME", help="one of the model's saved prompts, such as query")
+    embedding.add_argument("--threads", type=int, metavar="N", help="default: the cores that this process may use")
 
     parity = command("parity", commands.parity, "compare a bundle's outputs with torch's")
     runs_a_bundle(parity)

@@ -7,13 +7,12 @@ tokens, and a head that reads "the first token" gives a row for every token, of 
 import inspect
 from typing import Any
 
-import msgspec
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Encoding, Head, Pooling
+from twostroke.bundle.manifest import Encoding, Head
 from twostroke.bundle.packing import Tokens, pack, positions, unpack
 from twostroke.bundle.reference import Tensors
 from twostroke.errors import UnsupportedModelError
@@ -23,6 +22,8 @@ from twostroke.export.graphs import Job, name_axes, prepare, save
 from twostroke.export.lowering import experts, uncached_attention
 from twostroke.export.ops import describe
 from twostroke.export.probe import Probe
+from twostroke.export.sentence_files import SentenceFiles
+from twostroke.export.sentence_recipe import make_recipe
 from twostroke.export.source import head_of, readable_tokens
 from twostroke.export.text_files import TextModel
 from twostroke.export.trace import Opaque, trace_packed
@@ -46,23 +47,23 @@ class _Encoder(Opaque):
         return tuple(outputs.values())
 
 
-def write_encoder(model: PreTrainedModel, text: TextModel | None, pooling: Pooling | None, job: Job) -> dict[str, Any]:
-    """Returns its fields of the manifest."""
+def write_encoder(
+    model: PreTrainedModel, text: TextModel | None, files: SentenceFiles, tokenizer: object, job: Job
+) -> dict[str, Any]:
+    """Returns its fields of the manifest. `tokenizer` is what `text` was made from."""
     head, config = head_of(type(model)), model.config
     takes_types = "token_type_ids" in inspect.signature(model.forward).parameters and (not text or text.has_token_types)
     layers, padding_position, max_length = _probe(model, head)
     job.check_layers(layers)
-    if pooling:
-        length = pooling.length or (text.max_length if text else max_length)
-        pooling = msgspec.structs.replace(pooling, length=min(length, max_length))
     labels: dict[Any, str] = config.id2label or {}
     encoding = Encoding(
         head=head,
         labels=tuple(name for _, name in sorted(labels.items())) if head in ("sequence", "token") else (),
         token_types=getattr(config, "type_vocab_size", 0) if takes_types else 0,
         padding_position=padding_position,
-        pooling=pooling,
+        pooling=files.pooling,
         truncation_side=text.truncation_side if text else "right",
+        recipe=make_recipe(files, model, text, tokenizer, max_length),
     )
 
     job.progress("recording torch's outputs")

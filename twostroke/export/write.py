@@ -18,10 +18,10 @@ from twostroke.export.encoder import write_encoder
 from twostroke.export.graphs import Job
 from twostroke.export.module import write_module
 from twostroke.export.module_shapes import StatedAxes
-from twostroke.export.pooling import read_pooling
 from twostroke.export.quantize.calibrate import Calibration, calibrate
 from twostroke.export.quantize.rewrite import quantize_bundle
-from twostroke.export.source import Source, load_model, location, narrow_dtype, quiet
+from twostroke.export.sentence_tokenizer import sentence_tokenizer
+from twostroke.export.source import Source, load_model, location, narrow_dtype, quiet, sentence_files_of
 from twostroke.export.text_files import generation_defaults, load_text_model
 from twostroke.progress import Progress
 
@@ -42,8 +42,9 @@ def write_model_bundle(
     with _ONE_AT_A_TIME, quiet():
         progress("loading the model")
         job = Job(folder, target, dtype or ("fp32" if target == "cpu" else narrow_dtype(source)), progress)
-        pooling = read_pooling(source)
-        model = load_model(source, job.dtype, progress, headless=pooling is not None)
+        files = sentence_files_of(source)
+        model = load_model(source, job.dtype, progress, headless=files.pooling is not None)
+        tokenizer = sentence_tokenizer(source, tokenizer)
         if model.can_generate():
             write_json(folder / names.GENERATION_CONFIG, generation_defaults(source, model))
         if text := load_text_model(source, model, tokenizer):
@@ -57,9 +58,10 @@ def write_model_bundle(
             if scheme:
                 progress("calibrating" if text else "calibrating on random tokens, for want of a tokenizer")
                 calibration = calibrate(model, text.tokenizer if text else None, calibration_text, scheme == "int4")
-            fields = (
-                write_decoder(model, text, job) if model.can_generate() else write_encoder(model, text, pooling, job)
-            )
+            if model.can_generate():
+                fields = write_decoder(model, text, job)
+            else:
+                fields = write_encoder(model, text, files, tokenizer, job)
         fields["hub_id"] = source if isinstance(source, str) and not Path(location(source)).exists() else None
         if text:
             fields["text"] = text.settings

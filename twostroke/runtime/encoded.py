@@ -1,26 +1,14 @@
 """What an encoder gives. It keeps each input's rows as they came, and pads an array only when it is asked for."""
 
-from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Manifest, PoolingMode
-from twostroke.bundle.packing import Tokens
-
-Floats = NDArray[np.float32]
-
-_POOLS: dict[PoolingMode, Callable[[Floats], Any]] = {
-    "cls": lambda rows: rows[0],
-    "lasttoken": lambda rows: rows[-1],
-    "max": lambda rows: rows.max(axis=0),
-    "mean": lambda rows: rows.mean(axis=0),
-    "mean_sqrt_len_tokens": lambda rows: rows.sum(axis=0) / len(rows) ** 0.5,
-    "weightedmean": lambda rows: np.average(rows, axis=0, weights=np.arange(1, len(rows) + 1)),
-}
+from twostroke.bundle.manifest import Manifest
+from twostroke.runtime.encoder_inputs import Input
+from twostroke.runtime.pooling import Floats, pool
 
 
 class Encoded:
@@ -29,14 +17,14 @@ class Encoded:
     def __init__(
         self,
         manifest: Manifest,
-        sequences: list[Tokens],
-        offsets: list[list[tuple[int, int]] | None],
+        inputs: list[Input],
         rows: dict[str, list[Floats]],
         layers: dict[int, str],
     ) -> None:
         assert manifest.encoding is not None
-        self.token_ids = [list(each.ids) for each in sequences]
-        self.offsets = offsets  # each token's span of characters, for an input that was text
+        self.token_ids = [list(each.tokens.ids) for each in inputs]
+        self.offsets = [each.offsets for each in inputs]  # each token's span of characters, for an input that was text
+        self._unpooled = [each.unpooled for each in inputs]
         self._encoding, self._outputs, self._rows, self._layers = manifest.encoding, manifest.outputs, rows, layers
 
     @cached_property
@@ -59,12 +47,7 @@ class Encoded:
         """[inputs, width]"""
         if (pooling := self._encoding.pooling) is None:
             return None
-        vectors = np.empty((len(self.token_ids), len(pooling.modes) * self._width(names.LAST_HIDDEN_STATE)), np.float32)
-        for vector, rows in zip(vectors, self._rows[names.LAST_HIDDEN_STATE], strict=True):
-            vector[:] = np.concatenate([_POOLS[mode](rows) for mode in pooling.modes])
-        if pooling.normalize:
-            vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        return vectors[:, : pooling.width]
+        return pool(pooling, self._width(names.LAST_HIDDEN_STATE), self._rows[names.LAST_HIDDEN_STATE], self._unpooled)
 
     @cached_property
     def logits(self) -> Floats | None:

@@ -6,25 +6,76 @@ from typing import Any
 import numpy as np
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle
-from twostroke.bundle.packing import Tokens, pack
+from twostroke.bundle.manifest import Bundle, Pooling, Recipe
+from twostroke.bundle.packing import pack
 from twostroke.errors import RequestError
 from twostroke.runtime.batch import ENCODER_TOKENS, Limits
 from twostroke.runtime.encoded import Encoded
+from twostroke.runtime.encoder_inputs import Input, InputReader
 from twostroke.runtime.graph import Graph
 from twostroke.runtime.module import Stateless
-from twostroke.runtime.prompts import PromptReader, for_each, is_integer, plain
+from twostroke.runtime.pooling import ACTIVATIONS, Floats, pool
+from twostroke.runtime.prompts import for_each, is_integer, plain
 
-Offsets = list[tuple[int, int]]
+# `embed` and `predict` tokenize about this many at a time: enough to find neighbours in length, and a few megabytes.
+WINDOW_TOKENS = 128 * ENCODER_TOKENS
+_MEAN = Pooling(("mean",), normalize=False)  # what sentence-transformers gives a model that names no pooling
 
 
 class Encoder(Stateless):
     def __init__(self, bundle: Bundle, graph: Graph, limits: Limits) -> None:
         super().__init__(bundle, graph)
         assert bundle.manifest.encoding is not None
-        self._encoding, self._limits = bundle.manifest.encoding, limits
-        self._read = PromptReader(bundle, limits.max_length)
-        self.tokenizer, self.max_length, self.labels = self._read.tokenizer, limits.max_length, self._encoding.labels
+        self._encoding = bundle.manifest.encoding
+        self._limits = limits
+        self._inputs = InputReader(bundle, self._encoding, limits.max_length)
+        self.tokenizer = self._inputs.tokenizer
+        self.max_length = limits.max_length
+        self.labels = self._encoding.labels
+
+    def embed(self, texts: Any, prompt_name: str | None = None) -> Floats:
+        """SentenceTransformer.encode's vectors: [texts, width] for a list, and [width] for one string.
+
+        Args:
+            prompt_name: Which of the model's saved prompts goes before each text. The default is the model's own.
+        """
+        if self._encoding.head:
+            method = "predict" if self._encoding.head == "sequence" else "encode"
+            raise RequestError(f"this model has a {self._encoding.head} head, and makes no embeddings. Use {method}.")
+        self._need_recipe("embed")
+        self._inputs.prompt(prompt_name)  # a wrong name is no text's fault
+        pooling = self._encoding.pooling or _MEAN
+        hidden_size = self._width(names.LAST_HIDDEN_STATE)
+        items, is_single = _as_list(texts)
+        width = len(pooling.modes) * hidden_size
+        vectors = np.empty((len(items), min(pooling.width or width, width)), np.float32)
+        for places, inputs, states in self._stream(items, prompt_name, names.LAST_HIDDEN_STATE):
+            vectors[places] = pool(pooling, hidden_size, states, [each.unpooled for each in inputs])
+        return vectors[0] if is_single else vectors
+
+    def predict(self, pairs: Any, prompt_name: str | None = None) -> Floats:
+        """CrossEncoder.predict's scores: [pairs] for a model with one label, and otherwise [pairs, labels].
+
+        One pair that is not in a list gives its scores without the first axis. `prompt_name` is as for `embed`.
+        """
+        if self._encoding.head != "sequence":
+            raise RequestError("this model has no head that classifies a sequence, so it scores no pairs. Use encode.")
+        recipe = self._need_recipe("predict")
+        self._inputs.prompt(prompt_name)
+        items, is_single = _as_list(pairs)
+        if not is_single and items and isinstance(items[0], str):
+            if len(items) != 2:
+                raise RequestError(
+                    f"predict takes a pair of texts or a list of pairs, not a flat list of {len(items):,}. "
+                    "To classify single texts, put each in a list of its own."
+                )
+            items = [items]
+            is_single = True
+        scores = np.empty((len(items), self._width(names.LOGITS)), np.float32)
+        for places, _, logits in self._stream(items, prompt_name, names.LOGITS):
+            scores[places] = ACTIVATIONS[recipe.activation](np.stack(logits))
+        found = scores[:, 0] if scores.shape[1] == 1 else scores
+        return found[0] if is_single else found
 
     def encode(self, inputs: Any, layers: Sequence[int] = (), truncate: bool | None = None) -> Encoded:
         """Takes a list of any number of texts, pairs of texts or lists of token ids.
@@ -40,67 +91,81 @@ class Encoder(Stateless):
             raise RequestError(
                 f"layers is a list of numbers from {-len(states)} to {len(states) - 1}, not {layers!r:.60}."
             )
-        items = plain(inputs)
-        items = [items] if not isinstance(items, list) or (items and is_integer(items[0])) else items
-        read = for_each(items, lambda item: self._tokens(item, truncate), "input")
-        sequences = [tokens for tokens, _ in read]
+        items, _ = _as_list(inputs)
+        read = for_each(items, lambda item: self._inputs.for_encode(item, truncate), "input")
 
         wanted = [name for name in manifest.outputs if name not in states or name in {states[n] for n in layers}]
-        rows: dict[str, list[Any]] = {name: [None] * len(sequences) for name in wanted}
-        for batch in self._batches([len(each.ids) for each in sequences]):
-            feed = pack([sequences[index] for index in batch], self._encoding)
-            for name, packed in self._graph.run(feed, wanted).items():
-                if not np.isfinite(packed.sum(dtype=np.float32)):
-                    raise RequestError(f"the model gave NaN or infinite {name}. Run `twostroke parity` on the bundle.")
-                by_token = manifest.outputs[name].shape[0] == "tokens"
-                for index, own in zip(
-                    batch, np.split(packed, feed[names.QUERY_OFFSETS][1:-1]) if by_token else packed, strict=True
-                ):
+        rows: dict[str, list[Any]] = {name: [None] * len(read) for name in wanted}
+        for batch in self._batches(read):
+            for name, outputs in self._run([read[index] for index in batch], wanted).items():
+                for index, own in zip(batch, outputs, strict=True):
                     rows[name][index] = own
-        return Encoded(manifest, sequences, [offsets for _, offsets in read], rows, {n: states[n] for n in layers})
+        return Encoded(manifest, read, rows, {n: states[n] for n in layers})
 
-    def _batches(self, lengths: list[int]) -> Iterator[list[int]]:
+    def _need_recipe(self, method: str) -> Recipe:
+        recipe = self._encoding.recipe
+        if recipe is None:
+            raise RequestError(
+                f"this bundle is from a release that did not keep the settings that {method} needs. "
+                "Export it again, or use encode."
+            )
+        if recipe.refusal:
+            raise RequestError(f"this model cannot {method}, because {recipe.refusal}. Use encode.")
+        return recipe
+
+    def _stream(
+        self, items: list[Any], prompt_name: str | None, output: str
+    ) -> Iterator[tuple[list[int], list[Input], list[Floats]]]:
+        """Batch by batch: the places in `items`, their inputs, and each one's output."""
+        for start, window in self._windows(items, prompt_name):
+            for batch in self._batches(window):
+                inputs = [window[index] for index in batch]
+                yield [start + index for index in batch], inputs, self._run(inputs, [output])[output]
+
+    def _windows(self, items: list[Any], prompt_name: str | None) -> Iterator[tuple[int, list[Input]]]:
+        """Runs of tokenized items, each with the place of its first."""
+        window: list[Input] = []
+        tokens = 0
+        for number, item in enumerate(items, 1):
+            try:
+                window.append(self._inputs.as_saved(item, prompt_name))
+            except RequestError as error:
+                if len(items) == 1:
+                    raise
+                raise RequestError(f"input {number} of {len(items)}: {error}") from None
+            tokens += len(window[-1].tokens.ids)
+            if tokens >= WINDOW_TOKENS or number == len(items):
+                yield number - len(window), window
+                window = []
+                tokens = 0
+
+    def _batches(self, inputs: list[Input]) -> Iterator[list[int]]:
         """Neighbours in length, the longest first, since onnxruntime's own attention pads each to the longest."""
+        lengths = [len(each.tokens.ids) for each in inputs]
         order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
         while order:
             count = min(max(ENCODER_TOKENS // lengths[order[0]], 1), self._limits.max_batch)
             yield order[:count]
             del order[:count]
 
-    def _tokens(self, item: Any, truncate: bool | None) -> tuple[Tokens, Offsets | None]:
-        texts, offsets = [item] if isinstance(item, str) else plain(item), None
-        if isinstance(texts, list) and len(texts) in (1, 2) and all(isinstance(text, str) for text in texts):
-            tokens, offsets = self._from_texts(texts, truncate)
-        else:
-            ids = self._read.token_ids(item)[: self._limit() if truncate else None]
-            tokens = Tokens(ids, [0] * len(ids))
-        if not tokens.ids:
-            raise RequestError("the input is empty. Give at least one token.")
-        if len(tokens.ids) > self.max_length:
-            raise RequestError(
-                f"the input has {len(tokens.ids):,} tokens, and {self._read.holds}. Shorten it, or pass truncate=True."
-            )
-        if 0 < self._encoding.token_types <= max(tokens.types):
-            raise RequestError("this model has one token type, so it cannot take a pair.")
-        return tokens, offsets
+    def _run(self, inputs: list[Input], wanted: list[str]) -> dict[str, list[Floats]]:
+        """One forward pass. Each output is split by input."""
+        feed = pack([each.tokens for each in inputs], self._encoding)
+        outputs = {}
+        for name, packed in self._graph.run(feed, wanted).items():
+            if not np.isfinite(packed.sum(dtype=np.float32)):
+                raise RequestError(f"the model gave NaN or infinite {name}. Run `twostroke parity` on the bundle.")
+            by_token = self.bundle.manifest.outputs[name].shape[0] == "tokens"
+            outputs[name] = np.split(packed, feed[names.QUERY_OFFSETS][1:-1]) if by_token else list(packed)
+        return outputs
 
-    def _from_texts(self, texts: list[Any], truncate: bool | None) -> tuple[Tokens, Offsets]:
-        pooling, prefix = self._encoding.pooling, ""
-        if pooling:
-            prefix = pooling.prefix
-            texts = [text.lower() if pooling.lowercase else text for text in (prefix + texts[0], *texts[1:])]
-        codec, limit = self._read.need_codec("read text"), self._limit()
-        cuts_by_default = pooling is not None and pooling.length == limit
-        if cuts_by_default if truncate is None else truncate:
-            encoded, spans = codec.encode_truncated(texts, limit, self._encoding.truncation_side)
-        else:
-            encoded = codec.encode(*texts)
-            spans = encoded.offsets
-        shifts = [len(prefix) if text == 0 else 0 for text in encoded.sequence_ids]  # to the caller's own characters
-        offsets = [(max(a - by, 0), max(b - by, 0)) for (a, b), by in zip(spans, shifts, strict=True)]
-        return Tokens(self._read.token_ids(encoded.ids), encoded.type_ids), offsets
+    def _width(self, output: str) -> int:
+        return int(self.bundle.manifest.outputs[output].shape[-1])
 
-    def _limit(self) -> int:
-        """Where an input is cut, if it is."""
-        pooling = self._encoding.pooling
-        return min(pooling.length, self.max_length) if pooling and pooling.length else self.max_length
+
+def _as_list(inputs: Any) -> tuple[list[Any], bool]:
+    """Also whether the caller gave one text or one list of token ids."""
+    items = plain(inputs)
+    if isinstance(items, list) and not (items and is_integer(items[0])):
+        return items, False
+    return [items], True

@@ -1,0 +1,120 @@
+"""`embed` and its command, apart from the model's settings."""
+
+import json
+import shutil
+import tracemalloc
+
+import numpy as np
+import pytest
+from sentence_transformers import SentenceTransformer
+
+import twostroke
+from tests.helpers import assert_close, python
+from tests.sentence_models import LONG, TEXTS, edit, save_embedder
+from twostroke import RequestError
+from twostroke.export import export_model
+from twostroke.runtime import encoder
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    settings = {"prompts": {"query": "Ask: "}, "truncate_dim": 48}
+    return edit(
+        save_embedder(tmp_path_factory.mktemp("embed") / "source"), {"config_sentence_transformers.json": settings}
+    )
+
+
+@pytest.fixture(scope="module")
+def path(source):
+    return export_model(source, source.with_name("bundle"), "cpu", progress=False)
+
+
+@pytest.fixture(scope="module")
+def reference(source):
+    return SentenceTransformer(str(source), device="cpu")
+
+
+@pytest.fixture(scope="module")
+def model(path):
+    return twostroke.load(path, threads=1)
+
+
+@pytest.mark.parametrize("given", ["Fox", "", ["Fox"], ("Fox", "Dog"), [("Fox", "Dog")], np.array(TEXTS)], ids=repr)
+def test_the_answer_has_sentence_transformers_shape(model, reference, given):
+    assert_close(model.embed(given), reference.encode(given))
+    assert model.embed(given).dtype == np.float32
+
+
+def test_no_texts_give_no_vectors(model):
+    assert model.embed([]).shape == (0, 48)
+
+
+def test_texts_keep_their_order_and_their_numbers_across_windows(model, reference, monkeypatch):
+    monkeypatch.setattr(encoder, "WINDOW_TOKENS", 200)
+    texts = [LONG[index % 7 : index * 13 % 90] for index in range(100)]
+    assert_close(model.embed(texts), reference.encode(texts))
+    with pytest.raises(RequestError, match="input 101 of 101"):
+        model.embed([*texts, None])
+
+
+def test_memory_grows_by_the_vectors_alone(model, monkeypatch):
+    monkeypatch.setattr(encoder, "WINDOW_TOKENS", 2048)
+
+    def peak(count):
+        tracemalloc.start()
+        vectors = model.embed([LONG[:40]] * count)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most, vectors.nbytes
+
+    (few, few_vectors), (many, many_vectors) = peak(300), peak(2300)
+    assert many - few < 1.5 * (many_vectors - few_vectors)
+
+
+def test_mistakes_are_named(model):
+    with pytest.raises(RequestError, match=r"^this model has no prompt named 'title'.*query"):
+        model.embed(TEXTS, prompt_name="title")
+    with pytest.raises(RequestError, match="prompt goes before a text"):
+        model.embed([[2, 9, 3]], prompt_name="query")
+    with pytest.raises(RequestError, match="scores no pairs"):
+        model.predict(("a", "b"))
+
+
+def test_a_lesser_max_length_refuses_what_it_would_change(path, reference):
+    model = twostroke.load(path, max_length=16, threads=1)
+    assert_close(model.embed("Fox"), reference.encode("Fox"))
+    with pytest.raises(RequestError, match="max_length=16"):
+        model.embed(LONG)
+
+
+def test_a_bundle_of_format_1_encodes_as_it_did_and_asks_to_be_exported_again(path, model, tmp_path):
+    def as_format_1(manifest):
+        del manifest["encoding"]["recipe"]
+        manifest["encoding"]["pooling"] |= {"length": 9, "prefix": "A ", "lowercase": True}
+        return manifest
+
+    old = twostroke.load(edit(shutil.copytree(path, tmp_path / "old"), {"manifest.json": as_format_1}), threads=1)
+    assert_close(old.encode(["The Quick brown"]).embeddings, model.embed(["a the qui"]))
+    with pytest.raises(RequestError, match="Export it again"):
+        old.embed("Fox")
+
+
+def test_the_command_prints_a_vector_for_each_text(path, reference, cli, tmp_path):
+    (tmp_path / "texts.txt").write_bytes("\ufeffÉa\r\n\r\nb\u2028c\r\n".encode())
+    status, out, err = cli("embed", path, "Fox", "--texts-file", tmp_path / "texts.txt", "--prompt-name", "query")
+    assert status == 0
+    assert_close(np.array(json.loads(out)), reference.encode(["Fox", "Éa", "b\u2028c"], prompt_name="query"))
+    assert "blank lines" in err
+
+
+def test_the_command_names_what_is_wrong(path, exported, cli, tmp_path):
+    (tmp_path / "empty.txt").write_text("\n")
+    assert "there is no text" in cli("embed", path)[2]
+    assert "is empty" in cli("embed", path, "--texts-file", tmp_path / "empty.txt")[2]
+    assert "not an encoder" in cli("embed", exported(), "Fox")[2]
+
+
+def test_the_command_needs_no_torch(path, reference):
+    absent = ["torch", "transformers", "sentence_transformers"]
+    run = python("from twostroke.cli import main; sys.exit(main())", "embed", path, "Fox", without=absent)
+    assert_close(np.array(json.loads(run.stdout)), reference.encode(["Fox"]))

@@ -1,0 +1,43 @@
+"""The `embed` command."""
+
+import argparse
+import sys
+import warnings
+from pathlib import Path
+
+import msgspec
+
+import twostroke
+from twostroke.bundle.manifest import Bundle
+from twostroke.errors import RequestError
+from twostroke.text_file import read_text
+
+
+def embed(arguments: argparse.Namespace) -> int:
+    texts = list(arguments.texts)
+    if arguments.texts_file:
+        texts += _read_texts(arguments.texts_file)
+    if not texts:
+        raise RequestError("there is no text. Give one after the bundle, or a file of them with --texts-file.")
+    if Bundle.open(arguments.bundle).manifest.task != "encoding":
+        raise RequestError("this bundle is not an encoder, so it makes no embeddings. Export an embedding model.")
+    settings = {name: getattr(arguments, name) for name in ("threads", "device", "engines")}
+    with twostroke.load(arguments.bundle, arguments.backend, **settings) as encoder:
+        vectors = encoder.embed(texts, arguments.prompt_name)
+    # A vector at a time: as Python's floats, all of them would take eight times the array's memory.
+    separator = "[\n"
+    for vector in vectors:
+        sys.stdout.write(separator + msgspec.json.encode(vector.tolist()).decode())
+        separator = ",\n"
+    print("\n]")
+    return 0
+
+
+def _read_texts(file: Path) -> list[str]:
+    lines = read_text(file).split("\n")
+    texts = [line for line in lines if line.strip()]
+    if not texts:
+        raise RequestError(f"{file} is empty. Give it one text a line.")
+    if lines[: len(texts)] != texts:
+        warnings.warn(f"{file} has blank lines. They get no vector, so later vectors move up.", stacklevel=1)
+    return texts
