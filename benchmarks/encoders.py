@@ -1,4 +1,10 @@
-"""Mean-pooled embeddings of 512 texts of mixed lengths, from text to vectors, beside other engines."""
+"""Mean-pooled embeddings of 512 texts of mixed lengths, from text to vectors, beside other engines.
+
+With --memory: how far embedding 100,000 short texts raises the process's peak.
+"""
+
+import resource
+import sys
 
 import numpy as np
 
@@ -24,13 +30,7 @@ def mean(hidden, mask):
 def twostroke(model):
     import twostroke
 
-    loaded = twostroke.load(bundle_of(model), threads=THREADS)
-
-    def embed(given):
-        encoded = loaded.encode(given)
-        return encoded.embeddings if model == MODELS[0] else mean(encoded.last_hidden_state, encoded.attention_mask)
-
-    return embed
+    return twostroke.load(bundle_of(model), threads=THREADS).embed
 
 
 def sentence_transformers(model):
@@ -62,6 +62,16 @@ def ctranslate2(model):
     return embed
 
 
+def memory(count=100_000):
+    embed = twostroke(MODELS[0])
+    given = [f"the engine fires {number} times" for number in range(count)]
+    embed(given[:500])
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    vectors = embed(given)
+    growth = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+    print(f"{count:,} texts: the peak rose by {growth / 1e6:.0f} MB, for {vectors.nbytes / 1e6:.0f} MB of vectors")
+
+
 def main():
     engines = {"twostroke": twostroke, "sentence-transformers": sentence_transformers, "CTranslate2": ctranslate2}
     rows = []
@@ -85,4 +95,7 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    if "--memory" in sys.argv:
+        memory()
+    else:
+        main()

@@ -136,6 +136,13 @@ def test_an_image_or_audio_model_is_sent_to_export_module(kind, tmp_path, cli):
     assert "export_module" in err
 
 
-def test_an_image_model_in_memory_is_too(tmp_path):
+def test_a_timm_checkpoint_is_too(tmp_path):
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18", "num_classes": 10, "pretrained_cfg": {}}')
     with pytest.raises(UnsupportedModelError, match="export_module"):
-        exported(hf.ViTModel(tiny_config(hf.ViTConfig)), tmp_path)
+        load_model(tmp_path, "fp32")
+
+
+@pytest.mark.parametrize("kind", [hf.ViTModel, hf.VitsModel])
+def test_a_model_in_memory_is_too(kind, tmp_path):
+    with pytest.raises(UnsupportedModelError, match="export_module"):
+        exported(kind(tiny_config(kind.config_class)), tmp_path)

@@ -54,6 +54,10 @@ def load_model(
         model = _read(location(source), TORCH_DTYPES[dtype], progress, headless)
     else:
         raise TwostrokeError(f"a model is a hub id, a folder or a transformers model, not a {type(source).__name__}.")
+    try:
+        readable_tokens(model)
+    except (NotImplementedError, AttributeError):  # it has no token embedding, as with speech synthesis
+        raise _not_for_text(type(model).__name__) from None
     model.set_attn_implementation("eager")
     model.set_experts_implementation("eager")
     model.eval().requires_grad_(False)
@@ -160,6 +164,10 @@ def _read_config(name: str, subfolder: str) -> PreTrainedConfig:
     if Path(name).is_dir() and not (folder / "config.json").is_file():
         raise TwostrokeError(f"{folder} has no config.json. Give a folder that transformers' save_pretrained wrote.")
     with _reading(name):
+        saved, _ = PreTrainedConfig.get_config_dict(name, subfolder=subfolder)
+    if "pretrained_cfg" in saved:  # timm's format, whose config does not load without timm
+        raise _not_for_text(name)
+    with _reading(name):
         config: PreTrainedConfig = AutoConfig.from_pretrained(name, subfolder=subfolder, trust_remote_code=False)
     return config
 
@@ -229,12 +237,16 @@ def _reads_token_ids(kind: type[PreTrainedModel]) -> bool:
     return kind.main_input_name == "input_ids" and not hasattr(kind, "get_text_features")
 
 
+def _not_for_text(model: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"{model} works on images, audio or other tensors, and `twostroke export` is for language models. "
+        "Export it from Python, with twostroke.export.export_module(model, example_inputs, out)."
+    )
+
+
 def _check_kind(config: PreTrainedConfig, kind: object) -> None:
     if isinstance(kind, type) and issubclass(kind, PreTrainedModel) and not _reads_token_ids(kind):
-        raise UnsupportedModelError(
-            f"{kind.__name__} takes images, audio or other tensors, and `twostroke export` is for models that take "
-            "text. Export it from Python, with twostroke.export.export_module(model, example_inputs, out)."
-        )
+        raise _not_for_text(kind.__name__)
     if config.is_encoder_decoder:
         raise UnsupportedModelError(f"{config.model_type} is an encoder-decoder model, which is not supported.")
     if getattr(config, "quantization_config", None):
