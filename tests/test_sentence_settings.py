@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 
 from tests.helpers import assert_close
 from tests.sentence_models import (
@@ -23,10 +24,10 @@ from tests.sentence_models import (
     tokenizer,
 )
 from twostroke import RequestError, TwostrokeError, UnsupportedModelError
-from twostroke.bundle.manifest import Activation
+from twostroke.bundle.manifest import Activation, Pooling, PoolingMode
 from twostroke.export.sentence_files import read_sentence_files
 from twostroke.parity import check
-from twostroke.runtime.pooling import ACTIVATIONS
+from twostroke.runtime.pooling import ACTIVATIONS, pool
 
 MODEL, TEXT, POOLING = "config_sentence_transformers.json", "sentence_bert_config.json", "1_Pooling/config.json"
 PROMPTS = {"prompts": {"query": "Ask: ", "glued": "Ab", "all": LONG, "none": None}, "default_prompt_name": "query"}
@@ -46,7 +47,7 @@ EMBEDDERS = cases(
             "sentence_roberta_config.json": {"max_seq_length": 20, "do_lower_case": True},
             MODEL: PROMPTS,
             POOLING: {"include_prompt": False},
-            "modules.json": lambda modules: modules[:2],
+            "modules.json": lambda m: m[:2],
         },
         "tokenizer arguments and truncate_dim": {
             TEXT: {
@@ -89,6 +90,13 @@ def test_embed_is_sentence_transformers(tmp_path, changes):
         assert_close(model.embed([*TEXTS, PAIRS[1]], prompt_name=name), expected)
     if "modules.json" not in changes or changes["modules.json"]:
         assert_close(model.encode(TEXTS).embeddings, reference.encode(TEXTS))
+
+
+def test_a_prompt_that_takes_every_token_pools_as_in_sentence_transformers():
+    modes, states = get_args(PoolingMode), torch.arange(1.0, 13).reshape(1, 3, 4)
+    expected = modules.Pooling(4, modes, include_prompt=False)({"token_embeddings": states, "prompt_length": 3})
+    found = pool(Pooling(modes, normalize=False), 4, states.numpy(), [3])
+    np.testing.assert_array_equal(found, expected["sentence_embedding"].numpy())
 
 
 def test_the_transformer_may_be_in_a_subfolder(tmp_path):
