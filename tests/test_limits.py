@@ -14,6 +14,7 @@ from transformers import AutoTokenizer
 import twostroke
 from tests.families import family, tiny_tokenizer
 from tests.helpers import lengths
+from tests.test_encoders import MINILM
 from twostroke import BundleError, RequestError
 from twostroke.bundle.manifest import TextSettings
 from twostroke.export.text_files import load_text_model
@@ -203,3 +204,16 @@ def test_beams_read_each_token_once_for_stop_strings(model):
     with mock.patch.object(TextStream, "push", autospec=True, side_effect=TextStream.push) as push:
         model.generate("the", num_beams=2, stop="never said", **lengths(100))
     assert push.call_count <= (4 + 1) * 100  # the candidates, and the result
+
+
+def test_an_encoder_takes_a_vast_text_only_if_it_truncates(exported):
+    encoder, text = twostroke.load(exported(MINILM), threads=1), "The tide is high. " * 1_000_000
+    spy = mock.patch.object(Codec, "_check_readable", autospec=True, side_effect=Codec._check_readable)
+    with spy as read:
+        np.testing.assert_array_equal(encoder.embed(text), encoder.embed(text[:2000]))
+        assert len(encoder.encode([("When?", text)]).token_ids[0]) == 256
+        with pytest.raises(RequestError, match="more than 512 tokens"):
+            encoder.encode([text], truncate=False)
+    assert sum(len(each.args[1]) for each in read.call_args_list) < 10 * CHUNK
+    with pytest.raises(RequestError, match="1,000,000,000,000 tokens"):
+        encoder.encode([range(10**12)])

@@ -47,10 +47,8 @@ class _Encoder(Opaque):
         return tuple(outputs.values())
 
 
-def write_encoder(
-    model: PreTrainedModel, text: TextModel | None, files: SentenceFiles, tokenizer: object, job: Job
-) -> dict[str, Any]:
-    """Returns its fields of the manifest. `tokenizer` is what `text` was made from."""
+def write_encoder(model: PreTrainedModel, text: TextModel | None, files: SentenceFiles, job: Job) -> dict[str, Any]:
+    """Returns its fields of the manifest."""
     head, config = head_of(type(model)), model.config
     takes_types = "token_type_ids" in inspect.signature(model.forward).parameters and (not text or text.has_token_types)
     layers, padding_position, max_length = _probe(model, head)
@@ -63,7 +61,7 @@ def write_encoder(
         padding_position=padding_position,
         pooling=files.pooling,
         truncation_side=text.truncation_side if text else "right",
-        recipe=make_recipe(files, model, text, tokenizer, max_length),
+        recipe=make_recipe(files, model, text, max_length),
     )
 
     job.progress("recording torch's outputs")

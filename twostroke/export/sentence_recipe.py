@@ -17,16 +17,14 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def make_recipe(
-    files: SentenceFiles, model: PreTrainedModel, text: TextModel | None, tokenizer: object, max_length: int
-) -> Recipe:
-    """`tokenizer` is what `sentence_tokenizer` gave, and `max_length` is the most tokens that the bundle holds."""
+def make_recipe(files: SentenceFiles, model: PreTrainedModel, text: TextModel | None, max_length: int) -> Recipe:
+    """`max_length` is the most tokens that the bundle holds."""
     is_classifier = head_of(type(model)) == "sequence"
     length = _length(files, model, text, max_length)
     saved = files.prompts if is_classifier else STOCK_PROMPTS | files.prompts
     prompts = {}
     for name, prompt in saved.items():
-        unpooled = _prompt_tokens(prompt, tokenizer, length) if text and not files.include_prompt else 0
+        unpooled = _prompt_tokens(prompt, text.original, length) if text and not files.include_prompt else 0
         prompts[name] = SavedPrompt(prompt, unpooled)
 
     refusal = files.unknown_because
@@ -54,11 +52,11 @@ def _length(files: SentenceFiles, model: PreTrainedModel, text: TextModel | None
     return min(length, max_length if has_positions else 2**31)
 
 
-def _prompt_tokens(prompt: str, tokenizer: object, length: int) -> int:
+def _prompt_tokens(prompt: str, tokenizer: PreTrainedTokenizerBase | None, length: int) -> int:
     """How many of a text's first tokens count as the prompt's: those of the prompt alone, less a special last one."""
     if not prompt:
         return 0
-    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+    if tokenizer is None:
         raise UnsupportedModelError("it has include_prompt off, which needs a tokenizer that transformers loaded")
     ids = tokenizer.encode(prompt, truncation=True, max_length=length)
     ends_with_special = bool(ids) and ids[-1] in tokenizer.all_special_ids

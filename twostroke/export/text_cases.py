@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from twostroke.errors import RequestError, UnsupportedModelError, summary
+from twostroke.export.tokenizer_source import ANOTHER_TOKENIZER
 from twostroke.text.cases import ChatCase, DecodeCase, EncodeCase, TextCase
 from twostroke.text.chat import ChatEncoder, Conversation
 from twostroke.text.codec import Codec
@@ -64,8 +65,7 @@ def record_cases(
                     cases.append(DecodeCase(case.ids, skip, str(original.decode(case.ids, skip_special_tokens=skip))))
     except Exception as error:  # a class of its own may want more than text, such as boxes on a page
         raise UnsupportedModelError(
-            f"{type(original).__name__} fails on plain text ({summary(error)}). Name another tokenizer with "
-            "--tokenizer. From Python, tokenizer=False does without one."
+            f"{type(original).__name__} fails on plain text ({summary(error)}). {ANOTHER_TOKENIZER}"
         ) from error
     if chat and original.chat_template:
         cases += _chats(original, chat)

@@ -17,14 +17,18 @@ from twostroke.bundle.manifest import TextSettings
 from twostroke.errors import TwostrokeError, UnsupportedModelError
 from twostroke.export.fairseq import folder as fairseq
 from twostroke.export.fairseq.modeling import FairseqForCausalLM
-from twostroke.export.source import Source, location, readable_tokens
+from twostroke.export.source import Source, location, readable_tokens, sentence_files_of
 from twostroke.export.text_cases import added_tokens, record_cases, text_around
-from twostroke.export.tokenizer_source import check_has_its_sources_vocabulary, read_tokenizer, source_tokenizer
+from twostroke.export.tokenizer_source import (
+    ANOTHER_TOKENIZER,
+    check_has_its_sources_vocabulary,
+    read_tokenizer,
+    source_tokenizer,
+    with_saved_case,
+)
 from twostroke.text.cases import TextCase, differences
 from twostroke.text.chat import ChatEncoder
 from twostroke.text.codec import Codec
-
-_ANOTHER = "Name another tokenizer with --tokenizer. From Python, tokenizer=False does without one."
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class TextModel:
 
     tokenizer: Tokenizer
     settings: TextSettings
+    original: PreTrainedTokenizerBase | None = None
     chat_templates: dict[str, str] = field(default_factory=dict)
     special_tokens: dict[str, str] = field(default_factory=dict)
     cases: list[TextCase] = field(default_factory=list)
@@ -77,9 +82,9 @@ def _find(source: Source, model: PreTrainedModel, given: object) -> PreTrainedTo
     if given is False:
         return None
     if isinstance(given, Tokenizer | PreTrainedTokenizerBase):
-        return given
+        return with_saved_case(given, sentence_files_of(source))
     if isinstance(given, str | os.PathLike):
-        if (named := read_tokenizer(location(given))) is None:
+        if (named := read_tokenizer(location(given), sentence_files_of(source))) is None:
             raise TwostrokeError(f"{given} holds no tokenizer.")
         return named
     if given is not None:
@@ -97,7 +102,9 @@ def _convert(original: PreTrainedTokenizerBase, generates: bool, replaced: Sourc
     name = type(original).__name__
     backend = getattr(original, "backend_tokenizer", None)
     if backend is None:
-        raise UnsupportedModelError(f"{name} has code of its own, and cannot be stored as a tokenizer.json. {_ANOTHER}")
+        raise UnsupportedModelError(
+            f"{name} has code of its own, and cannot be stored as a tokenizer.json. {ANOTHER_TOKENIZER}"
+        )
     tokenizer = _unbounded(backend)
     settings = _settings(original, tokenizer)
     own_code = tuple(_tokens_with_own_code(original, Codec(tokenizer, settings)))
@@ -110,12 +117,15 @@ def _convert(original: PreTrainedTokenizerBase, generates: bool, replaced: Sourc
     chat = ChatEncoder(codec, templates, special)
     cases = record_cases(original, codec, chat if generates else None)
     if difference := next(differences(cases, codec, chat), None):
-        raise UnsupportedModelError(f"{name} does something that a bundle cannot hold: {difference}. {_ANOTHER}")
+        raise UnsupportedModelError(
+            f"{name} does something that a bundle cannot hold: {difference}. {ANOTHER_TOKENIZER}"
+        )
     if replaced is not None and _has_another_tokenizer(replaced, codec, chat, generates):
         settings = msgspec.structs.replace(settings, replaces_sources=True)
     return TextModel(
         tokenizer,
         settings,
+        original,
         chat_templates=templates,
         special_tokens=special,
         cases=cases,
@@ -176,7 +186,7 @@ def _check_fits(tokenizer: Tokenizer, rows: int) -> None:
     if count > rows:
         raise TwostrokeError(
             f"the tokenizer has {count:,} ordinary tokens, and the model's embedding has {rows:,}, so it is another "
-            f"model's. {_ANOTHER}"
+            f"model's. {ANOTHER_TOKENIZER}"
         )
 
 

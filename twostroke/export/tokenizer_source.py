@@ -1,38 +1,60 @@
-"""Finds the tokenizer that belongs to a model."""
+"""Finds the tokenizer that belongs to a model, and builds it as sentence-transformers would."""
 
+import copy
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+from tokenizers import Tokenizer, normalizers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from twostroke.errors import TwostrokeError, summary
-from twostroke.export.source import Source, location, readable_tokens
+from twostroke.export.sentence_files import SentenceFiles
+from twostroke.export.source import Source, readable_tokens, sentence_files_of, source_name
 
+T = TypeVar("T", bound=Tokenizer | PreTrainedTokenizerBase)
+
+ANOTHER_TOKENIZER = "Name another tokenizer with --tokenizer. From Python, tokenizer=False does without one."
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
 def source_tokenizer(source: Source) -> PreTrainedTokenizerBase | None:
     """The one that goes by the model's name, if there is one."""
-    if not isinstance(source, PreTrainedModel):
-        return read_tokenizer(location(source))
-    name = source.name_or_path or ""
-    has_vanished = name.startswith(("/", ".")) and not Path(name).exists()
-    return read_tokenizer(name) if name and not has_vanished else None
+    name = source_name(source)
+    files = sentence_files_of(source)
+    return read_tokenizer(name, files, files.subfolder) if name else None
 
 
-def read_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
-    if Path(name).is_dir() and not any(Path(name, file).exists() for file in _TOKENIZER_FILES):
+def read_tokenizer(name: str, files: SentenceFiles, subfolder: str = "") -> PreTrainedTokenizerBase | None:
+    if Path(name).is_dir() and not any(Path(name, subfolder, file).exists() for file in _TOKENIZER_FILES):
         return None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            name, subfolder=subfolder, trust_remote_code=False, **files.tokenizer_arguments
+        )
     except Exception as error:  # transformers passes on whatever its file readers raise
-        raise TwostrokeError(
-            f"cannot load the tokenizer of {name}: {summary(error)}. "
-            "Name another with --tokenizer. From Python, tokenizer=False does without one."
-        ) from error
+        raise TwostrokeError(f"cannot load the tokenizer of {name}: {summary(error)}. {ANOTHER_TOKENIZER}") from error
     assert isinstance(tokenizer, PreTrainedTokenizerBase)
     # Without a vocabulary file, transformers makes a tokenizer of the special tokens alone.
-    return tokenizer if set(tokenizer.get_vocab()) - set(tokenizer.added_tokens_encoder) else None
+    if set(tokenizer.get_vocab()) <= set(tokenizer.added_tokens_encoder):
+        return None
+    return with_saved_case(tokenizer, files)
+
+
+def with_saved_case(tokenizer: T, files: SentenceFiles) -> T:
+    """do_lower_case is a normalizer, which unlike str.lower spares special tokens and keeps each token's offsets."""
+    if not files.lowercase:
+        return tokenizer
+    twin = copy.deepcopy(tokenizer)
+    backend = getattr(twin, "backend_tokenizer", twin)
+    if isinstance(backend, Tokenizer):
+        own = backend.normalizer
+        steps = [] if own is None else [own]
+        if isinstance(own, normalizers.Sequence):
+            steps = [own[index] for index in range(len(own))]
+        if not any(isinstance(step, normalizers.Lowercase) for step in steps):
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
+    return twin
 
 
 def check_has_its_sources_vocabulary(model: PreTrainedModel) -> None:

@@ -20,7 +20,6 @@ from twostroke.export.module import write_module
 from twostroke.export.module_shapes import StatedAxes
 from twostroke.export.quantize.calibrate import Calibration, calibrate
 from twostroke.export.quantize.rewrite import quantize_bundle
-from twostroke.export.sentence_tokenizer import sentence_tokenizer
 from twostroke.export.source import Source, load_model, location, narrow_dtype, quiet, sentence_files_of
 from twostroke.export.text_files import generation_defaults, load_text_model
 from twostroke.progress import Progress
@@ -44,7 +43,6 @@ def write_model_bundle(
         job = Job(folder, target, dtype or ("fp32" if target == "cpu" else narrow_dtype(source)), progress)
         files = sentence_files_of(source)
         model = load_model(source, job.dtype, progress, headless=files.pooling is not None)
-        tokenizer = sentence_tokenizer(source, tokenizer)
         if model.can_generate():
             write_json(folder / names.GENERATION_CONFIG, generation_defaults(source, model))
         if text := load_text_model(source, model, tokenizer):
@@ -61,7 +59,7 @@ def write_model_bundle(
             if model.can_generate():
                 fields = write_decoder(model, text, job)
             else:
-                fields = write_encoder(model, text, files, tokenizer, job)
+                fields = write_encoder(model, text, files, job)
         fields["hub_id"] = source if isinstance(source, str) and not Path(location(source)).exists() else None
         if text:
             fields["text"] = text.settings

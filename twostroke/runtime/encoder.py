@@ -8,14 +8,14 @@ import numpy as np
 from twostroke.bundle import names
 from twostroke.bundle.manifest import Bundle, Pooling, Recipe
 from twostroke.bundle.packing import pack
-from twostroke.errors import RequestError
+from twostroke.errors import RequestError, brief
 from twostroke.runtime.batch import ENCODER_TOKENS, Limits
 from twostroke.runtime.encoded import Encoded
 from twostroke.runtime.encoder_inputs import Input, InputReader
 from twostroke.runtime.graph import Graph
 from twostroke.runtime.module import Stateless
 from twostroke.runtime.pooling import ACTIVATIONS, Floats, pool
-from twostroke.runtime.prompts import for_each, is_integer, plain
+from twostroke.runtime.prompts import for_each, is_integer, is_sequence, plain
 
 # `embed` and `predict` tokenize about this many at a time: enough to find neighbours in length, and a few megabytes.
 WINDOW_TOKENS = 128 * ENCODER_TOKENS
@@ -89,7 +89,7 @@ class Encoder(Stateless):
         layers = plain(layers)
         if not isinstance(layers, list) or not all(is_integer(n) and -len(states) <= n < len(states) for n in layers):
             raise RequestError(
-                f"layers is a list of numbers from {-len(states)} to {len(states) - 1}, not {layers!r:.60}."
+                f"layers is a list of numbers from {-len(states)} to {len(states) - 1}, not {brief(layers)}."
             )
         items, _ = _as_list(inputs)
         read = for_each(items, lambda item: self._inputs.for_encode(item, truncate), "input")
@@ -165,7 +165,6 @@ class Encoder(Stateless):
 
 def _as_list(inputs: Any) -> tuple[list[Any], bool]:
     """Also whether the caller gave one text or one list of token ids."""
-    items = plain(inputs)
-    if isinstance(items, list) and not (items and is_integer(items[0])):
-        return items, False
-    return [items], True
+    if is_sequence(inputs) and not is_integer(plain(next(iter(inputs), None))):
+        return list(inputs), False
+    return [inputs], True

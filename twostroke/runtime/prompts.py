@@ -1,6 +1,6 @@
 """From what a caller gives as a prompt to token ids that the model can take."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, NoReturn, TypeAlias, TypeGuard, TypeVar
 
@@ -109,7 +109,7 @@ def describe_capacity(bundle: Bundle) -> str:
     return f"this model holds {bundle.manifest.max_length:,}" + (f" ({reason})" if reason else "")
 
 
-def is_sequence(value: object) -> TypeGuard[Collection[Any]]:
+def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
     """Whether `plain` would give a list."""
     if isinstance(value, list | tuple | range):
         return True
