@@ -1,7 +1,6 @@
 """`embed` and its command, apart from the model's settings."""
 
 import json
-import shutil
 import tracemalloc
 
 import numpy as np
@@ -85,18 +84,6 @@ def test_a_lesser_max_length_refuses_what_it_would_change(path, reference):
     assert_close(model.embed("Fox"), reference.encode("Fox"))
     with pytest.raises(RequestError, match="max_length=16"):
         model.embed(LONG)
-
-
-def test_a_bundle_of_format_1_encodes_as_it_did_and_asks_to_be_exported_again(path, model, tmp_path):
-    def as_format_1(manifest):
-        del manifest["encoding"]["recipe"]
-        manifest["encoding"]["pooling"] |= {"length": 9, "prefix": "A ", "lowercase": True}
-        return manifest
-
-    old = twostroke.load(edit(shutil.copytree(path, tmp_path / "old"), {"manifest.json": as_format_1}), threads=1)
-    assert_close(old.encode(["The Quick brown"]).embeddings, model.embed(["a the qui"]))
-    with pytest.raises(RequestError, match="Export it again"):
-        old.embed("Fox")
 
 
 def test_the_command_prints_a_vector_for_each_text(path, reference, cli, tmp_path):

@@ -1,38 +1,122 @@
-"""Installed outside the checkout, as a user would have it."""
+"""Installed outside the checkout, with the dependencies that a user's pip would choose."""
 
+import json
 import os
+import re
+import shutil
 import subprocess
 import sys
-import sysconfig
+import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from tests.families import family, tiny_tokenizer
+import twostroke
+from tests.helpers import GPT2, SMOLLM2
+from tests.test_encoders import MINILM
 
 ROOT = Path(__file__).parent.parent
-pytestmark = pytest.mark.full
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
+GIT = f"git+{ROOT.as_uri()}"  # the last commit, not the working tree
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+}
+QUESTION = "What is the capital of France?"
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_exports_and_generates(tmp_path, route):
-    def run(*command, **options):
-        return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+class Environment:
+    def __init__(self, folder):
+        self.folder = folder
+        self.run(sys.executable, "-m", "venv", "env")
 
-    if route == "wheel":
-        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
-    source = next(tmp_path.glob("*.whl")) if route == "wheel" else f"git+{ROOT.as_uri()}"
-    run(sys.executable, "-m", "venv", "env")
-    run("env/bin/pip", "install", "--no-deps", source)
-    # The dependencies are borrowed. A folder named in a .pth file is not searched for more of them, so the checkout's
-    # editable install stays out of sight.
-    (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    assert str(tmp_path) in run("env/bin/python", "-c", "import twostroke; print(twostroke.__file__)", env=clean)
+    def run(self, *command, **options):
+        settings = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        done = subprocess.run(command, cwd=self.folder, env=settings, capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+        assert "without its CPU kernels" not in done.stderr
+        return done.stdout
 
-    family("llama").save_pretrained(tmp_path / "model")
-    tiny_tokenizer().save_pretrained(tmp_path / "model")
-    run("env/bin/twostroke", "export", "model", "--target", "tensorrt", env=clean)
-    assert (
-        run("env/bin/twostroke", "generate", "bundles/model", "fox", "--backend", "onnxruntime", env=clean)[:3] == "fox"
+    def install(self, *arguments):
+        return self.run("env/bin/pip", "install", "--no-compile", *arguments)
+
+    def twostroke(self, *arguments, **options):
+        return self.run("env/bin/twostroke", *arguments, **options)
+
+    def packages(self):
+        return {each["name"].lower() for each in json.loads(self.run("env/bin/pip", "list", "--format=json"))}
+
+
+@pytest.fixture
+def environment(tmp_path):
+    yield Environment(tmp_path)
+    shutil.rmtree(tmp_path)  # one with torch takes gigabytes
+
+
+def lowest(requirements):
+    """Each one that states a least version, pinned to it."""
+    return [f"{found[1]}=={found[2]}" for each in requirements if (found := re.match(r"([\w-]+)>=([\d.]+)", each))]
+
+
+def assert_does_the_main_job(environment, decoder, encoder):
+    arguments = "--max-new-tokens", "12"
+    with twostroke.load(decoder) as model:
+        expected = model.generate("The tide", max_new_tokens=12).text
+    assert environment.twostroke("generate", decoder, "The tide", *arguments) == f"The tide{expected}\n"
+    assert "Paris" in environment.twostroke("chat", decoder, *arguments, input=QUESTION)
+    (result,) = json.loads(
+        environment.twostroke("generate", decoder, "{", "--json", "--json-schema", json.dumps(SCHEMA))
     )
+    assert list(json.loads(result["text"])) == ["ok"]
+    vectors = json.loads(environment.twostroke("embed", encoder, QUESTION))
+    np.testing.assert_allclose(vectors, twostroke.load(encoder).embed([QUESTION]), atol=1e-5)
+    assert "PASSED" in environment.twostroke("parity", encoder)
+    assert re.search("fast CPU kernels +yes", environment.twostroke("doctor"))
+
+
+def test_every_dependency_is_bounded_below_its_next_breaking_version():
+    requirements = [*PROJECT["dependencies"], *EXTRAS["export"], *EXTRAS["gpu"], *EXTRAS["nvcc"]]
+    assert not [each for each in requirements if not re.search(r">=.*,<|==", each)]
+
+
+def test_the_wheel_runs_bundles_without_torch(environment, exported):
+    environment.run(sys.executable, "-m", "build", "--outdir", ".", ROOT)
+    environment.install(next(environment.folder.glob("*.whl")))
+    assert not {"torch", "transformers"} & environment.packages()
+    assert_does_the_main_job(environment, exported(SMOLLM2), exported(MINILM))
+
+
+@pytest.mark.full
+def test_the_lowest_versions_run_bundles(environment, exported):
+    environment.install(GIT, *lowest(PROJECT["dependencies"]))
+    assert_does_the_main_job(environment, exported(SMOLLM2), exported(MINILM))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("versions", ["newest", "lowest"])
+def test_the_export_extra_exports_real_checkpoints(environment, versions):
+    # transformers asks for more than our own least tokenizers.
+    pins = [each for each in lowest([*PROJECT["dependencies"], *EXTRAS["export"]]) if "tokenizers" not in each]
+    environment.install(f"twostroke[export] @ {GIT}", *(pins if versions == "lowest" else []))
+    for source, name in (SMOLLM2, "decoder"), (MINILM, "encoder"):
+        environment.twostroke("export", source, "-o", name, "--target", "cpu")
+    assert_does_the_main_job(environment, environment.folder / "decoder", environment.folder / "encoder")
+    if versions == "newest":
+        environment.twostroke("export", GPT2, "--target", "tensorrt")
+        assert environment.twostroke("generate", "bundles/gpt2", "The tide", "--backend", "onnxruntime").strip()
+
+
+@pytest.mark.full
+def test_the_gpu_extras_install_and_leave_the_cpu_working(environment, exported):
+    environment.install(f"twostroke[gpu,nvcc] @ {GIT}")
+    assert {"pycuda", "cuda-bindings", "nvidia-cuda-nvcc"} <= environment.packages()
+    assert_does_the_main_job(environment, exported(SMOLLM2), exported(MINILM))
+
+
+@pytest.mark.full
+def test_the_developers_extras_resolve(environment):
+    assert "Would install" in environment.install("--dry-run", f"twostroke[dev,bench] @ {GIT}")

@@ -28,8 +28,11 @@ def test_a_decoder_answers_as_it_did(name):
 
 
 def test_an_encoder_answers_as_it_did():
-    encoded = twostroke.load(FORMAT_1 / "encoder").encode(["The Fox", "the lazy dog " * 20])
+    encoder = twostroke.load(FORMAT_1 / "encoder")
+    encoded = encoder.encode(["The Fox", "the lazy dog " * 20])
     np.testing.assert_allclose(encoded.embeddings, ANSWERS["encoder"], atol=1e-5)
+    with pytest.raises(twostroke.RequestError, match="Export it again"):
+        encoder.embed("The Fox")
 
 
 def test_a_module_answers_as_it_did():

@@ -56,10 +56,7 @@ def write_model_bundle(
             if scheme:
                 progress("calibrating" if text else "calibrating on random tokens, for want of a tokenizer")
                 calibration = calibrate(model, text.tokenizer if text else None, calibration_text, scheme == "int4")
-            if model.can_generate():
-                fields = write_decoder(model, text, job)
-            else:
-                fields = write_encoder(model, text, files, job)
+            fields = write_decoder(model, text, job) if model.can_generate() else write_encoder(model, text, files, job)
         fields["hub_id"] = source if isinstance(source, str) and not Path(location(source)).exists() else None
         if text:
             fields["text"] = text.settings

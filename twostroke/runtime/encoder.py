@@ -15,7 +15,7 @@ from twostroke.runtime.encoder_inputs import Input, InputReader
 from twostroke.runtime.graph import Graph
 from twostroke.runtime.module import Stateless
 from twostroke.runtime.pooling import ACTIVATIONS, Floats, pool
-from twostroke.runtime.prompts import for_each, is_integer, is_sequence, plain
+from twostroke.runtime.prompts import as_many, for_each, is_integer, is_sequence, plain
 
 # `embed` and `predict` tokenize about this many at a time: enough to find neighbours in length, and a few megabytes.
 WINDOW_TOKENS = 128 * ENCODER_TOKENS
@@ -165,6 +165,7 @@ class Encoder(Stateless):
 
 def _as_list(inputs: Any) -> tuple[list[Any], bool]:
     """Also whether the caller gave one text or one list of token ids."""
-    if is_sequence(inputs) and not is_integer(plain(next(iter(inputs), None))):
-        return list(inputs), False
-    return [inputs], True
+    if is_sequence(inputs) and not len(inputs):
+        return [], False
+    items, several = as_many(inputs)
+    return items, not several

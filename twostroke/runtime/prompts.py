@@ -15,6 +15,8 @@ from twostroke.text.codec import Codec
 Prompt: TypeAlias = str | Sequence[int] | NDArray[np.integer]
 T = TypeVar("T")
 
+_MOST_ITEMS = 2**26
+
 
 class PromptReader:
     def __init__(self, bundle: Bundle, max_length: int) -> None:
@@ -118,10 +120,12 @@ def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:
 
 def plain(value: Any) -> Any:
     """Arrays, tensors, tuples and ranges as lists."""
+    if is_sequence(value) and len(value) > _MOST_ITEMS:
+        raise RequestError(f"{len(value):,} items are more than any model takes. Give fewer.")
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, list | tuple | range):
-        return [each.tolist() if hasattr(each, "tolist") else each for each in value]
+        return [each.tolist() if getattr(each, "ndim", None) == 0 else each for each in value]
     return value
 
 
