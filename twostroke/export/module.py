@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,14 @@ from twostroke.bundle.reference import Tensors
 from twostroke.errors import TwostrokeError, UnsupportedModelError, summary
 from twostroke.export.eager import computing_in_fp32, record_calls, sharing_copy
 from twostroke.export.graphs import Job, prepare, save
-from twostroke.export.module_shapes import Shapes, StatedAxes, resampled, trace_hints, widened_examples
+from twostroke.export.indices import TRANSLATIONS, lower_index_checks, mark_indices
+from twostroke.export.module_shapes import KEEP_SIZES_FREE, Shapes, StatedAxes, resampled, trace_hints, widened_examples
 from twostroke.export.ops import describe
+from twostroke.export.passes.rotary import broadcast_angles
 from twostroke.export.source import TORCH_DTYPES
-from twostroke.export.trace import capture, line_of, to_onnx
+from twostroke.export.stand_ins import StandIns
+from twostroke.export.trace import capture, is_from_a_torch_layer, line_of, to_onnx
+from twostroke.export.transformer_layers import apply_masks_as_given, meets_padding, without_fast_path
 
 
 class Named(torch.nn.Module):
@@ -29,12 +34,16 @@ class Named(torch.nn.Module):
         self.model, self._inputs = sharing_copy(module, dtype).eval(), list(inputs)
         for buffer in self.model.buffers():  # the module may write to them, and they are its owner's
             buffer.data = buffer.data.clone()
+        apply_masks_as_given(self.model)
         self.edge = torch.nn.Buffer(torch.zeros(0, dtype=dtype), persistent=False)  # its dtype is the inputs'
 
     def forward(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
         narrow = (x.to(self.edge.dtype, copy=True) if x.is_floating_point() else x.clone() for x in inputs)
+        arguments = dict(zip(self._inputs, narrow, strict=True))
+        with without_fast_path(), StandIns() if torch.compiler.is_exporting() else nullcontext():
+            result = self.model(**arguments)
         outputs = {}
-        for path, leaf in pytree.tree_flatten_with_path(self.model(**dict(zip(self._inputs, narrow, strict=True))))[0]:
+        for path, leaf in pytree.tree_flatten_with_path(result)[0]:
             name = ".".join(str(key).strip(".[]'") for key in path)
             name = f"output.{name}".rstrip(".") if not name[:1].isalpha() or name in self._inputs else name
             if isinstance(leaf, torch.Tensor):
@@ -56,6 +65,25 @@ def write_module(
     job: Job,
 ) -> dict[str, Any]:
     """Returns its fields of the manifest."""
+    try:
+        return _write(module, inputs, axes, more_inputs, job)
+    except RecursionError:
+        raise UnsupportedModelError(
+            "it nests deeper than Python's recursion limit. Flatten it, or call sys.setrecursionlimit"
+        ) from None
+    except MemoryError:
+        raise UnsupportedModelError(
+            "there is not enough memory to run it at twice the example's sizes. Give a smaller example"
+        ) from None
+
+
+def _write(
+    module: torch.nn.Module,
+    inputs: Mapping[str, Any],
+    axes: StatedAxes | None,
+    more_inputs: Sequence[Mapping[str, Any]],
+    job: Job,
+) -> dict[str, Any]:
     example, dtype = _as_arrays(inputs), TORCH_DTYPES[job.dtype]
     if any(_as_arrays(each).keys() != example.keys() for each in more_inputs):
         raise TwostrokeError(f"each of check_inputs must have the example's names: {', '.join(example)}.")
@@ -70,9 +98,21 @@ def write_module(
             except Exception as error:  # the module's own way of refusing an input
                 return error
 
+        def runs(feed: Tensors) -> bool:
+            return not isinstance(attempt(feed), Exception)
+
         if isinstance(first := attempt(example), Exception):
             raise TwostrokeError(f"the module fails on the example inputs: {summary(first)}.") from first
-        traced_at = next(each for each in widened_examples(example, axes) if not isinstance(attempt(each), Exception))
+        feeds = [example, *({name: _as_arrays(each)[name] for name in example} for each in more_inputs)]
+        for number, feed in enumerate(feeds[1:]):
+            if isinstance(outputs := attempt(feed), Exception):
+                raise TwostrokeError(f"the module fails on check_inputs[{number}]: {summary(outputs)}.") from outputs
+        if meets_padding(twin, lambda: attempt(example)):
+            job.progress.warn(
+                "at padded positions, TransformerEncoder gives zeros under torch.no_grad() and computed values "
+                "otherwise. The bundle gives the computed values. Mask them, or pass enable_nested_tensor=False."
+            )
+        traced_at = next(filter(runs, widened_examples(example, axes)))
         job.progress("tracing")
         arguments = tuple(map(torch.tensor, traced_at.values())), trace_hints(traced_at, axes)
         program = capture(named, *arguments)
@@ -82,10 +122,12 @@ def write_module(
         with symbolic_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             wary = Shapes(capture(named, *arguments), traced_at, axes)
         for each in shapes, wary:
-            each.check_no_branch_was_frozen(lambda feed: not isinstance(attempt(feed), Exception))
+            each.check_no_branch_was_frozen(runs)
         job.progress(f"inputs: {shapes}")
+        if axes is None:
+            for axis in shapes.fixed_by_the_trace(runs):
+                job.progress.warn(f"the bundle takes one size where torch takes others: {axis}. {KEEP_SIZES_FREE}.")
 
-        feeds = [example, *({name: _as_arrays(each)[name] for name in example} for each in more_inputs)]
         for sizes in shapes.trials():
             outputs = attempt(feed := resampled(traced_at, shapes.at(sizes)))
             if not isinstance(outputs, Exception) and all((each < np.inf).all() for each in outputs.values()):
@@ -105,11 +147,12 @@ def write_module(
         raise UnsupportedModelError(
             f"{error}{''.join(f'; see the infinite constant at {p}' for p in infinities[:1])}"
         ) from None
-    except RuntimeError as error:
-        raise UnsupportedModelError(
-            f"torch cannot run it in {job.dtype} or on check_inputs ({summary(error)})"
-        ) from error
-    traced = to_onnx(program, list(example), list(first), job.opset, job.progress)
+    except (IndexError, RuntimeError) as error:
+        raise UnsupportedModelError(f"torch cannot run it in {job.dtype} ({summary(error)})") from error
+    mark_indices(program)
+    traced = to_onnx(program, list(example), list(first), job.opset, job.progress, TRANSLATIONS)
+    broadcast_angles(traced.graph)
+    lower_index_checks(traced, on_gpu=job.target != "cpu")
     digest = prepare(traced, (), job, cached=False)
     for value in traced.graph.inputs:
         value.shape = ir.Shape(shapes.by_input[value.name or ""])
@@ -142,7 +185,7 @@ def _check_is_pure(program: torch.export.ExportedProgram) -> None:
 
 
 def _infinite_constants(program: torch.export.ExportedProgram) -> list[str]:
-    """Where one is made that reaches a softmax."""
+    """Where the module's own code makes one that reaches a softmax."""
     reaches: set[torch.fx.Node] = set()
     for node in reversed(program.graph.nodes):
         if node in reaches or "softmax" in str(node.target) or "scaled_dot_product" in str(node.target):
@@ -150,4 +193,4 @@ def _infinite_constants(program: torch.export.ExportedProgram) -> list[str]:
     infinite = [
         n for n in program.graph.nodes if n in reaches and any(isinstance(a, float) and math.isinf(a) for a in n.args)
     ]
-    return list(dict.fromkeys(line_of(node) or node.name for node in infinite))
+    return list(dict.fromkeys(line_of(node) or node.name for node in infinite if not is_from_a_torch_layer(node)))

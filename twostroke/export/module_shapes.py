@@ -16,6 +16,7 @@ from twostroke.export.trace import users_line
 StatedAxes = Mapping[str, Sequence[int] | Mapping[int, str]]
 _SEARCHED = 1024  # every size up to this is tried against the trace's assumptions, as are those beside their constants
 _LARGEST_TRIAL = 2**26  # elements
+KEEP_SIZES_FREE = "Keep sizes out of Python: x.shape[0] for len(x), and tensor operations for a loop"
 
 
 def widened_examples(example: Tensors, stated: StatedAxes | None) -> Iterator[Tensors]:
@@ -99,8 +100,7 @@ class Shapes:
                     )
                 elif index in wanted:
                     raise UnsupportedModelError(
-                        f"it fixes axis {index} of {name} at {symbol}{self._where_fixed(int(symbol))}. "
-                        "Keep sizes out of Python: x.shape[0] for len(x), and tensor operations for a loop"
+                        f"it fixes axis {index} of {name} at {symbol}{self._where_fixed(int(symbol))}. {KEEP_SIZES_FREE}"
                     )
                 else:
                     self.by_input[name].append(int(symbol))
@@ -136,6 +136,25 @@ class Shapes:
                     f"it takes another path when {when}, at {place}, and a graph holds only one. "
                     "Use torch.where, or fix that axis by leaving it out of dynamic_axes"
                 )
+
+    def fixed_by_the_trace(self, runs: Callable[[Tensors], bool]) -> Iterator[str]:
+        """Describes each fixed axis at which torch takes another size: alone, or with all that are fixed alike."""
+        fixed = [
+            (name, axis, size)
+            for name, shape in self.by_input.items()
+            for axis, size in enumerate(shape)
+            if isinstance(size, int) and size > 1
+        ]
+        for name, axis, size in fixed:
+            same_size = [each for each in fixed if each[2] == size]
+            same_place = [each for each in same_size if each[1] == axis]
+            for group in dict.fromkeys([((name, axis, size),), tuple(same_place), tuple(same_size)]):
+                shapes = self.at({})
+                for other, other_axis, _ in group:
+                    shapes[other][other_axis] = 2 * size
+                if runs(resampled(self._example, shapes)):
+                    yield f"axis {axis} of {name} is fixed at {size}{self._where_fixed(size)}"
+                    break
 
     def _counterexample(self, guard: sympy.Basic, least: int) -> dict[str, int] | None:
         """Sizes at which the guard is false: along each axis, beside its constants, then on a grid of two axes."""

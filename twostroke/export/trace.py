@@ -72,13 +72,24 @@ def capture(module: torch.nn.Module, example: tuple[Any, ...], shapes: Any) -> t
 
 
 def to_onnx(
-    program: torch.export.ExportedProgram, inputs: Sequence[str], outputs: Sequence[str], opset: int, progress: Progress
+    program: torch.export.ExportedProgram,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    opset: int,
+    progress: Progress,
+    translations: dict[Any, Any] | None = None,
 ) -> ir.Model:
     _select_rows_directly(program)
     progress("converting to ONNX")
     with _refusing_failures():
         exported = torch.onnx.export(
-            program, input_names=inputs, output_names=outputs, opset_version=opset, optimize=False, verbose=False
+            program,
+            input_names=inputs,
+            output_names=outputs,
+            opset_version=opset,
+            custom_translation_table=translations,
+            optimize=False,
+            verbose=False,
         )
     assert exported is not None
     progress("simplifying the graph")
@@ -104,8 +115,17 @@ def users_line(places: Sequence[tuple[str, int | None]]) -> str | None:
 
 
 def line_of(node: torch.fx.Node) -> str | None:
+    return users_line(_frames(node))
+
+
+def is_from_a_torch_layer(node: torch.fx.Node) -> bool:
+    frames = _frames(node)
+    return bool(frames) and frames[-1][0].startswith(_LIBRARIES[0])
+
+
+def _frames(node: torch.fx.Node) -> list[tuple[str, int]]:
     frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
-    return users_line([(file, int(line)) for file, line in frames])
+    return [(file, int(line)) for file, line in frames]
 
 
 @contextlib.contextmanager
@@ -119,6 +139,12 @@ def _refusing_failures() -> Iterator[None]:
             cause = cause.__cause__
         place = users_line([(frame.filename, frame.lineno) for frame in traceback.extract_tb(cause.__traceback__)])
         at = f" at {place}" if place else ""
+        if isinstance(cause, UnsupportedModelError):
+            raise UnsupportedModelError(f"{cause}. The call is{at}" if place else str(cause)) from error
+        if missing := re.search(r"No ONNX function found for <OpOverload\(op='(.*?)'", str(cause)):
+            raise UnsupportedModelError(
+                f"it uses {missing[1]}, which torch cannot convert to ONNX. Compute that with other operators"
+            ) from error
         if re.search(r"data-dependent|\.numpy\(\) is not supported|data pointer", str(cause)):
             raise UnsupportedModelError(
                 f"it reads a tensor's values into Python{at}, so no one graph holds it. Keep them in tensors: "

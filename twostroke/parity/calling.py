@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from twostroke.bundle import names
+from twostroke.bundle.index_checks import is_check
 from twostroke.bundle.packing import Tokens, pack, unpack
 from twostroke.bundle.reference import Calls, Tensors
 from twostroke.errors import TwostrokeError
@@ -34,7 +35,7 @@ class CallingTrial:
                 if manifest.encoding
             ]
             calls = record_calls(model, TORCH_DTYPES[manifest.dtype], self._run_torch(), own or calls.inputs)
-            if calls.outputs[0].keys() != manifest.outputs.keys():
+            if calls.outputs[0].keys() != {name for name in manifest.outputs if not is_check(name)}:
                 raise TwostrokeError("the model's outputs are not the bundle's, so it is not its source.")
         spec = placement.engines.spec if placement.engines else None
         fitting = [

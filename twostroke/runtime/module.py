@@ -4,9 +4,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from twostroke.bundle.index_checks import is_check, lookup_in
 from twostroke.bundle.manifest import Bundle
 from twostroke.bundle.reference import Tensors
-from twostroke.errors import RequestError
+from twostroke.errors import RequestError, TwostrokeError
 from twostroke.runtime.graph import Graph
 
 
@@ -30,6 +31,13 @@ class Module(Stateless):
         manifest = self.bundle.manifest
         if unnamed or inputs.keys() != manifest.inputs.keys():
             raise RequestError(f"this module takes {', '.join(manifest.inputs)}, each by its name.")
+        try:
+            return self._run(self._feed(inputs))
+        except MemoryError:
+            raise RequestError("there is not enough memory for these inputs. Pass a smaller batch.") from None
+
+    def _feed(self, inputs: dict[str, Any]) -> Tensors:
+        manifest = self.bundle.manifest
         feed, sizes = {}, dict[str, int]()
         for name, spec in manifest.inputs.items():
             feed[name] = _converted(name, inputs[name], np.dtype(spec.dtype))
@@ -43,7 +51,23 @@ class Module(Stateless):
             if not axis.least <= sizes[name] <= (axis.most or sizes[name]):
                 bounds = f"from {axis.least} to {axis.most}" if axis.most else f"{axis.least} or more"
                 raise RequestError(f"the axis {name} is {sizes[name]}, and this module was exported for {bounds}.")
-        return self._graph.run(feed, list(manifest.outputs))
+        return feed
+
+    def _run(self, feed: Tensors) -> Tensors:
+        try:
+            outputs = self._graph.run(feed, list(self.bundle.manifest.outputs))
+        except TwostrokeError as error:
+            if lookup_in(str(error)):
+                raise _out_of_range(str(error)) from None
+            raise
+        for name, bad_indices in outputs.items():
+            if is_check(name) and bad_indices.any():
+                raise _out_of_range(name)
+        return {name: array for name, array in outputs.items() if not is_check(name)}
+
+
+def _out_of_range(report: str) -> RequestError:
+    return RequestError(f"an index is out of range for {lookup_in(report)}. Check the inputs that it comes from.")
 
 
 def _converted(name: str, value: Any, dtype: np.dtype[Any]) -> np.ndarray:

@@ -1,15 +1,33 @@
-"""Hands RoPE to the attention node, which can apply it as it reads the queries and keys."""
+"""Fits the RotaryEmbedding nodes that the optimizer makes of RoPE to their inputs and their readers."""
 
 import onnx_ir as ir
 
 from twostroke.bundle.manifest import AttentionLayer
 from twostroke.export.lowering.cache_io import attention_nodes
-from twostroke.export.ops import replace
+from twostroke.export.ops import Ops, replace
 from twostroke.export.passes.rows import producer
 
 
+def broadcast_angles(graph: ir.Graph) -> None:
+    """The products that the node replaced broadcast one row of angles over a batch. The node does not."""
+    for node in list(graph.all_nodes()):
+        if node.op_type != "RotaryEmbedding" or len(node.inputs) != 3:
+            continue
+        heads, cosines, sines = node.inputs  # [batch, heads, tokens, head_size], and twice [batch, tokens, angles]
+        if heads is None or heads.shape is None or len(heads.shape) != 4:
+            continue
+        assert node.graph is not None
+        ops = Ops(node.graph, node)
+        shape = ops.Concat(ops.Shape(heads, end=1), ops.Shape(heads, start=2, end=3), [1], axis=0)
+        node.replace_input_with(1, ops.Expand(cosines, shape))
+        node.replace_input_with(2, ops.Expand(sines, shape))
+
+
 def fold_rotary(graph: ir.Graph, layers: tuple[AttentionLayer, ...]) -> None:
-    """The node gains two inputs: each token's cosines and sines, [1, tokens, head_size / 2]."""
+    """Hands RoPE to the attention node, which can apply it as it reads the queries and keys.
+
+    The node gains two inputs: each token's cosines and sines, [1, tokens, head_size / 2].
+    """
     for node, index in attention_nodes(graph):
         query, key = (_rotation(each, layers[index].head_size) for each in node.inputs[:2])
         if query and key and query.inputs[1:] == key.inputs[1:] and layers[index].head_size % 16 == 0:
