@@ -41,6 +41,15 @@ def padded_ids(batch, length):
     return ids(batch, length) | {"mask": padding(batch, length)}
 
 
+def bags(batch, length):
+    """In place of a mask, where each bag starts. The first is empty."""
+    return {"x": torch.randint(20, (batch * length,)), "mask": (torch.arange(-1, batch) * length).clamp(min=0)}
+
+
+def left_padded_ids(batch, length):
+    return ids(batch, length) | {"mask": padding(batch, length).flip(1)}
+
+
 def signal(batch, length):
     return {"x": torch.randn(batch, 4, length + 3)}
 
@@ -81,6 +90,19 @@ def decoding(layer, x, mask):
     return layer(x, x.flip(2), tgt_mask=causal(x), tgt_key_padding_mask=mask, memory_key_padding_mask=mask)
 
 
+def attending(layer, x, mask):
+    """With queries that see no key, a finite mask that hides every key, shared key heads, and no head axis."""
+    attend = functional.scaled_dot_product_attention
+    query, key = layer(x).unflatten(2, (4, 2)).transpose(1, 2), x.unflatten(2, (4, 2)).transpose(1, 2)
+    hidden = mask[:, None, None] | mask[:, None, :, None]
+    biases = [torch.where(hidden, least, 0.0) for least in (-torch.inf, torch.finfo(torch.float32).min)]
+    return [
+        *(attend(query, key, key, each) for each in (~hidden, *biases)),
+        attend(query, key[:, :2], key[:, 2:], ~mask[:, None, None], scale=2, enable_gqa=True),
+        attend(layer(x), x, x, is_causal=True),
+    ]
+
+
 def packed(layer, x, mask):
     sequences = nn.utils.rnn.pack_padded_sequence(x, (~mask).sum(1), batch_first=True, enforce_sorted=False)
     return layer(sequences)[1][0]
@@ -109,6 +131,7 @@ LAYERS = {
         lambda: Call(nn.EmbeddingBag(20, WIDTH, mode="sum"), lambda layer, x, _: layer(x, per_sample_weights=x / 9)),
         ids,
     ),
+    "bag-offsets": (lambda: Call(nn.EmbeddingBag(20, WIDTH, mode="sum"), lambda f, x, offsets: f(x, offsets)), bags),
     "conv1d": (lambda: nn.Conv1d(4, 6, 3, stride=2, padding=1, groups=2), signal),
     "conv1d-same": (lambda: nn.Conv1d(4, 6, 3, padding="same", dilation=2), signal),
     "conv2d": (lambda: nn.Sequential(nn.Conv2d(4, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2)), image),
@@ -133,6 +156,7 @@ LAYERS = {
     "rms-norm": (lambda: nn.RMSNorm(WIDTH), rows),
     "response-norm": (lambda: nn.LocalResponseNorm(2), image),
     "weight-norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 6, 3)), signal),
+    "weight-norm-hook": (lambda: nn.utils.weight_norm(nn.Conv1d(4, 6, 3)), signal),
     "activations": (
         lambda: Call(
             nn.ModuleList(
@@ -148,6 +172,7 @@ LAYERS = {
         ),
         rows,
     ),
+    "rrelu": (lambda: nn.RReLU(), rows),
     "distances": (
         lambda: Call(nn.CosineSimilarity(2), lambda f, x, _: (f(x, x.cos()), functional.pairwise_distance(x, x.cos()))),
         rows,
@@ -155,6 +180,7 @@ LAYERS = {
     "upsample-nearest": (lambda: nn.Upsample(scale_factor=2), image),
     "upsample-fraction": (lambda: nn.Upsample(scale_factor=1.5, mode="bilinear"), image),
     "upsample-bicubic": (lambda: nn.Upsample(size=(7, 9), mode="bicubic", align_corners=True), image),
+    "upsample-area": (lambda: nn.Upsample(size=3, mode="area"), image),
     "pixel-shuffle": (lambda: nn.PixelShuffle(2), image),
     "unfold": (lambda: nn.Unfold(2, stride=2), image),
     "padding": (
@@ -172,6 +198,7 @@ LAYERS = {
         lambda: Call(attention(add_bias_kv=True), lambda layer, x, mask: layer(x[:, :1], x, x.cos(), mask)),
         padded_rows,
     ),
+    "attention-function": (lambda: Call(nn.Linear(WIDTH, WIDTH), attending), padded_rows),
     "encoder-layer": (lambda: Call(encoder_layer(), with_padding), padded_rows),
     "encoder-layer-length-first": (
         lambda: Call(
@@ -214,6 +241,7 @@ LAYERS = {
         rows,
     ),
     "llama": (lambda: from_transformers("llama"), padded_ids),
+    "llama-left-padded": (lambda: from_transformers("llama"), left_padded_ids),
     "qwen3": (lambda: from_transformers("qwen3", num_key_value_heads=1, head_dim=8), padded_ids),
     "mistral": (lambda: from_transformers("mistral", num_key_value_heads=1, sliding_window=7), padded_ids),
     "gemma2": (lambda: from_transformers("gemma2", num_key_value_heads=1, head_dim=8), padded_ids),

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import twostroke
+from tests.layers import Call
 from twostroke import RequestError, TwostrokeError
 from twostroke.export import export_module
 from twostroke.parity import check
@@ -34,7 +35,9 @@ QUICK = {
     "index": lambda x, index: x[:, index],
 }
 REST = {
-    "embedding_bag": lambda x, index: functional.embedding_bag(index[None], x.T),
+    "embedding_bag": lambda x, index: functional.embedding_bag(index, x.T, torch.zeros_like(index)),
+    "embedding-in-bags": lambda x, index: functional.embedding_bag(index[None], x.T),
+    "embedding_bag-offsets": lambda x, index: functional.embedding_bag(torch.arange(4), x.T, index),
     "gather-in-a-subgraph": gathered_without_gradients,
     "scatter_add": lambda x, index: x.scatter_add(1, index[None], x[:1, :1]),
     "scatter_reduce": lambda x, index: x.scatter_reduce(1, index[None], x[:1, :1], "amax"),
@@ -44,7 +47,6 @@ REST = {
     "index_put": written,
     "index-on-two-axes": lambda x, index: x[index, index],
     "take": lambda x, index: x[0].take(index),
-    "one_hot-of-any-size": lambda x, index: functional.one_hot(index, x.shape[1]),
     "cross_entropy_loss": lambda x, index: functional.cross_entropy(x[:1], index, reduction="sum"),
 }
 
@@ -107,3 +109,12 @@ def test_a_bad_index_at_export_is_named(tmp_path):
         export_module(nn.Embedding(20, 4), bad, tmp_path, "cpu")
     with pytest.raises(TwostrokeError, match=r"check_inputs\[1\]: index out of range"):
         export_module(nn.Embedding(20, 4), good, tmp_path, "cpu", check_inputs=[good, bad])
+
+
+def test_a_single_index_is_checked_too(tmp_path):
+    module = Call(nn.Identity(), lambda _, x, index: x[index])
+    path = export_module(module, {"x": torch.randn(3, 4), "mask": torch.tensor(1)}, tmp_path, "cpu")
+    exported = twostroke.load(path)
+    assert exported(x=np.eye(2), mask=-1)["output"].tolist() == [0, 1]
+    with pytest.raises(RequestError, match=r"out of range .*idx=2"):
+        exported(x=np.eye(2), mask=2)

@@ -31,6 +31,9 @@ def sharing_copy(model: M, dtype: torch.dtype | None = None) -> M:
         data = tensor.detach().to("cpu", dtype if dtype and tensor.is_floating_point() else tensor.dtype)
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         replacements[id(tensor)] = torch.nn.Parameter(data, requires_grad=False) if is_parameter else data
+    for module in model.modules():  # deepcopy refuses a tensor that was computed from a parameter, as weight_norm's is
+        computed = [each for each in vars(module).values() if isinstance(each, torch.Tensor) and not each.is_leaf]
+        replacements |= {id(each): each.detach().cpu() for each in computed}
     return copy.deepcopy(model, replacements).cpu()
 
 

@@ -34,23 +34,47 @@ def _checked_indices(indices: torch.Tensor, size: int, wraps: bool, ignored: int
     return indices.clone()
 
 
+@torch.library.custom_op("twostroke::checked_offsets", mutates_args=())
+def _checked_offsets(offsets: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    return offsets.clone()
+
+
 _checked_indices.register_fake(lambda indices, *_: torch.empty_like(indices))
+_checked_offsets.register_fake(lambda offsets, _: torch.empty_like(offsets))
 
 
-def _translate(indices: Any, size: Any, wraps: bool, ignored: int, lookup: str) -> Any:
-    """A marked Where that puts 0 in place of each bad index. `ignored` is a further good one, or else 0."""
+def _translate_indices(indices: Any, size: Any, wraps: bool, ignored: int, lookup: str) -> Any:
+    """`ignored` is one more good index, as a loss has, or else 0."""
     wide = opset18.Cast(indices, to=ir.DataType.INT64)
     end = size if isinstance(size, ir.Value) else opset18.Constant(value_int=size)
     start = opset18.Neg(end) if wraps else opset18.Constant(value_int=0)
     is_bad = opset18.Or(opset18.Less(wide, start), opset18.GreaterOrEqual(wide, end))
     if ignored:
         is_bad = opset18.And(is_bad, opset18.Not(opset18.Equal(wide, opset18.Constant(value_int=ignored))))
+    return _zeroed(is_bad, indices, lookup)
+
+
+def _translate_offsets(offsets: Any, indices: Any) -> Any:
+    wide = opset18.Cast(offsets, to=ir.DataType.INT64)
+    zero = opset18.Constant(value_int=0)
+    starts_late = opset18.Greater(opset18.Gather(wide, zero), zero)
+    previous = opset18.Slice(opset18.Concat(opset18.Constant(value_ints=[0]), wide, axis=0), [0], [-1])
+    is_astray = opset18.Or(opset18.Less(wide, previous), opset18.Greater(wide, opset18.Size(indices)))
+    lookup = "embedding_bag in {module}, whose offsets rise from 0 to at most the number of ids"
+    return _zeroed(opset18.Or(starts_late, is_astray), offsets, lookup)
+
+
+def _zeroed(is_bad: Any, indices: Any, lookup: str) -> Any:
+    """A marked Where that puts 0 in place of each bad index."""
     checked: Any = opset18.Where(is_bad, opset18.Constant(value=ir.tensor(0, dtype=indices.dtype)), indices)
     checked.producer().metadata_props[_MARK] = lookup
     return checked
 
 
-TRANSLATIONS = {torch.ops.twostroke.checked_indices.default: _translate}
+TRANSLATIONS = {
+    torch.ops.twostroke.checked_indices.default: _translate_indices,
+    torch.ops.twostroke.checked_offsets.default: _translate_offsets,
+}
 
 
 def mark_indices(program: torch.export.ExportedProgram) -> None:
@@ -90,12 +114,13 @@ def lower_index_checks(model: ir.Model, on_gpu: bool) -> None:
 
 
 def _mark(node: Node, operator: torch._ops.OpOverload) -> None:
+    if operator.namespace != "aten":
+        return
     name = operator.overloadpacket.__name__.rstrip("_")
     arguments = {each.name: each.default_value for each in operator._schema.arguments}
     arguments |= dict(zip(arguments, node.args, strict=False)) | dict(node.kwargs)
     wraps = name in _COUNTING_FROM_THE_END
-    lookups = _lookups(name, arguments) if operator.namespace == "aten" else []
-    checked = [_insert_check(node, lookup, name, wraps) for lookup in lookups]
+    checked = [_insert_check(node, lookup, name, wraps) for lookup in _lookups(name, arguments)]
     if name in ("index", "index_put") and checked:
         # One tensor may index several axes, so these go by position.
         remaining = iter(checked)
@@ -104,6 +129,10 @@ def _mark(node: Node, operator: torch._ops.OpOverload) -> None:
     elif checked:
         position = [key for key in arguments if key in ("index", "indices", "target")] or ["self"]
         node.update_arg(list(arguments).index(position[0]), checked[0])
+    if name == "embedding_bag":
+        offsets = arguments["offsets"]
+        check = torch.ops.twostroke.checked_offsets.default
+        node.update_arg(2, _insert(node, check, (offsets, arguments["indices"]), offsets.meta["val"]))
 
 
 def _lookups(name: str, arguments: dict[str, Any]) -> list[_Lookup]:
@@ -131,31 +160,32 @@ def _lookups(name: str, arguments: dict[str, Any]) -> list[_Lookup]:
     return []
 
 
-def _insert_check(node: Node, lookup: _Lookup, name: str, wraps: bool) -> Node:
-    def insert(operator: Any, arguments: tuple[Any, ...], value: Any) -> Node:
-        with node.graph.inserting_before(node):
-            new = node.graph.call_function(operator, arguments)
-        new.meta = node.meta | {"val": value}
-        new.meta.pop("unbacked_bindings", None)
-        return new
+def _insert(before: Node, operator: Any, arguments: tuple[Any, ...], value: Any) -> Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(operator, arguments)
+    node.meta = before.meta | {"val": value}
+    node.meta.pop("unbacked_bindings", None)
+    return node
 
+
+def _insert_check(node: Node, lookup: _Lookup, name: str, wraps: bool) -> Node:
     size: Any = lookup.size
     if isinstance(size, tuple):
         tensor, axis = size
         shape = tensor.meta["val"].shape
         size = math.prod(shape) if axis is None else shape[axis]
         if isinstance(size, torch.SymInt) and axis is None:
-            size = insert(torch.ops.aten.sym_numel.default, (tensor,), size)
+            size = _insert(node, torch.ops.aten.sym_numel.default, (tensor,), size)
         elif isinstance(size, torch.SymInt):
-            size = insert(torch.ops.aten.sym_size.int, (tensor, axis % len(shape)), size)
+            size = _insert(node, torch.ops.aten.sym_size.int, (tensor, axis % len(shape)), size)
 
     if isinstance(size, int):
         bounds = f"{-size if wraps else 0} to {size - 1}"
     else:
-        bounds = "an index within the axis" if wraps else "0 up to the axis's last index"
+        bounds = "-size to size - 1" if wraps else "0 to size - 1"
     description = f"{name} in {{module}}, which takes {bounds}"
     arguments = lookup.indices, size, wraps, lookup.ignored or 0, description
-    return insert(torch.ops.twostroke.checked_indices.default, arguments, lookup.indices.meta["val"])
+    return _insert(node, torch.ops.twostroke.checked_indices.default, arguments, lookup.indices.meta["val"])
 
 
 def _holds_indices(node: Node | None) -> bool:

@@ -128,7 +128,13 @@ def _write(
             for axis in shapes.fixed_by_the_trace(runs):
                 job.progress.warn(f"the bundle takes one size where torch takes others: {axis}. {KEEP_SIZES_FREE}.")
 
-        for sizes in shapes.trials():
+        infinities = _infinite_constants(program)
+        for place in infinities:
+            job.progress.warn(
+                f"the infinite constant at {place} gives NaN for a row that is all masked. Use finfo.min."
+            )
+        traced = _converted(program, list(example), list(first), job)
+        for sizes in *shapes.trials(), *shapes.conversion_trials():
             outputs = attempt(feed := resampled(traced_at, shapes.at(sizes)))
             if not isinstance(outputs, Exception) and all((each < np.inf).all() for each in outputs.values()):
                 feeds.append(feed)
@@ -136,9 +142,6 @@ def _write(
         raise UnsupportedModelError(
             "it fails on all inputs but the example, so it cannot be checked. Pass check_inputs"
         )
-    infinities = _infinite_constants(program)
-    for place in infinities:
-        job.progress.warn(f"the infinite constant at {place} gives NaN for a row that is all masked. Use finfo.min.")
 
     job.progress("recording torch's outputs")
     try:
@@ -149,16 +152,20 @@ def _write(
         ) from None
     except (IndexError, RuntimeError) as error:
         raise UnsupportedModelError(f"torch cannot run it in {job.dtype} ({summary(error)})") from error
-    mark_indices(program)
-    traced = to_onnx(program, list(example), list(first), job.opset, job.progress, TRANSLATIONS)
-    broadcast_angles(traced.graph)
-    lower_index_checks(traced, on_gpu=job.target != "cpu")
     digest = prepare(traced, (), job, cached=False)
     for value in traced.graph.inputs:
         value.shape = ir.Shape(shapes.by_input[value.name or ""])
     save(traced, names.MODEL, job)
     inputs_and_outputs = {"inputs": describe(traced.graph.inputs), "outputs": describe(traced.graph.outputs)}
     return {"task": "module", "weights_sha256": digest, "axes": shapes.axes, **inputs_and_outputs}
+
+
+def _converted(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str], job: Job) -> ir.Model:
+    mark_indices(program)
+    traced = to_onnx(program, inputs, outputs, job.opset, job.progress, TRANSLATIONS)
+    broadcast_angles(traced.graph)
+    lower_index_checks(traced, on_gpu=job.target != "cpu")
+    return traced
 
 
 def _as_arrays(inputs: Mapping[str, Any]) -> Tensors:
@@ -168,10 +175,14 @@ def _as_arrays(inputs: Mapping[str, Any]) -> Tensors:
         or not all(isinstance(x, torch.Tensor | np.ndarray) for x in inputs.values())
     ):
         raise TwostrokeError('the inputs are tensors, by the names of forward\'s arguments: {"x": x, "mask": mask}.')
-    tensors = {name: torch.as_tensor(value).detach().cpu() for name, value in inputs.items()}
-    return {
-        name: np.array((x.float() if x.is_floating_point() else x).numpy(), order="C") for name, x in tensors.items()
-    }
+    arrays = {}
+    for name, value in inputs.items():
+        try:
+            tensor = torch.as_tensor(value).detach().cpu()
+            arrays[name] = np.array((tensor.float() if tensor.is_floating_point() else tensor).numpy(), order="C")
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise TwostrokeError(f"cannot read the input {name}: {summary(error)}. Pass a dense tensor.") from error
+    return arrays
 
 
 def _check_is_pure(program: torch.export.ExportedProgram) -> None:

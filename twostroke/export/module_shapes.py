@@ -1,6 +1,7 @@
 """Which axes of a module's inputs may vary, within what bounds, and inputs that try them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, combinations, product
 from typing import Any
 
@@ -69,8 +70,16 @@ def resampled(example: Tensors, shapes: Mapping[str, Sequence[int]]) -> Tensors:
             )
         else:
             new = random.choice(values, shape)
+        if _may_be_offsets(array):  # on offsets that fall, EmbeddingBag returns memory that it never wrote
+            new = np.sort(new)
+            new[0] = 0
         result[name] = np.asarray(new).astype(array.dtype)
     return result
+
+
+def _may_be_offsets(array: np.ndarray) -> bool:
+    is_integer_vector = array.dtype.kind == "i" and array.ndim == 1 and array.size > 0
+    return is_integer_vector and array[0] == 0 and bool((np.diff(array) >= 0).all())
 
 
 class Shapes:
@@ -82,7 +91,9 @@ class Shapes:
         )
         environment = next(iter(placeholders[name] for name in program.graph_signature.user_inputs)).fake_mode.shape_env
         self._guards = [(guard.expr, place) for guard in environment.guards if (place := _place_of(guard))]
-        self._replacements = environment.replacements
+        self._replacements = dict(environment.replacements)
+        self._environment = environment
+        self._traced_guards = len(environment.guards)
 
         self._symbols: dict[str, sympy.Symbol] = {}
         self.axes: dict[str, Axis] = {}
@@ -121,6 +132,18 @@ class Shapes:
         each += [larger | {name: least[name]} for name in self.axes] if len(self.axes) > 1 else []
         return [{}, larger, least, *each] if self.axes else [{}]
 
+    def conversion_trials(self) -> list[dict[str, int]]:
+        """Converting to ONNX may assume more of the sizes than the trace did. These break each such assumption."""
+        trials = []
+        for guard in self._environment.guards[self._traced_guards :]:
+            assumption = guard.expr.xreplace(self._replacements)
+            if not assumption.free_symbols <= set(self._symbols.values()):
+                continue
+            sizes = self._counterexample(assumption, 2, self._is_within_bounds)
+            if sizes and sizes not in trials and not self._is_too_large(sizes):
+                trials.append(sizes)
+        return trials
+
     def check_no_branch_was_frozen(self, runs: Callable[[Tensors], bool]) -> None:
         """The trace notes what the module asked of each size. If torch runs where the answer differs, it branched."""
         for guard, place in self._guards:
@@ -128,9 +151,7 @@ class Shapes:
             sizes = self._counterexample(guard.xreplace(self._replacements), 2 if "-packages" in place else 1)
             if sizes is None:
                 continue
-            shapes = self.at(sizes)
-            too_large = max(np.prod(shape, dtype=float) for shape in shapes.values()) > _LARGEST_TRIAL
-            if too_large or runs(resampled(self._example, shapes)):
+            if self._is_too_large(sizes) or runs(resampled(self._example, self.at(sizes))):
                 when = " and ".join(f"{label} is {size}" for label, size in sizes.items())
                 raise UnsupportedModelError(
                     f"it takes another path when {when}, at {place}, and a graph holds only one. "
@@ -156,17 +177,26 @@ class Shapes:
                     yield f"axis {axis} of {name} is fixed at {size}{self._where_fixed(size)}"
                     break
 
-    def _counterexample(self, guard: sympy.Basic, least: int) -> dict[str, int] | None:
+    def _is_too_large(self, sizes: Mapping[str, int]) -> bool:
+        return bool(max(np.prod(shape, dtype=float) for shape in self.at(sizes).values()) > _LARGEST_TRIAL)
+
+    def _is_within_bounds(self, sizes: Mapping[str, int]) -> bool:
+        return all(self.axes[label].least <= size <= (self.axes[label].most or size) for label, size in sizes.items())
+
+    def _counterexample(
+        self, guard: sympy.Basic, least: int, counts: Callable[[dict[str, int]], bool] | None = None
+    ) -> dict[str, int] | None:
         """Sizes at which the guard is false: along each axis, beside its constants, then on a grid of two axes."""
         labels = [label for label, symbol in self._symbols.items() if symbol in guard.free_symbols]
         beside = sorted({int(n) + step for n in guard.atoms(sympy.Integer) for step in (-1, 0, 1) if n > _SEARCHED})
         alone = ({label: size} for label in labels for size in (*range(least, _SEARCHED), *beside))
         grid = product(range(least, 65), repeat=2)
         together = (dict(zip(pair, sizes, strict=True)) for sizes in grid for pair in combinations(labels, 2))
-        for sizes in chain(alone, together):
+        for sizes in filter(counts, chain(alone, together)):
             values = {self._symbols[each]: sympy.Integer(sizes.get(each, self.axes[each].example)) for each in labels}
-            if not guard.xreplace(values):
-                return sizes
+            with suppress(ZeroDivisionError):  # an earlier guard rules these sizes out
+                if not guard.xreplace(values):
+                    return sizes
         return None
 
     def _axis(self, symbol: sympy.Symbol, label: str, example: int, program: torch.export.ExportedProgram) -> str:

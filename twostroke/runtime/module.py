@@ -59,6 +59,10 @@ class Module(Stateless):
         except TwostrokeError as error:
             if lookup_in(str(error)):
                 raise _out_of_range(str(error)) from None
+            if "out of data bounds" in str(error):  # a single index, as in x[i], which ONNX reads as torch does
+                raise RequestError(
+                    f"an index is out of range ({str(error).rpartition(': ')[2].rstrip('.')})."
+                ) from None
             raise
         for name, bad_indices in outputs.items():
             if is_check(name) and bad_indices.any():

@@ -12,10 +12,11 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from twostroke.export.stand_ins import attention, pooling, recurrent
+from twostroke.export.stand_ins import attention, bags, pooling, recurrent
 
 _STAND_INS: dict[object, Callable[..., Any]] = {
     functional.scaled_dot_product_attention: attention.attention,
+    functional.embedding_bag: bags.embedding_bag,
     functional.max_pool1d: pooling.max_pool1d,
     functional.adaptive_avg_pool1d: partial(pooling.adaptive_average, 1),
     functional.adaptive_avg_pool2d: partial(pooling.adaptive_average, 2),
@@ -29,6 +30,7 @@ _STAND_INS: dict[object, Callable[..., Any]] = {
     torch.rnn_relu: partial(recurrent.run_layers, recurrent.RNN_RELU),
     torch._pack_padded_sequence: recurrent.refuse_packing,
 }
+_CALLERS = (functional.multi_head_attention_forward, functional.interpolate)  # of the functions above
 
 
 class StandIns(TorchFunctionMode):
@@ -38,7 +40,7 @@ class StandIns(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is functional.multi_head_attention_forward:
+        if func in _CALLERS:
             with self:  # a mode does not otherwise see the calls within a call
                 return redispatch_function(func, types, args, kwargs)
         if func in _STAND_INS:
