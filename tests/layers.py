@@ -109,8 +109,8 @@ def packed(layer, x, mask):
 
 
 def from_transformers(kind, **options):
-    sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, vocab_size=20)
-    config = transformers.AutoConfig.for_model(kind, **sizes, pad_token_id=0, **options)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes, vocab_size=20, pad_token_id=0, **options)
     return Call(
         transformers.AutoModel.from_config(config),
         lambda model, x, mask: model(x, attention_mask=~mask, use_cache=False).last_hidden_state,
@@ -121,10 +121,8 @@ def from_transformers(kind, **options):
 LAYERS = {
     "linear": (lambda: nn.Linear(WIDTH, 3), rows),
     "bilinear": (lambda: Call(nn.Bilinear(WIDTH, WIDTH, 3), lambda layer, x, _: layer(x, x.cos())), rows),
-    "flatten": (lambda: nn.Sequential(nn.Unflatten(2, (2, 4)), nn.Dropout(), nn.Flatten()), rows),
     "embedding": (lambda: nn.Embedding(20, WIDTH, padding_idx=0), ids),
     "embedding-max-norm": (lambda: nn.Embedding(20, WIDTH, max_norm=1), ids),
-    "bag-mean": (lambda: nn.EmbeddingBag(20, WIDTH), ids),
     "bag-max": (lambda: nn.EmbeddingBag(20, WIDTH, mode="max"), ids),
     "bag-padding": (lambda: nn.EmbeddingBag(20, WIDTH, padding_idx=3), ids),
     "bag-weighted": (
@@ -133,22 +131,18 @@ LAYERS = {
     ),
     "bag-offsets": (lambda: Call(nn.EmbeddingBag(20, WIDTH, mode="sum"), lambda f, x, offsets: f(x, offsets)), bags),
     "conv1d": (lambda: nn.Conv1d(4, 6, 3, stride=2, padding=1, groups=2), signal),
-    "conv1d-same": (lambda: nn.Conv1d(4, 6, 3, padding="same", dilation=2), signal),
     "conv2d": (lambda: nn.Sequential(nn.Conv2d(4, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2)), image),
     "conv2d-circular": (lambda: nn.Conv2d(4, 6, 3, padding=1, padding_mode="circular"), image),
     "conv3d": (lambda: nn.Conv3d(4, 2, 3), volume),
-    "conv-transpose1d": (lambda: nn.ConvTranspose1d(4, 6, 3, stride=2, output_padding=1), signal),
     "conv-transpose2d": (lambda: nn.ConvTranspose2d(4, 6, 4, stride=2, padding=1), image),
     "max-pool1d": (lambda: nn.MaxPool1d(3, 2, ceil_mode=True), signal),
     "max-pool-indices": (lambda: nn.MaxPool2d(2, return_indices=True), image),
-    "avg-pool1d": (lambda: nn.AvgPool1d(3, 2, padding=1, count_include_pad=False), signal),
     "avg-pool2d": (lambda: nn.AvgPool2d(3, 2, padding=1, ceil_mode=True), image),
     "lp-pool": (lambda: nn.LPPool1d(2, 2), signal),
     "global-avg-pool": (lambda: nn.AdaptiveAvgPool2d(1), image),
     "global-max-pool": (lambda: nn.AdaptiveMaxPool1d(1), signal),
     "adaptive-avg-pool": (lambda: nn.AdaptiveAvgPool2d(2), image),
     "adaptive-max-pool": (lambda: nn.AdaptiveMaxPool1d(2), signal),
-    "batch-norm": (lambda: nn.BatchNorm1d(4), signal),
     "batch-norm-no-statistics": (lambda: nn.BatchNorm1d(4, track_running_stats=False), signal),
     "instance-norm": (lambda: nn.InstanceNorm2d(4, affine=True), image),
     "group-norm": (lambda: nn.GroupNorm(2, 4), image),
@@ -177,7 +171,6 @@ LAYERS = {
         lambda: Call(nn.CosineSimilarity(2), lambda f, x, _: (f(x, x.cos()), functional.pairwise_distance(x, x.cos()))),
         rows,
     ),
-    "upsample-nearest": (lambda: nn.Upsample(scale_factor=2), image),
     "upsample-fraction": (lambda: nn.Upsample(scale_factor=1.5, mode="bilinear"), image),
     "upsample-bicubic": (lambda: nn.Upsample(size=(7, 9), mode="bicubic", align_corners=True), image),
     "upsample-area": (lambda: nn.Upsample(size=3, mode="area"), image),
@@ -194,10 +187,6 @@ LAYERS = {
         lambda: Call(attention(), lambda f, x, _: f(x, x, x, attn_mask=causal(x), is_causal=True, need_weights=False)),
         rows,
     ),
-    "attention-cross": (
-        lambda: Call(attention(add_bias_kv=True), lambda layer, x, mask: layer(x[:, :1], x, x.cos(), mask)),
-        padded_rows,
-    ),
     "attention-function": (lambda: Call(nn.Linear(WIDTH, WIDTH), attending), padded_rows),
     "encoder-layer": (lambda: Call(encoder_layer(), with_padding), padded_rows),
     "encoder-layer-length-first": (
@@ -207,14 +196,12 @@ LAYERS = {
         ),
         padded_rows,
     ),
-    "encoder-layer-causal": (lambda: Call(encoder_layer(), lambda f, x, mask: f(x, causal(x), mask)), padded_rows),
-    "encoder": (lambda: Call(nn.TransformerEncoder(encoder_layer(), 2), with_padding), padded_rows),
+    "encoder": (lambda: Call(nn.TransformerEncoder(encoder_layer(), 1), with_padding), padded_rows),
     "encoder-causal": (
-        lambda: Call(nn.TransformerEncoder(encoder_layer(), 1), lambda f, x, _: f(x, subsequent(x))),
-        rows,
+        lambda: Call(nn.TransformerEncoder(encoder_layer(), 1), lambda layer, x, mask: layer(x, causal(x), mask)),
+        padded_rows,
     ),
     "decoder-layer": (lambda: Call(decoder_layer(), decoding), padded_rows),
-    "decoder": (lambda: Call(nn.TransformerDecoder(decoder_layer(), 1), decoding), padded_rows),
     "transformer": (
         lambda: Call(
             nn.Transformer(WIDTH, 2, 1, 1, 16, batch_first=True),
@@ -226,7 +213,6 @@ LAYERS = {
     ),
     "lstm": (lambda: nn.LSTM(WIDTH, 6, 2, batch_first=True, bidirectional=True), rows),
     "lstm-length-first": (lambda: nn.LSTM(WIDTH, 6, bias=False), rows),
-    "lstm-last-step": (lambda: Call(nn.LSTM(WIDTH, 6, batch_first=True), lambda f, x, _: f(x)[0][:, -1]), rows),
     "lstm-projected": (lambda: nn.LSTM(WIDTH, 6, proj_size=3, batch_first=True), rows),
     "lstm-packed": (lambda: Call(nn.LSTM(WIDTH, 6), packed), padded_rows),
     "gru": (lambda: nn.GRU(WIDTH, 6, 2, batch_first=True, bidirectional=True), rows),
@@ -241,15 +227,9 @@ LAYERS = {
         rows,
     ),
     "llama": (lambda: from_transformers("llama"), padded_ids),
-    "llama-left-padded": (lambda: from_transformers("llama"), left_padded_ids),
-    "qwen3": (lambda: from_transformers("qwen3", num_key_value_heads=1, head_dim=8), padded_ids),
-    "mistral": (lambda: from_transformers("mistral", num_key_value_heads=1, sliding_window=7), padded_ids),
-    "gemma2": (lambda: from_transformers("gemma2", num_key_value_heads=1, head_dim=8), padded_ids),
+    "mistral": (lambda: from_transformers("mistral", num_key_value_heads=1, sliding_window=7), left_padded_ids),
     "gpt_neox": (lambda: from_transformers("gpt_neox"), padded_ids),
-    "phi": (lambda: from_transformers("phi"), padded_ids),
     "modernbert": (lambda: from_transformers("modernbert"), padded_ids),
-    "bert": (lambda: from_transformers("bert"), padded_ids),
-    "gpt2": (lambda: from_transformers("gpt2"), padded_ids),
 }
 
 

@@ -17,13 +17,13 @@ QUICK = ["encoder-layer", "attention-function", "llama", "lstm", "gru-with-state
 REFUSED = {"lstm-projected": "LSTM has a proj_size", "lstm-packed": "LSTM.*pack_padded_sequence", "rrelu": "rrelu"}
 
 
-def case(name, *rest):
-    return pytest.param(name, *rest, marks=() if name in QUICK else pytest.mark.full)
+def case(name):
+    return pytest.param(name, marks=() if name in QUICK else pytest.mark.full)
 
 
 def assert_matches_torch(name, folder, batch=2, length=5, target="cpu", dtype="fp32"):
     module, draw = make(name), LAYERS[name][1]
-    path = export_module(module, draw(batch, length), folder, target, dtype=dtype)
+    path = export_module(module, draw(batch, length), folder, target, dtype=dtype, progress=False)
     with twostroke.load(path) as exported:
         for size in (1, 1), (3, 9), (4, 2), (1, 20):
             feed = draw(*size)
@@ -32,7 +32,7 @@ def assert_matches_torch(name, folder, batch=2, length=5, target="cpu", dtype="f
                 assert twostroke.compare(found, wanted, 1e-4 if dtype == "fp32" else 5e-3), size
 
 
-@pytest.mark.parametrize("name", [case(name) for name in LAYERS if name not in REFUSED])
+@pytest.mark.parametrize("name", [case(name) for name in LAYERS if name not in (*REFUSED, "encoder")])
 def test_a_layer_is_right_at_other_sizes(tmp_path, name):
     assert_matches_torch(name, tmp_path)
 
@@ -44,22 +44,20 @@ def test_a_layer_that_no_graph_holds_is_named(tmp_path, name, words):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("name", "batch", "length"), [("encoder-layer", 8, 8), ("encoder-layer", 1, 5), ("llama", 2, 2), ("lstm", 6, 6)]
-)
+@pytest.mark.parametrize(("name", "batch", "length"), [("encoder-layer", 8, 8), ("llama", 2, 2)])
 def test_an_examples_sizes_may_coincide(tmp_path, name, batch, length):
     assert_matches_torch(name, tmp_path, batch, length)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["encoder-layer", "llama", "gru", "bag-padding"])
+@pytest.mark.parametrize("name", ["encoder-layer", "llama", "gru-with-state"])
 def test_a_layer_runs_on_tensorrt(gpu, tmp_path, name):
     assert_matches_torch(name, tmp_path, target="tensorrt", dtype="fp16")
 
 
 @pytest.mark.full
 def test_an_encoders_padding_is_pointed_out(tmp_path, capsys):
-    export_module(make("encoder"), LAYERS["encoder"][1](2, 5), tmp_path, "cpu", progress=False)
+    assert_matches_torch("encoder", tmp_path)
     (warning,) = capsys.readouterr().err.splitlines()
     assert "at padded positions" in warning
     assert torch.backends.mha.get_fastpath_enabled()

@@ -18,6 +18,7 @@ from onnx.reference.op_run import OpRun
 from twostroke.plugins import python_shell
 
 NUMPY = {
+    trt.bool: np.bool_,
     trt.float32: np.float32,
     trt.float16: np.float16,
     trt.bfloat16: ml_dtypes.bfloat16,

@@ -14,6 +14,7 @@ from twostroke.bundle.index_checks import check_name
 from twostroke.export.ops import Ops, replace
 from twostroke.export.trace import module_of
 
+_op: Any = opset18  # its type hints are for scripts, and these functions run on a graph's values
 _MARK = "twostroke.lookup"
 _ALONG_DIM = {"index_select", "gather", "scatter", "scatter_add", "scatter_reduce"}
 _ALONG_DIM |= {"index_add", "index_copy", "index_reduce", "index_fill"}
@@ -45,28 +46,28 @@ _checked_offsets.register_fake(lambda offsets, _: torch.empty_like(offsets))
 
 def _translate_indices(indices: Any, size: Any, wraps: bool, ignored: int, lookup: str) -> Any:
     """`ignored` is one more good index, as a loss has, or else 0."""
-    wide = opset18.Cast(indices, to=ir.DataType.INT64)
-    end = size if isinstance(size, ir.Value) else opset18.Constant(value_int=size)
-    start = opset18.Neg(end) if wraps else opset18.Constant(value_int=0)
-    is_bad = opset18.Or(opset18.Less(wide, start), opset18.GreaterOrEqual(wide, end))
+    wide = _op.Cast(indices, to=ir.DataType.INT64)
+    end = size if isinstance(size, ir.Value) else _op.Constant(value_int=size)
+    start = _op.Neg(end) if wraps else _op.Constant(value_int=0)
+    is_bad = _op.Or(_op.Less(wide, start), _op.GreaterOrEqual(wide, end))
     if ignored:
-        is_bad = opset18.And(is_bad, opset18.Not(opset18.Equal(wide, opset18.Constant(value_int=ignored))))
+        is_bad = _op.And(is_bad, _op.Not(_op.Equal(wide, _op.Constant(value_int=ignored))))
     return _zeroed(is_bad, indices, lookup)
 
 
 def _translate_offsets(offsets: Any, indices: Any) -> Any:
-    wide = opset18.Cast(offsets, to=ir.DataType.INT64)
-    zero = opset18.Constant(value_int=0)
-    starts_late = opset18.Greater(opset18.Gather(wide, zero), zero)
-    previous = opset18.Slice(opset18.Concat(opset18.Constant(value_ints=[0]), wide, axis=0), [0], [-1])
-    is_astray = opset18.Or(opset18.Less(wide, previous), opset18.Greater(wide, opset18.Size(indices)))
+    wide = _op.Cast(offsets, to=ir.DataType.INT64)
+    zero = _op.Constant(value_int=0)
+    starts_late = _op.Greater(_op.Gather(wide, zero), zero)
+    previous = _op.Slice(_op.Concat(_op.Constant(value_ints=[0]), wide, axis=0), [0], [-1])
+    is_astray = _op.Or(_op.Less(wide, previous), _op.Greater(wide, _op.Size(indices)))
     lookup = "embedding_bag in {module}, whose offsets rise from 0 to at most the number of ids"
-    return _zeroed(opset18.Or(starts_late, is_astray), offsets, lookup)
+    return _zeroed(_op.Or(starts_late, is_astray), offsets, lookup)
 
 
 def _zeroed(is_bad: Any, indices: Any, lookup: str) -> Any:
     """A marked Where that puts 0 in place of each bad index."""
-    checked: Any = opset18.Where(is_bad, opset18.Constant(value=ir.tensor(0, dtype=indices.dtype)), indices)
+    checked = _op.Where(is_bad, _op.Constant(value=ir.tensor(0, dtype=indices.dtype)), indices)
     checked.producer().metadata_props[_MARK] = lookup
     return checked
 
@@ -117,18 +118,20 @@ def _mark(node: Node, operator: torch._ops.OpOverload) -> None:
     if operator.namespace != "aten":
         return
     name = operator.overloadpacket.__name__.rstrip("_")
-    arguments = {each.name: each.default_value for each in operator._schema.arguments}
+    arguments: dict[str, Any] = {each.name: each.default_value for each in operator._schema.arguments}
     arguments |= dict(zip(arguments, node.args, strict=False)) | dict(node.kwargs)
     wraps = name in _COUNTING_FROM_THE_END
     checked = [_insert_check(node, lookup, name, wraps) for lookup in _lookups(name, arguments)]
-    if name in ("index", "index_put") and checked:
+    if not checked:
+        return
+    if name in ("index", "index_put"):
         # One tensor may index several axes, so these go by position.
         remaining = iter(checked)
         indices = [next(remaining) if _holds_indices(each) else each for each in arguments["indices"]]
         node.update_arg(1, indices)
-    elif checked:
-        position = [key for key in arguments if key in ("index", "indices", "target")] or ["self"]
-        node.update_arg(list(arguments).index(position[0]), checked[0])
+    else:
+        key = next(key for key in ("index", "indices", "target", "self") if key in arguments)
+        node.update_arg(list(arguments).index(key), checked[0])
     if name == "embedding_bag":
         offsets = arguments["offsets"]
         check = torch.ops.twostroke.checked_offsets.default
@@ -136,7 +139,7 @@ def _mark(node: Node, operator: torch._ops.OpOverload) -> None:
 
 
 def _lookups(name: str, arguments: dict[str, Any]) -> list[_Lookup]:
-    tensor = arguments.get("self", arguments.get("weight"))
+    tensor: Any = arguments.get("self", arguments.get("weight"))
     if name in ("embedding", "embedding_bag", "embedding_renorm"):
         return [_Lookup(arguments["indices"], (tensor, 0))]
     if name in _ALONG_DIM:
@@ -188,7 +191,7 @@ def _insert_check(node: Node, lookup: _Lookup, name: str, wraps: bool) -> Node:
     return _insert(node, torch.ops.twostroke.checked_indices.default, arguments, lookup.indices.meta["val"])
 
 
-def _holds_indices(node: Node | None) -> bool:
+def _holds_indices(node: Any) -> bool:
     """As against a mask, or a loss's probabilities."""
     return node is not None and node.meta["val"].dtype in (torch.int32, torch.int64)
 

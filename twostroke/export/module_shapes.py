@@ -111,7 +111,8 @@ class Shapes:
                     )
                 elif index in wanted:
                     raise UnsupportedModelError(
-                        f"it fixes axis {index} of {name} at {symbol}{self._where_fixed(int(symbol))}. {KEEP_SIZES_FREE}"
+                        f"it fixes axis {index} of {name} at {symbol}{self._where_fixed(int(symbol))}. "
+                        f"{KEEP_SIZES_FREE}"
                     )
                 else:
                     self.by_input[name].append(int(symbol))
