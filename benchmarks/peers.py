@@ -8,7 +8,6 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
 
 from benchmarks.engines import STORE, THREADS, CTranslate2, Genai, Transformers, Twostroke, bundle_of
 from benchmarks.harness import MODELS, Worker, print_table, prompts, spread
@@ -87,13 +86,13 @@ def chart(ratios):
 
 
 def main(models):
-    from twostroke.parity.loss import text_loss
+    from benchmarks.quality import read_texts
+    from twostroke.parity.loss import text_losses
 
     rows, ratios, notes = [], defaultdict(lambda: defaultdict(list)), []
     for model in models:
         short = model.split("/")[-1].split("-")[0]
-        tokenizer = Tokenizer.from_file(str(bundle_of(model) / "tokenizer.json"))
-        text = tokenizer.encode(Path(__file__).with_name("held_out.txt").read_text(encoding="utf-8")).ids
+        text = read_texts(bundle_of(model))["mixed"]
         for precision in ("fp32", "int8", "int4"):
             started = {name: Worker(engine, model, precision) for name, engine in ENGINES.items()}
             workers = {name: worker for name, worker in started.items() if not worker.failure}
@@ -116,11 +115,8 @@ def main(models):
             if precision == "fp32":
                 expected = workers["transformers"].timed("logits", text)[1]
                 row("export s", {name: export_seconds(name, model) for name in workers})
-            losses = {n: text_loss([text], [w.timed("logits", text)[1]], [expected]) for n, w in workers.items()}
-            row(
-                "KL; perplexity ×",
-                {name: f"{abs(kl):.4f}; {perplexity:.3f}" for name, (kl, perplexity) in losses.items()},
-            )
+            losses = {n: text_losses(text, w.timed("logits", text)[1], expected) for n, w in workers.items()}
+            row("KL; perplexity ×", {name: f"{x.mean:.4f}; {x.perplexity_ratio:.3f}" for name, x in losses.items()})
             row("peak MB, 1 × 128", memory)
             for worker in started.values():
                 worker.close()

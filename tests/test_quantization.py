@@ -1,24 +1,32 @@
 import json
 import shutil
-from pathlib import Path
 
+import msgspec
+import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, BertConfig, BertModel
 
 import twostroke
+from benchmarks import quality
 from tests.families import family, tiny_tokenizer
 from tests.helpers import GPT2, SMOLLM2, edit_graph, lengths, tokens, torch_logits
 from tests.test_encoders import MINILM, tiny
 from tests.test_parity import swap_keys_and_values
-from tests.tiny import tiny_model
+from tests.tiny import LENGTH, randomised, tiny_config, tiny_model
+from twostroke import UnsupportedModelError
+from twostroke.bundle.manifest import Bundle, Quantization, Stretch
 from twostroke.export import export_model
 from twostroke.export.quantize import rounding
+from twostroke.export.quantize.budget import choose_for_8_bits
+from twostroke.export.quantize.calibrate import calibrate
+from twostroke.export.quantize.samples import choose_samples
 from twostroke.parity import check
-from twostroke.parity.loss import text_loss
+from twostroke.parity.loss import Losses, text_losses
 
-UNSEEN = (Path(__file__).parent.parent / "benchmarks/held_out.txt").read_text(encoding="utf-8")
+UNSEEN = (quality.TEXTS / "mixed.txt").read_text(encoding="utf-8")
+SHORT = (quality.TEXTS / "story.txt").read_text(encoding="utf-8")[-1400:]  # barely 320 tokens
 QUICK = [("gpt2", "cpu", "fp32", "int4"), ("llama", "tensorrt", "fp16", "int4"), ("gpt2", "tensorrt", "bf16", "int8")]
 FULL = [
     ("llama", "cpu", "bf16", "int8"),
@@ -50,7 +58,7 @@ def test_feedback_beats_rounding_to_nearest_on_inputs_that_it_never_saw():
 def test_every_target_runs_and_tensorrt_builds(machine, tmp_path, name, target, dtype, scheme):
     path = export_model(family(name), tmp_path, target, dtype=dtype, quantize=scheme)
     model, prompt = twostroke.load(path, "onnxruntime", device="cpu"), tokens(100)
-    kl, _ = text_loss([prompt], [model.forward(prompt)], [torch_logits(family(name), prompt)])
+    kl = text_losses(prompt, model.forward(prompt), torch_logits(family(name), prompt)).mean
     assert 0 < kl < (0.005 if scheme == "int8" else 0.15)
     assert check(path, backend="onnxruntime", device="cpu").passed
     if target == "tensorrt":
@@ -89,7 +97,7 @@ def test_experts(tmp_path, capsys, target, dtype, scheme, most):
     source = tiny_model("mixtral", num_local_experts=2, intermediate_size=192)  # no rounding can flip a route
     path, prompt = export_model(source, tmp_path, target, dtype=dtype, quantize=scheme), tokens(100)
     model = twostroke.load(path, "onnxruntime", device="cpu")
-    kl, _ = text_loss([prompt], [model.forward(prompt)], [torch_logits(source, prompt)])
+    kl = text_losses(prompt, model.forward(prompt), torch_logits(source, prompt)).mean
     assert 0 < kl < (0.005 if scheme == "int8" else 0.15)
     assert model.bundle.manifest.quantization.size_ratio <= most
     assert ("experts stay unquantized" in capsys.readouterr().err) == (target == "tensorrt")
@@ -142,22 +150,117 @@ def test_the_loss_is_printed_and_recorded_and_too_much_is_not_published(tmp_path
     assert "at least 320" in cli(*command, "--force")[2]
 
 
+@pytest.mark.parametrize("positions", [range(160), range(2, 514), range(1024), range(2048), range(131_072)], ids=str)
+@pytest.mark.parametrize("text", ["none", "built in", "short"])
+def test_samples_reach_over_all_positions_and_stay_cheap(text, positions):
+    tokenizer = None if text == "none" else tiny_tokenizer().backend_tokenizer
+    samples = choose_samples(tokenizer, UNSEEN[:520] if text == "short" else None, 320, positions)
+    for group in samples.seen, samples.held_out:
+        reached = np.unique([each.positions for each in group])
+        assert (reached[0], reached[-1]) == (positions[0], positions[-1])
+        assert np.diff(reached).max() <= (1 if len(positions) <= 1024 else len(positions) / 7)
+        assert sum(len(each.ids) for each in group) <= 8192
+        for each in group:
+            assert len(each.ids) == len(each.positions) == min(len(positions), 1024)
+            assert (np.diff(each.positions) > 0).all()
+            assert tokenizer is None or each.ids[0] == tokenizer.token_to_id("<s>")
+
+    def phrases(group):
+        return [tuple(each.ids[i : i + 64]) for each in group for i in range(len(each.ids) - 64)]
+
+    assert not set(phrases(samples.seen)) & set(phrases(samples.held_out))
+    repeats = phrases(samples.held_out[:1])
+    assert len(set(repeats)) == len(repeats)
+
+
+@pytest.mark.parametrize(("name", "first"), [("bert", 0), ("roberta", 1)])
+def test_an_encoder_is_calibrated_at_its_own_positions(name, first):
+    calibration = calibrate(tiny(name), None, None, with_gradients=False)
+    assert calibration.held_out[0].positions.tolist() == list(range(first, LENGTH))
+
+
+def test_the_worst_stretch_may_start_anywhere_and_a_nan_is_the_worst():
+    by_token = np.zeros(2000)
+    by_token[1300:1428] = 1  # in the second of two sequences
+    positions = np.tile(np.arange(1000), 2)
+    assert Losses(positions, by_token, np.empty(0)).worst_stretch() == Stretch(300, 427, 0.5)
+    by_token[900] = np.nan
+    assert np.isnan(Losses(positions, by_token, np.empty(0)).worst_stretch().loss)
+
+
+def test_small_matrices_do_not_take_the_room_of_one_that_loses_more():
+    losses, costs = {"a": 0.02, "b": 0.02, "head": 0.15}, {"a": 1, "b": 1, "head": 10}
+    assert choose_for_8_bits(losses, costs, room=11, aim=0.01) == {"a", "head"}
+    assert choose_for_8_bits(losses, costs, room=9, aim=0.01) == {"a", "b"}
+    assert choose_for_8_bits(losses, costs, room=12, aim=0.18) == {"a"}
+
+
+def test_calibration_sees_the_late_positions():
+    model = tiny_model("gpt2", n_positions=4096)
+    model.transformer.wpe.weight.data[-128:, :8] = 1  # a direction that only they take, as GPT-2's late ones have
+    calibration = calibrate(model, None, None, with_gradients=True)
+    inputs = torch.cat(calibration.inputs["transformer.h.0.attn.c_attn"])
+    assert len(inputs) == len(torch.cat(calibration.inputs["lm_head"])) == 2048
+    assert (inputs[:, :8].mean(1) > 2).sum() == 128
+    assert calibration.weights.keys() == calibration.inputs.keys()
+
+
+@pytest.mark.parametrize(
+    ("task", "length"),
+    [
+        ("generation", 4096),
+        ("encoding", 1024),
+        pytest.param("generation", 1024, marks=pytest.mark.full),
+        pytest.param("encoding", 4096, marks=pytest.mark.full),
+    ],
+)
+def test_a_loss_in_the_last_positions_alone_is_refused_by_them(tmp_path, monkeypatch, task, length):
+    if task == "generation":
+        model = tiny_model("gpt2", n_positions=length, n_layer=1)
+    else:
+        config = tiny_config(BertConfig, is_decoder=False, max_position_embeddings=length, num_hidden_layers=1)
+        model = randomised(BertModel(config).eval())
+    round_matrix = rounding.round_matrix
+
+    def spoil_the_last_positions(weight, grid, inputs, dtype):
+        rounded = round_matrix(weight, grid, inputs, dtype)
+        if inputs is None and weight.shape[1] == length:
+            rounded.levels[:, -128:] = 0
+        return rounded
+
+    monkeypatch.setattr(rounding, "round_matrix", spoil_the_last_positions)
+    with pytest.raises(UnsupportedModelError, match=f"positions {length - 128:,} to {length - 1:,}.*for a stretch"):
+        export_model(model, tmp_path / "out", "cpu", quantize="int8", max_loss=0.09, progress=False)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_worst_stretch_is_recorded_and_a_manifest_may_lack_it(int8):
+    record = Bundle.open(int8).manifest.quantization
+    assert record.worst_stretch.last - record.worst_stretch.first == 127
+    assert 0 < record.worst_stretch.loss < 0.02
+    fields = msgspec.to_builtins(record)
+    del fields["worst_stretch"]
+    assert msgspec.convert(fields, Quantization).worst_stretch is None
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("scheme", ["int8", "int4"])
-@pytest.mark.parametrize("name", [GPT2, SMOLLM2])
-def test_real_models_keep_their_answers_on_unseen_text(tmp_path, name, scheme):
-    source, ids = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
-        AutoTokenizer.from_pretrained(name).encode(UNSEEN),
-    )
-    model = twostroke.load(export_model(name, tmp_path, "cpu", quantize=scheme), threads=1)
-    kl, perplexity = text_loss([ids], [model.forward(ids)], [torch_logits(source, ids)])
-    size = (tmp_path / "weights.bin").stat().st_size / (4 * source.num_parameters())
-    assert (
-        (kl <= 0.005 and perplexity <= 1.01 and size <= 0.30)
-        if scheme == "int8"
-        else (perplexity <= 1.1 and size <= 0.22)
-    )
+@pytest.mark.parametrize(
+    ("name", "scheme", "is_short"),
+    [*((name, scheme, False) for name in (GPT2, SMOLLM2) for scheme in ("int8", "int4")), (GPT2, "int4", True)],
+)
+def test_real_models_keep_their_answers_on_unseen_texts_at_full_length(tmp_path, name, scheme, is_short):
+    (tmp_path / "short.txt").write_text(SHORT, encoding="utf-8")
+    calibration = tmp_path / "short.txt" if is_short else None
+    path = export_model(name, tmp_path / "out", "cpu", quantize=scheme, calibration=calibration)
+    source = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    size = (path / "weights.bin").stat().st_size / (4 * source.num_parameters())
+    assert size <= (0.30 if scheme == "int8" else 0.215)
+    for kind, ids in quality.read_texts(path).items():
+        assert len(ids) == (1024 if name == GPT2 else 2048)
+        losses = quality.losses_of(path, ids, quality.torch_logits(source, ids))
+        assert losses.perplexity_ratio <= (1.01 if scheme == "int8" else 1.1), kind
+        assert losses.mean <= (0.005 if scheme == "int8" else 0.15), kind
+        assert losses.worst_stretch().loss <= (0.02 if scheme == "int8" else 0.3), kind
 
 
 @pytest.mark.full

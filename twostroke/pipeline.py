@@ -50,7 +50,8 @@ def export_model(
         tokenizer: A loaded tokenizer, a hub id, a folder, or False for none. The default goes by the model's name.
         quantize: "int8" or "int4". The loss is measured, printed and kept in the manifest.
         calibration: A UTF-8 text file like what the model will read, in place of the built-in text.
-        max_loss: Publish nothing past this mean KL, or for an encoder this cosine distance. See MAX_LOSS.
+        max_loss: Publish nothing past this mean KL, or for an encoder this cosine distance, or past twice as much
+            over any 128 tokens. See MAX_LOSS.
         force: Whether to replace a bundle that is already at `out`.
         progress: Whether to report each stage on standard error.
     """
@@ -153,19 +154,32 @@ def _judged(
     from twostroke.parity.comparison import Comparison
     from twostroke.parity.loss import measure_loss
 
-    loss, perplexity = measure_loss(Placement(bundle), calibrated.held_out, calibrated.answers)
-    figures = (
-        f"mean KL {loss:.4f} and {perplexity:.3f} times torch's perplexity"
-        if perplexity
-        else f"mean cosine distance {loss:.5f}"
+    losses = measure_loss(Placement(bundle), calibrated.held_out, calibrated.answers)
+    worst = losses.worst_stretch()
+    on_own_text = losses.first(calibrated.own_tokens)
+    if on_own_text.mean > losses.mean:  # the built-in text that makes up a short one must not flatter it
+        losses = on_own_text
+    loss = losses.mean
+    perplexity = losses.perplexity_ratio
+    if perplexity is None:
+        figures = f"mean cosine distance {loss:.5f}"
+    else:
+        figures = f"mean KL {loss:.4f} and {perplexity:.3f} times torch's perplexity"
+    outcome = (
+        f"{scheme} takes {size_ratio:.3f} of the fp32 bytes, with {figures} on held-out text. "
+        f"Its worst stretch, positions {worst.first:,} to {worst.last:,}, has a loss of {worst.loss:.4f}"
     )
-    outcome = f"{scheme} takes {size_ratio:.3f} of the fp32 bytes, with {figures} on held-out text"
     limit = max_loss or MAX_LOSS[bundle.manifest.task][scheme]
+    remedy = f"Use {'int8 or ' * (scheme == 'int4')}a calibration text of your own, or raise --max-loss (max_loss=)."
     if not loss <= limit:
         raise UnsupportedModelError(
-            f"{outcome}. That is past the limit of {limit}, so nothing was published. Use "
-            f"{'int8 or ' * (scheme == 'int4')}a calibration text of your own, or raise --max-loss (max_loss=)."
+            f"{outcome}. The mean is past the limit of {limit}, so nothing was published. {remedy}"
+        )
+    if not worst.loss <= 2 * limit:
+        raise UnsupportedModelError(
+            f"{outcome}. That is past the limit for a stretch, twice the mean's {limit}, so nothing was published. "
+            f"{remedy}"
         )
     report = Comparison(Placement(bundle)).report()
-    record = Quantization(scheme, size_ratio, loss, perplexity, report.max_rel_error, report.mean_rel_error)
+    record = Quantization(scheme, size_ratio, loss, perplexity, report.max_rel_error, report.mean_rel_error, worst)
     return msgspec.structs.replace(bundle.manifest, quantization=record), outcome

@@ -86,6 +86,14 @@ class Axis(msgspec.Struct, frozen=True):
     example: Count
 
 
+class Stretch(msgspec.Struct, frozen=True):
+    """The mean loss over some positions, of which `last` is one."""
+
+    first: int
+    last: int
+    loss: float
+
+
 class Quantization(msgspec.Struct, frozen=True):
     scheme: Scheme
     size_ratio: float  # the weights' bytes, over those of the same weights in fp32
@@ -94,6 +102,7 @@ class Quantization(msgspec.Struct, frozen=True):
     # On the reference's sequences, at export. Parity holds the bundle to these.
     max_rel_error: float
     mean_rel_error: float
+    worst_stretch: Stretch | None = None  # of 128 tokens. None in a bundle from before it was measured.
 
 
 class TextSettings(msgspec.Struct, frozen=True):

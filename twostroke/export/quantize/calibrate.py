@@ -1,27 +1,28 @@
 """What quantization needs from the torch model: each layer's inputs, how much its outputs matter, and a yardstick."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import resources
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from twostroke.errors import TwostrokeError
 from twostroke.export.eager import computing_in_fp32
+from twostroke.export.encoder import _probe
 from twostroke.export.experts import is_bank
-from twostroke.export.length import stated_length
-from twostroke.export.source import readable_tokens
+from twostroke.export.probe import probe_decoder
+from twostroke.export.quantize.samples import Sample, choose_samples
+from twostroke.export.source import head_of, readable_tokens
 
-_WINDOW = 256  # tokens in a sequence
-_MOST_TOKENS, _LEAST_TOKENS = 8192, 320
-_HELD_OUT = 0.2, 512  # the share of the text that only measures the loss, and the most tokens of it
+_LOGITS_EVERY = 4  # tokens, while calibrating
 
 
 @dataclass(frozen=True)
@@ -29,79 +30,120 @@ class Calibration:
     inputs: dict[str, list[torch.Tensor]]  # by module: [tokens, width] in bf16
     routes: dict[str, list[torch.Tensor]]  # by bank of experts: [tokens, k], the chosen ones
     weights: dict[str, torch.Tensor]  # by module: each output's mean squared gradient. Empty unless asked for.
-    held_out: list[list[int]]
-    answers: list[NDArray[np.float32]]  # torch's logits for those, or an encoder's last hidden states
+    held_out: list[Sample]
+    own_tokens: int  # see Samples
+    answers: list[NDArray[np.floating]]  # torch's logits for those, or an encoder's last hidden states
 
 
 def calibrate(
     model: PreTrainedModel, tokenizer: Tokenizer | None, text: str | None, with_gradients: bool
 ) -> Calibration:
-    window = min(_WINDOW, stated_length(model).tokens - 2)  # RoBERTa's positions start at 2
-    seen, held_out = _sequences(tokenizer, text, readable_tokens(model), window)
-    inputs: dict[str, list[torch.Tensor]] = defaultdict(list)
-    routes: dict[str, list[torch.Tensor]] = defaultdict(list)
-    weights: dict[str, Any] = defaultdict(float)
-    generator, tokens = torch.Generator().manual_seed(0), sum(map(len, seen))
-
-    def watch(name: str) -> Callable[..., None]:
-        def add_gradient(gradient: torch.Tensor) -> None:
-            weights[name] += gradient.flatten(0, -2).square().sum(0) / tokens
-
-        def record(module: torch.nn.Module, given: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
-            inputs[name].append(given[0].detach().flatten(0, -2).bfloat16())
-            if is_bank(module):
-                routes[name].append(given[1].detach())
-            elif output.requires_grad:
-                output.register_hook(add_gradient)
-
-        return record
-
-    experts = {len(module.get_parameter("down_proj")) for module in model.modules() if is_bank(module)}
+    samples = choose_samples(tokenizer, text, readable_tokens(model), _positions(model))
+    generator = torch.Generator().manual_seed(0)
     with computing_in_fp32(model) as twin:
-        answers = [_answer(twin, ids).numpy() for ids in held_out]
-        for name, module in twin.named_modules():
+        answers = [_yardstick(twin, sample) for sample in samples.held_out]
+        recorder = _Recorder(twin)
+        if with_gradients:
+            _prepare_for_gradients(twin)
+        _thin_the_head(twin)
+        counted = 0
+        for sample in samples.seen:
+            with torch.set_grad_enabled(with_gradients), recorder.recording():
+                answer = _answer(twin, sample)
+            counted += len(answer)
+            if with_gradients:
+                answer.backward(_direction(answer.detach(), model.can_generate(), generator))
+    weights = {name: total / counted for name, total in recorder.squared_gradients.items()}
+    return Calibration(
+        dict(recorder.inputs), dict(recorder.routes), weights, samples.held_out, samples.own_tokens, answers
+    )
+
+
+class _Recorder:
+    """Hooks the layers that may be rounded."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.inputs: dict[str, list[torch.Tensor]] = defaultdict(list)
+        self.routes: dict[str, list[torch.Tensor]] = defaultdict(list)
+        self.squared_gradients: dict[str, torch.Tensor] = {}  # [outputs], summed over the tokens
+        self._is_recording = False
+        experts = {len(module.get_parameter("down_proj")) for module in model.modules() if is_bank(module)}
+        for name, module in model.named_modules():
             is_router = getattr(module, "out_features", None) in experts  # its small errors would change the route
             if (isinstance(module, torch.nn.Linear | Conv1D) and not is_router) or is_bank(module):
-                module.register_forward_hook(watch(name))
-        twin.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows.requires_grad_(with_gradients) + 0)
-        for ids in seen:
-            with torch.set_grad_enabled(with_gradients):
-                answer = _answer(twin, ids)
-            # Directions whose squares average to the loss's curvature: KL's, or an encoder's squared relative error's.
-            if with_gradients and model.can_generate():
-                direction = answer.softmax(-1)
-                direction[range(len(ids)), direction.multinomial(1, generator=generator)[:, 0]] -= 1
-                answer.backward(direction)
-            elif with_gradients:
-                answer.backward(torch.randn(answer.shape, generator=generator) / answer.norm(dim=-1, keepdim=True))
-    return Calibration(dict(inputs), dict(routes), dict(weights), held_out, answers)
+                module.register_forward_hook(partial(self._record, name))
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Around the forward pass only: the backward pass runs each layer again."""
+        self._is_recording = True
+        yield
+        self._is_recording = False
+
+    def _record(
+        self, name: str, module: torch.nn.Module, given: tuple[torch.Tensor, ...], output: torch.Tensor
+    ) -> None:
+        if not self._is_recording:
+            return
+        self.inputs[name].append(given[0].detach().flatten(0, -2).bfloat16())
+        if is_bank(module):
+            self.routes[name].append(given[1].detach())
+        elif output.requires_grad:
+            output.register_hook(partial(self._add_gradient, name))
+
+    def _add_gradient(self, name: str, gradient: torch.Tensor) -> None:
+        self.squared_gradients[name] = gradient.flatten(0, -2).square().sum(0) + self.squared_gradients.get(name, 0)
 
 
-def _answer(model: PreTrainedModel, ids: list[int]) -> torch.Tensor:
-    given = torch.tensor([ids])
-    result = model(input_ids=given, use_cache=False) if model.can_generate() else model.base_model(input_ids=given)
-    answer: torch.Tensor = result.logits if model.can_generate() else result.last_hidden_state
+def _prepare_for_gradients(model: PreTrainedModel) -> None:
+    """Each layer keeps only its inputs for the backward pass, and computes the rest again."""
+    model.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows.requires_grad_() + 0)
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+
+
+def _thin_the_head(model: PreTrainedModel) -> None:
+    """Logits are large, so the head, once its whole input is recorded, gives them for only some of the tokens."""
+    head = model.get_output_embeddings()
+    if model.can_generate() and isinstance(head, torch.nn.Linear):
+        whole = head.forward
+        head.forward = lambda hidden: whole(hidden[..., _LOGITS_EVERY - 1 :: _LOGITS_EVERY, :])
+
+
+def _direction(answer: torch.Tensor, is_logits: bool, generator: torch.Generator) -> torch.Tensor:
+    """A random one whose square averages to the loss's curvature: KL's, or an encoder's squared relative error's."""
+    if not is_logits:
+        return torch.randn(answer.shape, generator=generator) / answer.norm(dim=-1, keepdim=True)
+    direction = answer.softmax(-1)
+    direction[range(len(answer)), direction.multinomial(1, generator=generator)[:, 0]] -= 1
+    return direction
+
+
+def _positions(model: PreTrainedModel) -> range:
+    """All that the model's bundle will take."""
+    if model.can_generate():
+        _, _, length = probe_decoder(model)
+        return range(length.tokens)
+    _, padding, tokens = _probe(model, head_of(type(model)))
+    first = 0 if padding is None else padding + 1
+    return range(first, first + tokens)
+
+
+def _answer(model: PreTrainedModel, sample: Sample) -> torch.Tensor:
+    ids = torch.tensor([sample.ids])
+    # Without a mask, transformers reads a jump in the positions as the start of another sequence.
+    given = {"position_ids": torch.tensor(sample.positions)[None], "attention_mask": torch.ones_like(ids)}
+    if model.can_generate():
+        answer: torch.Tensor = model(input_ids=ids, use_cache=False, **given).logits
+    else:
+        answer = model.base_model(input_ids=ids, **given).last_hidden_state
     return answer[0].float()
 
 
-def _sequences(
-    tokenizer: Tokenizer | None, text: str | None, vocab_size: int, window: int
-) -> tuple[list[list[int]], list[list[int]]]:
-    if tokenizer is None:
-        if text is not None:
-            raise TwostrokeError("a calibration text needs a tokenizer, and the model has none. Pass tokenizer=.")
-        ids, before, after = np.random.default_rng(0).integers(vocab_size, size=2048).tolist(), [], []
-    else:
-        if text is None:
-            text = resources.files(__package__).joinpath("calibration.txt").read_text(encoding="utf-8")
-        encoded = tokenizer.encode(text[: 32 * _MOST_TOKENS])
-        own = [index for index, special in enumerate(encoded.special_tokens_mask) if not special]
-        if len(own) < _LEAST_TOKENS:
-            raise TwostrokeError(f"the calibration text has {len(own)} tokens. Give it at least {_LEAST_TOKENS}.")
-        before, after = encoded.ids[: own[0]], encoded.ids[own[-1] + 1 :]  # each sequence gets these, as any text does
-        ids = [token for token in encoded.ids[own[0] : own[-1] + 1] if token < vocab_size][:_MOST_TOKENS]
-    cut, step = len(ids) - min(int(_HELD_OUT[0] * len(ids)), _HELD_OUT[1]), window - len(before) - len(after)
-    seen, held_out = (
-        [before + part[i : i + step] + after for i in range(0, len(part), step)] for part in (ids[:cut], ids[cut:])
-    )
-    return seen, held_out
+def _yardstick(model: PreTrainedModel, sample: Sample) -> NDArray[np.floating]:
+    """Logits are kept until export ends, so in 16 bits. With each row's largest at 0, that moves KL by about 1e-6."""
+    answer = _answer(model, sample)
+    if model.can_generate():
+        answer = answer.sub_(answer.amax(-1, keepdim=True)).half()
+    return answer.numpy()

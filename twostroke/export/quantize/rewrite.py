@@ -14,6 +14,7 @@ from twostroke.bundle.manifest import Manifest, Scheme
 from twostroke.export.graphs import Job, save
 from twostroke.export.ops import Ops, dims, replace
 from twostroke.export.quantize import rounding
+from twostroke.export.quantize.budget import choose_for_8_bits
 from twostroke.export.quantize.calibrate import Calibration
 from twostroke.export.quantize.experts import find_banks, round_bank, substitute_bank
 from twostroke.export.quantize.forms import Arrays, Matrix, grid_for
@@ -21,6 +22,7 @@ from twostroke.export.source import TORCH_DTYPES
 from twostroke.export.weights import write_weights
 
 _SIZE_LIMIT = 0.215  # of the fp32 bytes: how far int4 may grow by giving sensitive matrices 8 bits
+_PADDING = 64  # the most bytes that follow a tensor in the weights file
 _AIM = {"generation": 0.04, "encoding": 0.02}  # for the estimated loss, which feedback then lowers further
 _SMALL_TABLE = 0.02  # of all weights. Position tables are below it: they gain little, and have outliers.
 
@@ -65,6 +67,7 @@ def quantize_bundle(manifest: Manifest, scheme: Scheme, calibration: Calibration
         job.progress("measuring which matrices need 8 bits")
         others = sum(each.nbytes for each in tensors) + sum(each.nbytes for each in arrays.values())
         others -= sum(each.tensor.nbytes for each in weights) + sum(x.gate_up.nbytes + x.down.nbytes for x in banks)
+        others += _PADDING * (len(tensors) + len(arrays) + 2 * len(weights))
         _choose_bits(weights, calibration, _SIZE_LIMIT * 4 * total - others, _AIM[manifest.task], job)
 
     forms = {}
@@ -167,13 +170,16 @@ def _choose_bits(weights: list[_Weight], calibration: Calibration, most_bytes: f
     def size(weight: _Weight, bits: int) -> float:
         grid = grid_for(job.target, bits, weight.width)
         assert grid is not None
-        return weight.tensor.size * (bits / 8 + weight.tensor.dtype.itemsize / grid.block)
+        itemsize = weight.tensor.dtype.itemsize
+        exact = 2 * weight.width + weight.tensor.size // weight.width if weight.is_head else weight.width
+        return weight.tensor.size * (bits / 8 + itemsize / grid.block) + exact * itemsize
 
     room = most_bytes - sum(size(each, each.bits) for each in weights)
-    excess = sum(losses.values()) - aim
-    for weight in sorted(weights, key=lambda each: -losses.get(each.name, 0) / each.tensor.size):
-        if excess > 0 and weight.bits == 4 and (cost := size(weight, 8) - size(weight, 4)) <= room:
-            weight.bits, room, excess = 8, room - cost, excess - losses[weight.name]
+    costs = {each.name: size(each, 8) - size(each, 4) for each in weights if each.bits == 4}
+    chosen = choose_for_8_bits(losses, costs, room, aim)
+    for weight in weights:
+        if weight.name in chosen:
+            weight.bits = 8
 
 
 def _round(weight: _Weight, calibration: Calibration, job: Job, arrays: Arrays) -> Matrix:
