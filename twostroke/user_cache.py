@@ -1,12 +1,14 @@
-"""The per-user cache of compiled kernels and engines."""
+"""The per-user cache of compiled kernels and engines. A file that fails its checksum counts as missing."""
 
 import fcntl
 import hashlib
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from twostroke.errors import TwostrokeError, summary
 
@@ -30,27 +32,96 @@ def fingerprint(*parts: object) -> str:
 def locked(name: str) -> Iterator[Path]:
     """An entry's path. Other processes that want it wait, so that it is made once."""
     entry = cache_root() / name
-    try:
-        lock = entry.with_name(f".{name}.lock").open("w")
-    except OSError as error:
-        raise TwostrokeError(f"cannot write to {entry.parent}: {error.strerror}. Set TWOSTROKE_CACHE.") from error
+    file = entry.with_name(f".{name}.lock")
+    lock: BinaryIO
+    with _writing(entry):
+        try:
+            lock = file.open("ab")
+        except OSError:
+            if not file.is_file():
+                raise
+            lock = file.open("rb")  # a read-only one locks as well, except over NFS
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield entry
 
 
-def cached_file(name: str, make: Callable[[Path], object]) -> Path:
-    """Calls `make` with a path to write, unless the file exists. A file that exists is whole."""
-    if (entry := cache_root() / name).exists():  # without the lock, so that a filled cache may be read-only
+def read_entry(name: str) -> bytes | None:
+    """None if it is missing or damaged. It takes no lock, so that a filled cache may be read-only."""
+    entry = cache_root() / name
+    try:
+        content = entry.read_bytes()
+        checksum = _checksum_file(entry).read_bytes()
+    except OSError:
+        return None
+    return content if checksum == _checksum(content) else None
+
+
+def write_entry(name: str, content: bytes) -> None:
+    """Replaces it in one step. Call it under the entry's lock."""
+    entry = cache_root() / name
+    partial = _partial(entry)
+    with _writing(entry):
+        for file, data in (_checksum_file(entry), _checksum(content)), (entry, content):
+            partial.unlink(missing_ok=True)
+            partial.write_bytes(data)
+            partial.replace(file)
+
+
+def cached_file(name: str, make: Callable[[Path], object], again: bool = False) -> Path:
+    """Calls `make` with a path to write, unless the entry is there and sound and is not wanted `again`."""
+    entry = cache_root() / name
+    if not again and read_entry(name) is not None:
         return entry
     with locked(name):
-        if not entry.exists():
-            partial = entry.with_name(f".partial-{name}")
-            make(partial)
-            with partial.open("rb") as written:
-                os.fsync(written.fileno())
-            partial.rename(entry)
+        if again or read_entry(name) is None:
+            partial = _partial(entry)
+            with _writing(entry):  # so that a read-only cache is named as the cause, and before the work
+                partial.unlink(missing_ok=True)
+                partial.touch()
+            try:
+                make(partial)
+                write_entry(name, partial.read_bytes())
+            finally:
+                partial.unlink(missing_ok=True)
         return entry
+
+
+def cached_bytes(name: str, make: Callable[[], bytes]) -> bytes:
+    """For what can be made without the cache: if that cannot be written, every call makes it."""
+    if (content := read_entry(name)) is not None:
+        return content
+    content = make()
+    try:
+        with locked(name):
+            write_entry(name, content)
+    except TwostrokeError as error:
+        warnings.warn(f"twostroke must repeat some work at every load: {error}", stacklevel=1)
+    return content
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()
+
+
+def _checksum_file(entry: Path) -> Path:
+    return entry.with_name(f"checksum-{entry.name}.sha256")
+
+
+def _partial(entry: Path) -> Path:
+    return entry.with_name(f".partial-{entry.name}")
+
+
+@contextmanager
+def _writing(entry: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        state = "damaged or unusable" if os.path.lexists(entry) else "missing"
+        raise TwostrokeError(
+            f"{entry.name} is {state}, and twostroke cannot write to {entry.parent}: {error.strerror}. "
+            "Set TWOSTROKE_CACHE to a folder that it can write to."
+        ) from error
 
 
 def sha256_of(file: Path) -> str:

@@ -43,13 +43,13 @@ def source_fingerprint() -> str:
     return fingerprint(*((path.name, sha256_of(path)) for path in sources))
 
 
-def kernel_library(sm: int, progress: Callable[[str], None] = lambda message: None) -> Path:
+def kernel_library(sm: int, progress: Callable[[str], None] = lambda message: None, again: bool = False) -> Path:
     """The shared library for compute capability `sm`, such as 90. Only a call that must compile it needs nvcc."""
     if sm < OLDEST_SM:
         raise TwostrokeError(
             f"the kernels need sm_{OLDEST_SM} (Ampere) or newer, not sm_{sm}. Export with --target cuda for this GPU."
         )
-    return cached_file(library_name(sm), lambda out: _compile(sm, out, progress))
+    return cached_file(library_name(sm), lambda out: _compile(sm, out, progress), again)
 
 
 def library_name(sm: int) -> str:
@@ -60,7 +60,7 @@ def library_name(sm: int) -> str:
 def _compile(sm: int, out: Path, progress: Callable[[str], None]) -> None:
     nvcc = find_nvcc()
     if nvcc is None:
-        raise TwostrokeError(f"the kernels for sm_{sm} are not compiled yet, and there is no nvcc. {INSTALL}")
+        raise TwostrokeError(f"the kernels for sm_{sm} must be compiled, and there is no nvcc. {INSTALL}")
     progress(f"compiling the kernels for sm_{sm} with {nvcc}; this takes under a minute, once")
     command = [str(nvcc), *FLAGS, f"-gencode=arch=compute_{sm},code=sm_{sm}", "-I.", "-o", str(out)]
     # The wheels keep the runtime in lib, and their nvcc looks only in lib64.
@@ -72,7 +72,6 @@ def _compile(sm: int, out: Path, progress: Callable[[str], None]) -> None:
     except OSError as error:
         raise TwostrokeError(f"cannot run {nvcc}: {error.strerror}. {INSTALL}") from error
     if run.returncode:
-        out.unlink(missing_ok=True)
         said = "\n".join((run.stdout + run.stderr).strip().splitlines()[-10:])
         raise TwostrokeError(
             f"{nvcc} could not compile the kernels for sm_{sm}:\n{said}\n"

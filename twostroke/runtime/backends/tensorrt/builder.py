@@ -8,7 +8,7 @@ from twostroke.errors import TwostrokeError
 from twostroke.progress import Progress
 from twostroke.runtime.backends.tensorrt.library import TensorRT, name_the_rtx_library
 from twostroke.runtime.backends.tensorrt.spec import Shape
-from twostroke.user_cache import locked
+from twostroke.user_cache import locked, read_entry, write_entry
 
 Profile = Sequence[dict[str, Shape]]  # the least, the usual and the greatest shapes
 
@@ -47,15 +47,15 @@ def build_engine(
         library.require(config.add_optimization_profile(profile) >= 0, "add a profile")
 
     with locked(f"timing-{timing_key}") as file:
-        timings = config.create_timing_cache(file.read_bytes() if file.exists() else b"")
-        if not (timings and config.set_timing_cache(timings, ignore_mismatch=False)):  # damaged, or another card's
+        timings = config.create_timing_cache(read_entry(file.name) or b"")
+        if not (timings and config.set_timing_cache(timings, ignore_mismatch=False)):  # another card's
             timings = config.create_timing_cache(b"")
             library.require(config.set_timing_cache(timings, ignore_mismatch=False), "start a timing cache")
         engine = builder.build_serialized_network(network, config)
         if monitor.interrupted:
             raise KeyboardInterrupt
         library.require(engine, f"build an engine from {graph}")
-        file.write_bytes(timings.serialize())
+        write_entry(file.name, bytes(timings.serialize()))
     return memoryview(engine)
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import os
+import platform
 import subprocess
 import threading
 from collections import deque
@@ -17,7 +18,7 @@ from twostroke.plugins.binding import Kernels
 from twostroke.plugins.compile import INSTALL, find_nvcc, kernel_library, library_name
 from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import OUT_OF_MEMORY
-from twostroke.user_cache import cache_root, cached_file
+from twostroke.user_cache import cache_root, cached_file, read_entry
 
 PACKAGES = ("tensorrt", "tensorrt_rtx")
 T = TypeVar("T")
@@ -43,7 +44,7 @@ class TensorRT:
     def use_kernels(self, sm: int, progress: Progress | None = None) -> Kernels:
         """The kernels for this architecture, which the plugin calls from now on in this thread."""
         if sm not in self._kernels:
-            self._kernels[sm] = Kernels(kernel_library(sm, progress or Progress()))
+            self._kernels[sm] = load_kernels(sm, progress or Progress())
         self._thread.kernels = self._latest = self._kernels[sm]
         return self._kernels[sm]
 
@@ -74,12 +75,25 @@ def load_tensorrt() -> TensorRT:
     raise UnavailableError("TensorRT is not installed: pip install tensorrt, or for an RTX card, tensorrt-rtx.")
 
 
+def load_kernels(sm: int, progress: Progress) -> Kernels:
+    try:
+        return Kernels(kernel_library(sm, progress))
+    except OSError:  # it was compiled on another system, such as one with a newer glibc
+        library = kernel_library(sm, progress, again=True)
+    try:
+        return Kernels(library)
+    except OSError as error:
+        raise TwostrokeError(
+            f"the kernels cannot be loaded: {summary(error)}. Set TWOSTROKE_CACHE to a folder that programs may run in."
+        ) from error
+
+
 def describe_compiler(sm: int | None) -> str:
     """nvcc, or the kernels that it has compiled for that GPU already."""
     if nvcc := find_nvcc():
         return str(nvcc)
-    if sm and (compiled := cache_root() / library_name(sm)).exists():
-        return str(compiled)
+    if sm and read_entry(library_name(sm)):
+        return str(cache_root() / library_name(sm))
     raise UnavailableError(f"nvcc is not installed. {INSTALL}")
 
 
@@ -101,8 +115,9 @@ def name_the_rtx_library() -> None:
     if (spec := find_spec("tensorrt_rtx_libs")) and spec.origin:
         real = Path(spec.origin).with_name("libtensorrt_rtx.so.1")
         command = ["cc", "-shared", "-Wl,-soname,libtensorrt_rtx.so,--no-as-needed", str(real), "-o"]
+        name = f"rtx-alias-{platform.machine()}.so"
         try:
-            alias = cached_file("rtx-alias.so", lambda out: subprocess.run([*command, str(out)], check=True))
+            alias = cached_file(name, lambda out: subprocess.run([*command, str(out)], check=True))
         except (OSError, subprocess.CalledProcessError) as error:
             raise UnavailableError(f"building with TensorRT-RTX needs a C compiler ({error}). Install gcc.") from error
         ctypes.CDLL(str(alias))

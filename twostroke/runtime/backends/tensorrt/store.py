@@ -69,7 +69,8 @@ def cached_engines(bundle: Bundle, wanted: EngineSpec, gpu: Gpu | None, check: C
     """Builds them if they are missing. They enter the cache only if `check` returns."""
     with locked(f"engines-{fingerprint(wanted)}") as folder:
         with suppress(TwostrokeError):
-            return _open(folder)
+            if (found := _open(folder)).spec == wanted:
+                return found
         with publishing(folder, lambda _: None) as staged:
             with reading_by_path(bundle):
                 _build(bundle, wanted, gpu, staged, progress)
