@@ -61,7 +61,9 @@ def _cpu_kernels() -> str:
 
     from twostroke.runtime.backends.onnxruntime.kernels.library import register_kernels
 
-    return str(register_kernels(SessionOptions()))
+    library = register_kernels(SessionOptions(), afresh=True)
+    passed = f"{library.instructions} passed its tests: {library.path}"
+    return f"{passed}. Nothing faster did: {library.faults}" if library.faults else passed
 
 
 def _cuda_provider() -> str:

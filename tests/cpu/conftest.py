@@ -1,9 +1,9 @@
 import pytest
 
-from twostroke.runtime.backends.onnxruntime.kernels import library
+from twostroke.runtime.backends.onnxruntime.kernels import build, library
 
 
-@pytest.fixture(params=library.INSTRUCTION_SETS, ids=lambda each: each[-1])
+@pytest.fixture(params=build.INSTRUCTION_SETS, ids=lambda each: each[-1])
 def instructions(request, monkeypatch):
     """The kernels are compiled for each instruction set in turn."""
     if request.param not in library.runnable_sets():

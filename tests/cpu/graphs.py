@@ -44,13 +44,17 @@ class Sketch:
         options, file = ort.SessionOptions(), self.folder / "model.onnx"
         options.intra_op_num_threads, options.log_severity_level = threads, 4
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self.folder))
-        return ort.InferenceSession(with_kernels(file, options) if kernels else file.read_bytes(), options)
+        return ort.InferenceSession(rewritten(file, options) if kernels else file.read_bytes(), options)
 
     def op_types(self):
         return op_types(self.folder / "model.onnx")
 
 
+def rewritten(file, options):
+    return with_kernels(file.read_bytes(), file.with_name("weights.bin"), options)
+
+
 def op_types(file):
     """What runs once the kernels are in."""
-    nodes = onnx.load_from_string(with_kernels(file, ort.SessionOptions())).graph.node
+    nodes = onnx.load_from_string(rewritten(file, ort.SessionOptions())).graph.node
     return [node.op_type for node in nodes if node.op_type not in ("Constant", "Cast")]

@@ -11,7 +11,7 @@ import onnxruntime as ort
 import pytest
 
 import twostroke
-from tests.cpu.graphs import op_types
+from tests.cpu.graphs import op_types, rewritten
 from tests.families import FAMILIES, family
 from tests.helpers import assert_close, edit_graph, python, tokens, torch_logits
 from tests.test_encoders import MINILM
@@ -40,6 +40,11 @@ def test_a_block_is_five_nodes(exported, name):
     assert left[first:second] == ["Attention", "Linear", "Linear", "Linear", "Linear"]
 
 
+@pytest.mark.parametrize(("name", "lookups"), [("gpt2", 1), ("llama-yarn", 1), ("llama", 0)])
+def test_a_tied_embedding_reads_its_heads_matrix(exported, name, lookups):
+    assert op_types(exported(name) / "prefill.onnx").count("Lookup") == lookups
+
+
 @pytest.mark.parametrize(
     ("setting", "value", "cause"),
     [
@@ -66,17 +71,8 @@ def test_compiled_kernels_need_no_compiler_and_can_be_switched_off(exported, mon
     monkeypatch.setenv("CXX", "no-such-c++")
     assert library.kernel_library() == compiled
     monkeypatch.setenv(library.SWITCH, "0")
-    assert library.with_kernels(bundle / "prefill.onnx", ort.SessionOptions()) is None
+    assert rewritten(bundle / "prefill.onnx", ort.SessionOptions()) is None
     assert_right(bundle)
-
-
-def test_a_library_that_cannot_be_loaded_is_named_by_load_and_by_doctor(exported, tmp_path, monkeypatch):
-    bundle, name = exported(), library.kernel_library().name
-    monkeypatch.setenv("TWOSTROKE_CACHE", str(tmp_path))
-    (tmp_path / name).touch()
-    with pytest.warns(UserWarning, match="cannot be loaded"):
-        assert_right(bundle)
-    assert "cannot be loaded" in diagnosis()
 
 
 def test_a_bundle_cannot_call_the_kernels_itself(bundle):
@@ -106,8 +102,8 @@ def test_the_kernels_pass_their_tests_under_the_address_sanitizer():
     ]
     code = f"""
 import sys, pytest, onnxruntime as ort
-from {library.__name__.rpartition(".")[0]} import library
-library.FLAGS += ("-fsanitize=address",)
+from {library.__name__.rpartition(".")[0]} import build
+build.FLAGS += ("-fsanitize=address",)
 
 class WithoutArena(ort.SessionOptions):  # so that each tensor is an allocation of its own
     def __init__(self):

@@ -22,7 +22,7 @@ def product(sketch, matrix, by_column=False):
     return sketch.finish(sketch.ops.MatMul(rows, sketch.stored(matrix)))
 
 
-def quantized(sketch, bits, block, dtype=ir.DataType.FLOAT, depth=192, columns=77):
+def quantized(sketch, bits, block, dtype=ir.DataType.FLOAT, depth=192, columns=77, tied=False):
     """Also returns the matrix that the levels stand for. They include both ends of their range."""
     half = 2 ** (bits - 1)
     levels = np.random.default_rng(0).integers(-half, half, (depth, columns), np.int8)
@@ -31,7 +31,10 @@ def quantized(sketch, bits, block, dtype=ir.DataType.FLOAT, depth=192, columns=7
     grid = rounding.Grid(bits, block, signed_scales=True)
     form = Matrix("m", rounding.Rounded(grid, torch.tensor(levels), torch.tensor(scales)), "cpu", dtype)
     stored = {name: sketch.stored(array) for name, array in form.arrays.items()}
-    sketch.finish(form.multiply(sketch.ops, sketch.input("x", "rows", depth), stored))
+    outputs = [form.multiply(sketch.ops, sketch.input("x", "rows", depth), stored)]
+    if tied:
+        outputs.append(form.look_up(sketch.ops, sketch.input("ids", "ids", dtype=ir.DataType.INT64), stored))
+    sketch.finish(*outputs)
     return levels * scales.astype(np.float64).repeat(block, 0)
 
 
@@ -85,6 +88,32 @@ def test_no_row_or_thread_changes_a_bit_of_another_row_and_nan_is_never_lost(tmp
     np.testing.assert_array_equal(together, [alone.run(None, {"x": row[None]})[0][0] for row in x])
     assert not np.isfinite(together[4:6]).any()
     assert np.isfinite(np.delete(together, [4, 5], 0)).all()
+
+
+@pytest.mark.parametrize("form", [np.float32, np.float16, ml_dtypes.bfloat16, 8, 4])
+def test_a_tied_embedding_gives_its_exact_rows_and_refuses_other_indices(tmp_path, form):
+    sketch = Sketch(tmp_path)
+    if form in (8, 4):
+        table = np.float32(quantized(sketch, form, 32, tied=True).T)
+    else:
+        ops, table = sketch.ops, normal(77, 192).astype(form)
+        wide = sketch.stored(table)
+        narrow = wide.producer().inputs[0] if wide.producer() else wide
+        rows = ops.Gather(narrow, sketch.input("ids", "ids", dtype=ir.DataType.INT64))
+        sketch.finish(ops.Gemm(sketch.input("x", "rows", 192), wide, transB=1), ops.Cast(rows, to=ir.DataType.FLOAT))
+    assert sketch.op_types().count("Lookup") == 1
+    session, ids = sketch.session(), np.arange(-77, 77)
+    np.testing.assert_array_equal(session.run(None, {"x": normal(1, 192), "ids": ids})[1], np.float32(table)[ids])
+    for outside in 77, -78, 2**32:
+        with pytest.raises(Exception, match=r"outside the embedding|out of data bounds"):
+            session.run(None, {"x": normal(1, 192), "ids": np.int64([outside])})
+
+
+def test_sessions_share_no_matrix_though_their_files_have_one_path(tmp_path):
+    matrices = [normal(32, 20, seed=seed) for seed in (0, 1)]
+    sessions = [product(Sketch(tmp_path), matrix).session() for matrix in matrices]
+    for session, matrix in zip(sessions, matrices, strict=True):
+        np.testing.assert_array_equal(session.run(None, {"x": np.eye(32, dtype=np.float32)})[0], matrix)
 
 
 def gelu_by_hand(ops, x):

@@ -13,7 +13,7 @@ from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.backends.onnxruntime.cache import DenseCache, PagedCache
 from twostroke.runtime.backends.onnxruntime.kernels import NEVER_PADS
 from twostroke.runtime.backends.onnxruntime.memory import DeviceMemory, HostMemory
-from twostroke.runtime.backends.onnxruntime.session import failure, map_weights, open_session
+from twostroke.runtime.backends.onnxruntime.session import failure, open_session, shared_weights
 from twostroke.runtime.batch import Batch, Limits, PageCopy
 from twostroke.runtime.sampling import Choice, choose
 
@@ -24,14 +24,14 @@ class OnnxRuntimeBackend:
     """Each session that packs the weights for its matrix kernels, or moves them to a GPU, holds a copy of them.
 
     So either one session runs every step on prefill.onnx, which is the fast way, or both graphs get a session on the
-    CPU and read the weights unpacked, through one mapping of the file.
+    CPU and read the weights unpacked, from one copy of the file.
     """
 
     def __init__(self, bundle: Bundle, limits: Limits, threads: int | None, gpu: Gpu | None, both_graphs: bool) -> None:
         manifest = bundle.manifest
         self._is_ragged = manifest.target != "cuda"  # whether one run takes sequences of unequal new lengths
         self._memory = DeviceMemory(gpu, manifest.dtype) if gpu else HostMemory()
-        shared = map_weights(bundle) if both_graphs else None
+        shared = shared_weights(bundle) if both_graphs else None
         self._logits = np.empty((1, manifest.vocab_size), np.float32)
         files = (names.PREFILL, names.DECODE) if both_graphs else (names.PREFILL,)
         with self._memory.active():

@@ -1,16 +1,17 @@
 """Opens one of a bundle's graphs."""
 
+import errno
 import mmap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
 import onnxruntime as ort
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import Bundle, damaged
 from twostroke.errors import TwostrokeError, UnavailableError, summary
 from twostroke.runtime.backends.gpu import OUT_OF_MEMORY, Gpu
+from twostroke.runtime.backends.onnxruntime import weights
 from twostroke.runtime.backends.onnxruntime.kernels.library import with_kernels
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _HEAVY = {"MatMul", "Gemm", "GroupQueryAttention", "MoE", "QMoE", "MatMulNBits", "MultiHeadAttention"}
+_NO_MEMORY = "there is no memory left for the weights. Free some, or export the model with --quantize."
 
 
 def check_cuda_provider() -> None:
@@ -27,17 +29,22 @@ def check_cuda_provider() -> None:
         )
 
 
-def map_weights(bundle: Bundle) -> mmap.mmap | None:
-    """None if there are none."""
-    with (bundle.path / names.WEIGHTS).open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.peek(1) else None
+def shared_weights(bundle: Bundle) -> mmap.mmap | None:
+    """One copy for several sessions. None if there are no weights."""
+    try:
+        return weights.read_weights(bundle.file(names.WEIGHTS))
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise TwostrokeError(_NO_MEMORY) from error
+        raise damaged(bundle.path / names.WEIGHTS, summary(error)) from error
 
 
 def open_session(
     bundle: Bundle, file: str, threads: int | None, gpu: Gpu | None, shared: mmap.mmap | None = None
 ) -> ort.InferenceSession:
-    """With `shared`, the session runs the graph as it is, on that mapping of the weights, and packs no copy of them."""
-    manifest, path, options = bundle.manifest, bundle.path / file, ort.SessionOptions()
+    """With `shared`, the session runs the graph as it is, on that copy of the weights, and packs no other."""
+    manifest = bundle.manifest
+    options = ort.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()
     options.log_severity_level = 4  # failures arrive as exceptions
     options.enable_mem_pattern = False  # it would keep a plan and a buffer for each shape ever seen
@@ -54,18 +61,26 @@ def open_session(
     for name in settings:
         options.add_session_config_entry(f"session.{name}", "1")
 
+    start = _starter(options, providers, disabled)
     try:
-        edited = None
         if not gpu and manifest.target != "cpu" and manifest.dtype != "fp32":
-            edited = _serialized(_widened(path))
-        elif manifest.target == "cpu" and manifest.task != "module" and not shared:
-            edited = with_kernels(path, options)
-        weights = shared or (map_weights(bundle) if edited else None)
-        session = _started(edited or str(path), weights, options, providers, disabled)
+            model = _serialized(_widened(bundle.file(file)))
+        else:
+            model = bundle.file(file).read_bytes()
+        if manifest.target == "cpu" and manifest.task != "module" and not shared:
+            model = with_kernels(model, bundle.file(names.WEIGHTS), options) or model
+        if shared:
+            session = weights.start_sharing(model, shared, options, start)
+        elif gpu:
+            session = weights.start_copying(model, bundle.file(names.WEIGHTS), options, start)
+        else:
+            session = weights.start_packing(model, bundle.file(names.WEIGHTS), options, start)
+    except MemoryError as error:
+        raise TwostrokeError(_NO_MEMORY) from error
     except Exception as error:  # onnxruntime's and protobuf's errors share no narrower base
         if gpu:
             raise failure(error) from error
-        raise damaged(path, summary(error)) from error
+        raise damaged(bundle.path / file, summary(error)) from error
     if gpu:
         _check_runs_on_the_gpu(session)
     return session
@@ -77,7 +92,7 @@ def open_tapped(bundle: Bundle, file: str) -> tuple[ort.InferenceSession, dict[s
     options.log_severity_level, options.intra_op_num_threads = 4, usable_cores()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
-    model, modules = _widened(bundle.path / file), {}
+    model, modules = _widened(bundle.file(file)), {}
     of_weights = set(model.graph.initializers.values())
     for node in model.graph:
         if all(each in of_weights for each in node.inputs):
@@ -86,27 +101,14 @@ def open_tapped(bundle: Bundle, file: str) -> tuple[ort.InferenceSession, dict[s
             if value not in of_weights and (value.dtype is None or value.dtype.name == "FLOAT") and value.name:
                 modules[value.name] = node.metadata_props
                 model.graph.outputs.extend([] if value.is_graph_output() else [value])
-    return _started(_serialized(model), map_weights(bundle), options, [CPU], set()), modules
+    start = _starter(options, [CPU], set())
+    return weights.start_sharing(_serialized(model), shared_weights(bundle), options, start), modules
 
 
-def _started(
-    model: bytes | str,
-    weights: mmap.mmap | None,
-    options: ort.SessionOptions,
-    providers: list[object],
-    disabled: set[str],
-) -> ort.InferenceSession:
-    """A graph that is given as bytes needs the mapping: onnxruntime would not follow a link out of the bundle."""
-    if weights:
-        options.add_external_initializers_from_files_in_memory(
-            [names.WEIGHTS], [np.frombuffer(weights, np.uint8)], [len(weights)]
-        )
-        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
-    session = ort.InferenceSession(model, options, providers, disabled_optimizers=disabled, enable_fallback=False)
-    if weights:
-        session.mapped_weights = weights  # which must live as long
-        weights.madvise(mmap.MADV_DONTNEED)  # what has been packed is not read again
-    return session
+def _starter(options: ort.SessionOptions, providers: list[object], disabled: set[str]) -> weights.Start:
+    return lambda model: ort.InferenceSession(
+        model, options, providers, disabled_optimizers=disabled, enable_fallback=False
+    )
 
 
 def failure(error: Exception) -> TwostrokeError:
@@ -130,7 +132,8 @@ def _widened(file: Path) -> "ir.Model":
 
     from twostroke.bundle.widen import widen
 
-    widen(model := ir.load(file))
+    model = ir.load(file, format="protobuf")
+    widen(model)
     return model
 
 

@@ -5,9 +5,9 @@ from itertools import dropwhile, islice
 
 import onnx_ir as ir
 
+from twostroke.runtime.backends.onnxruntime.kernels import OPERATIONS
 from twostroke.runtime.backends.onnxruntime.kernels.nodes import constant
 
-_OPERATIONS = ("input", "Add", "Sub", "Mul", "Div", "Relu", "Sigmoid", "Tanh", "Gelu", "Gelu tanh")
 _ARGUMENTS = 2
 MOST_NODES = 10  # each takes at most two of the kernel's 24 steps, and a norm takes four
 _FURTHEST = 64  # nodes past a product
@@ -40,12 +40,12 @@ class Formula:
         return self._numbers[value]
 
     def _step(self, operation: str, first: int, second: int) -> int:
-        self.steps += [_OPERATIONS.index(operation), first, second]
+        self.steps += [OPERATIONS.index(operation), first, second]
         return _ARGUMENTS + len(self.steps) // 3 - 1
 
 
 def is_elementwise(node: ir.Node) -> bool:
-    return not node.domain and (node.op_type in _OPERATIONS or _exponent(node) > 0)
+    return not node.domain and (node.op_type in OPERATIONS or _exponent(node) > 0)
 
 
 def is_uniform(value: ir.Value | None, width: int) -> bool:

@@ -4,7 +4,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from twostroke.bundle import names
 from twostroke.runtime.backends.onnxruntime.kernels.formula import (
     MOST_NODES,
     Formula,
@@ -12,7 +11,7 @@ from twostroke.runtime.backends.onnxruntime.kernels.formula import (
     is_elementwise,
     is_uniform,
 )
-from twostroke.runtime.backends.onnxruntime.kernels.nodes import constant, only_reader, substitute
+from twostroke.runtime.backends.onnxruntime.kernels.nodes import constant, only_reader, stored, substitute
 
 _NORMS = {"RMSNormalization": 1, "LayerNormalization": 2}
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -64,7 +63,7 @@ def _matrix(node: ir.Node) -> dict[str, Any] | None:
     """Where the kernel finds the product's weights, and their form. None if it cannot take them."""
     settings = node.attributes
     if node.op_type == "MatMulNBits" and len(node.inputs) == 3 and settings.get_int("accuracy_level") == 4:
-        levels, scales = map(_stored, node.inputs[1:])
+        levels, scales = map(stored, node.inputs[1:])
         depth, columns, bits, block = (settings[name].as_int() for name in ("K", "N", "bits", "block_size"))
         if levels is None or scales is None or bits not in (4, 8) or block not in (32, 64) or depth % block:
             return None
@@ -72,18 +71,13 @@ def _matrix(node: ir.Node) -> dict[str, Any] | None:
         return where | {"depth": depth, "columns": columns, "bits": bits, "block": block}
     if node.op_type not in ("MatMul", "Gemm") or node.domain:
         return None
-    tensor, by_column = _stored(node.inputs[1]), settings.get_int("transB", 0)
+    tensor, by_column = stored(node.inputs[1]), settings.get_int("transB", 0)
     plain = settings.get_float("alpha", 1.0) == settings.get_float("beta", 1.0) == 1 and not settings.get_int("transA")
     if tensor is None or len(tensor.shape) != 2 or tensor.dtype not in _FLOATS or not plain:
         return None
     depth, columns = tensor.shape.numpy()[:: -1 if by_column else 1]
     where = {"offset": tensor.offset or 0, "type": int(tensor.dtype), "by_column": by_column}
     return where | {"depth": depth, "columns": columns, "block": 0}
-
-
-def _stored(value: ir.Value | None) -> ir.ExternalTensor | None:
-    tensor = constant(value)
-    return tensor if isinstance(tensor, ir.ExternalTensor) and tensor.location == names.WEIGHTS else None
 
 
 def _leading(rows: ir.Value, width: int) -> tuple[list[ir.Node], ir.Value]:

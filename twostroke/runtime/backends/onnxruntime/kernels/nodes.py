@@ -5,7 +5,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-DOMAIN = "twostroke.cpu"
+from twostroke.bundle import names
+from twostroke.runtime.backends.onnxruntime.kernels import DOMAIN
 
 
 def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
@@ -25,6 +26,12 @@ def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     if (cast := producer(value, "Cast")) and cast.attributes.get_int("to") == ir.DataType.FLOAT:
         value = cast.inputs[0]
     return ir.convenience.get_const_tensor(value) if value is not None and not value.is_graph_input() else None
+
+
+def stored(value: ir.Value | None) -> ir.ExternalTensor | None:
+    """A constant that is in the weights file."""
+    tensor = constant(value)
+    return tensor if isinstance(tensor, ir.ExternalTensor) and tensor.location == names.WEIGHTS else None
 
 
 def substitute(

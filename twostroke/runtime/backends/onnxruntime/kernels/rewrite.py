@@ -1,22 +1,21 @@
 """Puts the kernels' nodes in place of the nodes that they can compute. The rest of the graph stays onnxruntime's."""
 
-from pathlib import Path
-
+import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from twostroke.runtime.backends.onnxruntime.kernels import NEVER_PADS
+from twostroke.runtime.backends.onnxruntime.kernels import DOMAIN, NEVER_PADS
 from twostroke.runtime.backends.onnxruntime.kernels.attention import fuse_attention
 from twostroke.runtime.backends.onnxruntime.kernels.linear import fuse_linear
-from twostroke.runtime.backends.onnxruntime.kernels.nodes import DOMAIN
+from twostroke.runtime.backends.onnxruntime.kernels.lookup import fuse_lookup
 
 
-def rewritten(file: Path) -> bytes:
-    model = ir.load(file)
+def rewritten(graph: bytes) -> bytes:
+    model = ir.serde.deserialize_model(onnx.load_from_string(graph))
     if DOMAIN in model.opset_imports or any(node.domain == DOMAIN for node in model.graph.all_nodes()):
         raise ValueError(f"it has nodes of {DOMAIN}, which no export writes")
     model.opset_imports[DOMAIN] = 1
-    for fuse in fuse_attention, fuse_linear:
+    for fuse in fuse_attention, fuse_linear, fuse_lookup:
         for node in model.graph:
             fuse(node)
     ir.passes.Sequential(common.RemoveUnusedNodesPass(), common.ClearMetadataAndDocStringPass())(model)

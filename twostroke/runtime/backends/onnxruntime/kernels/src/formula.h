@@ -15,7 +15,7 @@ struct Strip {
 // Steps of (operation, first value, second value). Values are numbered: the arguments, then each step's result.
 class Formula {
  public:
-  enum Operation { INPUT, ADD, SUB, MUL, DIV, RELU, SIGMOID, TANH, GELU, GELU_TANH };  // as formula.py has them
+  enum Operation { INPUT, ADD, SUB, MUL, DIV, RELU, SIGMOID, TANH, GELU, GELU_TANH };  // as __init__.py has them
   static constexpr int ARGUMENTS = 2, MOST_STEPS = 24, LONGEST = 12;
 
   explicit Formula(const std::vector<int64_t>& numbers) {

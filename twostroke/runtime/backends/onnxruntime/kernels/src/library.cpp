@@ -1,6 +1,7 @@
 // Registers the kernels as onnxruntime's custom operators. docs/cpu.md describes them.
 #include "attention.h"
 #include "linear.h"
+#include "lookup.h"
 
 namespace {
 
@@ -74,6 +75,7 @@ extern "C" __attribute__((visibility("default"))) void* RegisterCustomOps(void* 
       void* made;
       ort::check(ort::CreateCustomOpDomain, "twostroke.cpu", &made);
       ort::check(ort::CustomOpDomain_Add, made, describe<Linear>("Linear"));
+      ort::check(ort::CustomOpDomain_Add, made, describe<Lookup>("Lookup"));
       ort::check(ort::CustomOpDomain_Add, made, describe<Attention>("Attention"));
       return made;
     }();

@@ -10,8 +10,9 @@
 class Linear {
  public:
   explicit Linear(const Node& node)
-      : weights_(node), before_(node.integers("before")), after_(node.integers("after")), norm_(node.integer("norm")),
-        bias_(node.integer("bias")), epsilon_(node.real("epsilon")), threads_(node.threads()) {}
+      : owner_(Weights::shared(node)), weights_(*owner_), before_(node.integers("before")),
+        after_(node.integers("after")), norm_(node.integer("norm")), bias_(node.integer("bias")),
+        epsilon_(node.real("epsilon")), threads_(node.threads()) {}
 
   void compute(const Run& run) const {
     switch (weights_.format) {
@@ -122,7 +123,8 @@ class Linear {
     return scratch;
   }
 
-  const Weights weights_;
+  const std::shared_ptr<const Weights> owner_;
+  const Weights& weights_;
   const Formula before_, after_;
   const int64_t norm_, bias_;  // the bias is that input, unless this is 0
   const float epsilon_;

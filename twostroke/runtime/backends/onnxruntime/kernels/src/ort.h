@@ -30,7 +30,7 @@ class Scratch {
 };
 
 // ONNX's numbers for them.
-enum Type { ANY = 0, FLOAT = 1, INT32 = 6, FLOAT16 = 10, BFLOAT16 = 16 };
+enum Type { ANY = 0, FLOAT = 1, INT32 = 6, INT64 = 7, FLOAT16 = 10, BFLOAT16 = 16 };
 
 namespace ort {
 
@@ -118,6 +118,7 @@ struct Tensor {
   const int64_t* shape = nullptr;
   size_t rank = 0;
   int64_t size = 0;
+  int type = ANY;
 
   int64_t width() const { return rank ? shape[rank - 1] : 1; }
 };
@@ -132,15 +133,16 @@ struct Run {
     return count;
   }
 
+  // With `void`, of any type.
   template <class T = float>
   Tensor<T> input(size_t index) const {
     Tensor<T> tensor;
     void* value = nullptr;
-    int type;
     ort::check(ort::KernelContext_GetInput, context, index, &value);
     require(value, "an input is missing");
-    ort::check(ort::GetTensorElementTypeAndShapeDataReference, value, &type, &tensor.shape, &tensor.rank);
-    require(type == (std::is_same_v<T, float> ? FLOAT : INT32), "an input has the wrong type");
+    ort::check(ort::GetTensorElementTypeAndShapeDataReference, value, &tensor.type, &tensor.shape, &tensor.rank);
+    require(std::is_void_v<T> || tensor.type == (std::is_same_v<T, float> ? FLOAT : INT32),
+            "an input has the wrong type");
     ort::check(ort::GetTensorMutableData, value, &tensor.data);
     tensor.size = 1;
     for (size_t axis = 0; axis < tensor.rank; ++axis) tensor.size *= tensor.shape[axis];

@@ -7,6 +7,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <map>
+#include <mutex>
 
 #include "ort.h"
 #include "simd.h"
@@ -76,6 +78,28 @@ class Weights {
     const int64_t type = node.integer("type");
     require(type == FLOAT || type == FLOAT16 || type == BFLOAT16, "a matrix has a type that no kernel takes");
     type == FLOAT ? read<float>(node) : type == FLOAT16 ? read<Float16>(node) : read<BFloat16>(node);
+  }
+
+  // One copy for all of a session's nodes that read the same matrix, as a tied embedding and its head do.
+  static std::shared_ptr<const Weights> shared(const Node& node) {
+    static std::mutex mutex;
+    static std::map<std::string, std::weak_ptr<const Weights>> held;
+    std::string key = node.setting("twostroke.session");
+    for (const char* name : {"offset", "type", "depth", "columns", "block", "gated"})
+      key += " " + std::to_string(node.integer(name));
+    if (node.integer("block"))
+      key += " " + std::to_string(node.integer("bits")) + " " + std::to_string(node.integer("scales_offset"));
+    else
+      key += " " + std::to_string(node.integer("by_column"));
+
+    std::unique_lock lock(mutex);
+    if (const auto found = held[key].lock()) return found;
+    lock.unlock();  // other sessions may load meanwhile
+    const auto made = std::make_shared<const Weights>(node);
+    lock.lock();
+    for (auto each = held.begin(); each != held.end();) each = each->second.expired() ? held.erase(each) : ++each;
+    held[key] = made;
+    return made;
   }
 
   int64_t panels() const { return divide_up(columns, PANEL); }

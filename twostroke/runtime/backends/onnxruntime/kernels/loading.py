@@ -1,0 +1,35 @@
+"""Loads a compiled library from memory, so that what runs is the bytes that were checked, whatever befalls the file."""
+
+import ctypes
+import os
+import uuid
+from functools import cache
+from pathlib import Path
+
+import onnxruntime as ort
+
+
+@cache
+def pinned_library(content: bytes) -> Path:
+    """It stays open for good: the loader knows a library by its path, so no other may ever get this one."""
+    return memory_file("cpu-kernels.so", content)
+
+
+def memory_file(name: str, content: bytes) -> Path:
+    """Its name in the folder is its descriptor."""
+    close_on_exec = 1
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(
+        name.encode(), close_on_exec
+    )  # not in every Python's os
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(descriptor, "wb", closefd=False) as file:
+        file.write(content)
+    return Path(f"/proc/self/fd/{descriptor}")
+
+
+def configure(options: ort.SessionOptions, weights: Path) -> None:
+    """Gives the kernels their settings. They read `weights` only while the session starts."""
+    options.add_session_config_entry("twostroke.weights", str(weights))
+    options.add_session_config_entry("twostroke.threads", str(options.intra_op_num_threads))
+    options.add_session_config_entry("twostroke.session", uuid.uuid4().hex)  # whose nodes share their packed matrices

@@ -1,0 +1,30 @@
+"""Tests the library that is on standard input, within the seconds that its argument gives."""
+
+import resource
+import signal
+import sys
+from itertools import chain
+
+from twostroke.errors import summary
+from twostroke.runtime.backends.onnxruntime.kernels.loading import pinned_library
+from twostroke.runtime.backends.onnxruntime.kernels.self_test import FAILED, PASSED, TESTING, attention, linear
+
+
+def main() -> int:
+    library = pinned_library(sys.stdin.buffer.read())
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which ends the process, wherever it is stuck
+    signal.alarm(int(sys.argv[1]))
+    for name, test in chain(linear.tests(), attention.tests()):
+        print(TESTING + name, flush=True)
+        try:
+            test(library)
+        except Exception as error:  # onnxruntime's errors share no narrower base
+            print(FAILED + summary(error), flush=True)
+            return 1
+    print(PASSED, flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,116 @@
+"""Known answers for Attention, from numpy in float64."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from twostroke.runtime.backends.onnxruntime.kernels.self_test.harness import Array, Test, compare, normal, run_operator
+
+# Where each of three sequences' chunks end: around the edges of vectors, panels, blocks and spans of keys.
+_CUTS = (
+    (0, 1, 2, 15, 16, 17, 18, 64, 65, 66),
+    (0, 255, 256, 257, 258, 290, 511, 512, 513, 530),
+    (0, 33, 34, 97, 98, 100, 103, 104, 300, 301),
+)
+_PAST_KEY, _PAST_VALUE = 5, 6  # among the inputs
+
+
+class _Layer(NamedTuple):
+    """The node's attributes."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int = 0
+    softcap: float = 0.0
+    causal: int = 1
+    joined: int = 0  # whether queries, keys and values come side by side in one tensor
+
+
+class _Sequence(NamedTuple):
+    queries: Array  # [tokens, heads * head_size]
+    keys: Array  # [tokens, kv_heads * head_size]
+    values: Array
+    cosines: Array  # [tokens, head_size / 2]
+    sines: Array
+
+
+def tests() -> Iterator[Test]:
+    yield "attention", partial(_test_cached, _Layer(2, 2, 64, 0.2, joined=1), False)
+    yield "grouped attention with RoPE", partial(_test_cached, _Layer(6, 2, 32, 0.3), True)
+    yield "attention in a window", partial(_test_cached, _Layer(2, 1, 80, 0.2, window=5), False)
+    yield "attention with a softcap", partial(_test_cached, _Layer(2, 1, 96, 0.2, 270, 3.0, joined=1), True)
+    yield "attention with the widest heads", partial(_test_cached, _Layer(1, 1, 256, 0.1), True)
+    yield "an encoder's attention", partial(_test_uncached, _Layer(3, 3, 16, 0.5, causal=0))
+    yield "attention without a cache", partial(_test_uncached, _Layer(4, 2, 128, 0.1, window=40, joined=1))
+
+
+def _test_cached(layer: _Layer, rotates: bool, library: Path) -> None:
+    """Prompts' chunks and decoded tokens side by side, over a cache that starts full of NaN."""
+    sequences = [_sequence(layer, cuts[-1]) for cuts in _CUTS]
+    shape = (len(_CUTS), layer.kv_heads, max(map(max, _CUTS)), layer.head_size)
+    cache = [np.full(shape, np.nan, np.float32) for _ in "kv"]
+    steps = list(pairwise(np.transpose(_CUTS).astype(np.int32)))
+    feeds = []
+    for starts, stops in steps:
+        packed = _Sequence(*(_pack(list(tensors), starts, stops) for tensors in zip(*sequences, strict=True)))
+        tables = [packed.cosines, packed.sines] if rotates else []
+        feeds.append([*_inputs(layer, packed, stops - starts), starts.copy(), *cache, *tables])
+    results = run_operator(library, "Attention", layer._asdict(), feeds, in_place=(_PAST_KEY, _PAST_VALUE))
+    expected = [_attend(layer, sequence, rotates) for sequence in sequences]
+    for found, (starts, stops) in zip(results, steps, strict=True):
+        compare(found, _pack(expected, starts, stops))
+
+
+def _test_uncached(layer: _Layer, library: Path) -> None:
+    lengths = np.array([1, 70, 7, 33, 2, 131])
+    sequences = [_sequence(layer, length) for length in lengths.tolist()]
+    packed = _Sequence(*map(np.concatenate, zip(*sequences, strict=True)))
+    (found,) = run_operator(library, "Attention", layer._asdict(), [_inputs(layer, packed, lengths)])
+    compare(found, np.concatenate([_attend(layer, sequence, rotates=False) for sequence in sequences]))
+
+
+def _sequence(layer: _Layer, length: int) -> _Sequence:
+    queries = normal(length, layer.heads * layer.head_size)
+    keys, values = (normal(length, layer.kv_heads * layer.head_size, seed=seed) for seed in (1, 2))
+    angles = normal(length, layer.head_size // 2)
+    return _Sequence(queries, keys, values, np.cos(angles), np.sin(angles))
+
+
+def _pack(tensors: list[Array], starts: Array, stops: Array) -> Array:
+    return np.concatenate([tensor[start:stop] for tensor, start, stop in zip(tensors, starts, stops, strict=True)])
+
+
+def _inputs(layer: _Layer, packed: _Sequence, lengths: Array) -> list[Array]:
+    rows = [packed.queries, packed.keys, packed.values]
+    if layer.joined:
+        rows = [np.hstack(rows)] * 3
+    return [*rows, np.cumsum([0, *lengths], dtype=np.int32)]
+
+
+def _attend(layer: _Layer, sequence: _Sequence, rotates: bool) -> Array:
+    length = len(sequence.queries)
+
+    def by_head(rows: Array, rotated: bool) -> Array:
+        """[heads, tokens, head_size]"""
+        heads = rows.astype(np.float64).reshape(length, -1, layer.head_size).swapaxes(0, 1)
+        if rotated:
+            low, high = np.split(heads, 2, axis=-1)
+            cosines, sines = sequence.cosines, sequence.sines
+            heads = np.concatenate([low * cosines - high * sines, high * cosines + low * sines], axis=-1)
+        return heads.repeat(layer.heads // len(heads), axis=0)
+
+    scores = by_head(sequence.queries, rotates) @ by_head(sequence.keys, rotates).swapaxes(1, 2) * layer.scale
+    if layer.softcap:
+        scores = layer.softcap * np.tanh(scores / layer.softcap)
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    if layer.causal:
+        distance = np.subtract.outer(np.arange(length), np.arange(length))
+        weights *= (distance >= 0) & (distance < (layer.window or length))
+    mixed: Array = weights / weights.sum(-1, keepdims=True) @ by_head(sequence.values, False)
+    return mixed.swapaxes(0, 1).reshape(length, -1)

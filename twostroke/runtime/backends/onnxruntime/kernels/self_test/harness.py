@@ -1,0 +1,93 @@
+"""Runs one of the library's operators by itself, and compares what it gives."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from twostroke.runtime.backends.onnxruntime import wire
+from twostroke.runtime.backends.onnxruntime.kernels import DOMAIN
+from twostroke.runtime.backends.onnxruntime.kernels.loading import configure, memory_file
+from twostroke.runtime.backends.onnxruntime.wire import field
+
+Array = NDArray[Any]
+Attributes = Mapping[str, int | float | list[int]]
+Test = tuple[str, Callable[[Path], None]]  # a name, and a function of the library that raises if it is wrong
+
+_TOLERANCE = 1e-5  # as a share of the largest expected value
+_TYPES = {"float32": wire.FLOAT, "int32": wire.INT32, "int64": wire.INT64}
+
+
+def run_operator(
+    library: Path,
+    op_type: str,
+    attributes: Attributes,
+    feeds: Sequence[Sequence[Array]],
+    weights: bytes = b"",
+    in_place: Sequence[int] = (),
+) -> list[Array]:
+    """Its first output for each list of inputs. Its other outputs are written over the inputs `in_place`."""
+    inputs = [f"in{index}" for index in range(len(feeds[0]))]
+    outputs = [f"out{index}" for index in range(1 + len(in_place))]
+    types = [_TYPES[array.dtype.name] for array in feeds[0]]
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 2
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.register_custom_ops_library(str(library))
+    file = memory_file("weights", weights)
+    configure(options, file)
+    model = _model(op_type, attributes, dict(zip(inputs, types, strict=True)), outputs)
+    session = ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
+    os.close(int(file.name))
+
+    found = []
+    for feed in feeds:
+        values = list(map(ort.OrtValue.ortvalue_from_numpy, feed))
+        binding = session.io_binding()
+        for name, value in zip(inputs, values, strict=True):
+            binding.bind_ortvalue_input(name, value)
+        binding.bind_output(outputs[0])
+        for name, index in zip(outputs[1:], in_place, strict=True):
+            binding.bind_ortvalue_output(name, values[index])
+        session.run_with_iobinding(binding)
+        found.append(binding.get_outputs()[0].numpy().copy())
+    return found
+
+
+def compare(found: Array, expected: Array, tolerance: float = _TOLERANCE) -> None:
+    if found.shape != expected.shape:
+        raise ValueError(f"it gave the shape {found.shape} for {expected.shape}")
+    error = np.abs(found - expected).max() / np.abs(expected).max()
+    if not error <= tolerance:  # so that NaN fails
+        raise ValueError(f"its answer is wrong by {error:.1e} of the scale")
+
+
+def normal(*shape: int, seed: int = 0) -> Array:
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def _model(op_type: str, attributes: Attributes, inputs: dict[str, int], outputs: list[str]) -> bytes:
+    node = [field(wire.NODE_OP_TYPE, op_type), field(wire.NODE_DOMAIN, DOMAIN)]
+    node += [field(wire.NODE_INPUT, name) for name in inputs]
+    node += [field(wire.NODE_OUTPUT, name) for name in outputs]
+    node += [field(wire.NODE_ATTRIBUTE, _attribute(name, value)) for name, value in attributes.items()]
+    graph = [field(wire.GRAPH_NODE, b"".join(node))]
+    graph += [field(wire.GRAPH_INPUT, wire.value_info(name, kind)) for name, kind in inputs.items()]
+    graph += [field(wire.GRAPH_OUTPUT, wire.value_info(name, wire.FLOAT)) for name in outputs]
+    ir_version = field(1, 10)
+    opsets = field(8, field(1, "") + field(2, 23)) + field(8, field(1, DOMAIN) + field(2, 1))
+    return ir_version + opsets + field(wire.MODEL_GRAPH, b"".join(graph))
+
+
+def _attribute(name: str, value: int | float | list[int]) -> bytes:
+    """An AttributeProto: its name, its type, and the field for that type."""
+    if isinstance(value, list):
+        return field(1, name) + field(20, 7) + b"".join(field(8, each) for each in value)
+    if isinstance(value, float):
+        return field(1, name) + field(20, 1) + field(2, value)
+    return field(1, name) + field(20, 2) + field(3, value)

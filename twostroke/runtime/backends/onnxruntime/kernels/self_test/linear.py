@@ -1,0 +1,157 @@
+"""Known answers for Linear and Lookup, from numpy in float64."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from twostroke.runtime.backends.onnxruntime import wire
+from twostroke.runtime.backends.onnxruntime.kernels import OPERATIONS
+from twostroke.runtime.backends.onnxruntime.kernels.self_test.harness import (
+    Array,
+    Attributes,
+    Test,
+    compare,
+    normal,
+    run_operator,
+)
+
+_HEIGHTS = (*range(1, 14), 25, 301)  # every height of a tile, several tiles, and several groups of them
+_DEPTH, _COLUMNS = 1088, 77  # several partial sums, and a last panel that is not full
+_TYPES = {"fp32": wire.FLOAT, "fp16": wire.FLOAT16, "bf16": wire.BFLOAT16}
+_BARE: Attributes = {"norm": 0, "epsilon": 0.0, "before": [], "bias": 0, "gated": 0, "after": []}
+_FUNCTIONS: dict[str, Callable[[Array, Array], Array]] = {
+    "Add": np.add,
+    "Sub": np.subtract,
+    "Mul": np.multiply,
+    "Div": np.divide,
+    "Relu": lambda x, _: np.maximum(x, 0),
+    "Sigmoid": lambda x, _: 1 / (1 + np.exp(-x)),
+    "Tanh": lambda x, _: np.tanh(x),
+    "Gelu": lambda x, _: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "Gelu tanh": lambda x, _: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
+
+class _Matrix(NamedTuple):
+    values: Array  # [depth, columns] in float64
+    file: bytes
+    attributes: dict[str, int]
+
+
+def tests() -> Iterator[Test]:
+    forms = [("fp32", "fp32"), ("fp16", "fp16"), ("bf16", "bf16"), ("fp16", "fp32"), ("bf16", "fp32")]
+    for (precision, stored), by_column in product(forms, (False, True)):
+        yield f"{precision} weights stored as {stored}", partial(_test_floats, precision, stored, by_column)
+    for bits, block, scales in product((8, 4), (64, 32), _TYPES):
+        yield f"int{bits} weights in blocks of {block}", partial(_test_quantized, bits, block, scales)
+    for name in OPERATIONS[1:]:
+        yield f"{name} after a product", partial(_test_function, name)
+    yield "a gated product after RMS norm", partial(_test_block, 1)
+    yield "a gated product after layer norm", partial(_test_block, 2)
+
+
+def _test_floats(precision: str, stored: str, by_column: bool, library: Path) -> None:
+    matrix = _floats(normal(_DEPTH, _COLUMNS), precision, stored, by_column)
+    rows = normal(max(_HEIGHTS), _DEPTH)
+    _check_product(library, matrix, rows, rows @ matrix.values)
+    if by_column:
+        _check_lookup(library, matrix, matrix.values.T)
+
+
+def _test_quantized(bits: int, block: int, scale_type: str, library: Path) -> None:
+    random = np.random.default_rng([bits, block])
+    blocks = _DEPTH // block
+    levels = random.integers(2**bits, size=(_COLUMNS, blocks, block), dtype=np.uint8)
+    levels[0], levels[1] = 0, 2**bits - 1  # the sums that are likeliest to overflow
+    scales = _rounded(normal(_COLUMNS, blocks, 1), scale_type)
+    packed = levels if bits == 8 else levels[..., 0::2] | levels[..., 1::2] << 4
+    values = ((levels.astype(np.float64) - 2 ** (bits - 1)) * scales).reshape(_COLUMNS, _DEPTH).T
+    where = {"offset": 0, "scales_offset": packed.nbytes, "type": _TYPES[scale_type]}
+    form = {"depth": _DEPTH, "columns": _COLUMNS, "bits": bits, "block": block}
+    matrix = _Matrix(values, packed.tobytes() + _encoded(scales, scale_type), where | form)
+
+    # The kernel rounds each block of a row to 8 bits. These rows are near enough to known levels to leave no doubt.
+    row_levels = random.integers(-126, 127, (max(_HEIGHTS), blocks, block))
+    row_levels[:, :, 5] = -127
+    row_levels[0, 0], row_levels[0, 1], row_levels[0, 2] = 127, -127, 0
+    noise = random.uniform(-0.4, 0.4, row_levels.shape) * (row_levels % 127 != 0)
+    steps = random.uniform(0.5, 2, (len(row_levels), blocks, 1))
+    rows = ((row_levels + noise) * steps).astype(np.float32).reshape(-1, _DEPTH)
+    _check_product(library, matrix, rows, (row_levels * steps).reshape(-1, _DEPTH) @ values)
+    _check_lookup(library, matrix, packed.astype(np.float64))
+
+
+def _test_function(name: str, library: Path) -> None:
+    """Its second operand is a scalar, one row, and then a row for each row."""
+    matrix = _floats(normal(48, 37) / 2)
+    rows = normal(29, 48)
+    after = _steps(("input", 1, 0), (name, 0, 2))
+    feeds = [[rows, np.abs(normal(*shape)) + 1] for shape in ((1,), (37,), (29, 37))]
+    results = run_operator(library, "Linear", {**_BARE, **matrix.attributes, "after": after}, feeds, matrix.file)
+    for found, (_, other) in zip(results, feeds, strict=True):
+        compare(found, _FUNCTIONS[name](rows @ matrix.values, other))
+
+
+def _test_block(norm: int, library: Path) -> None:
+    """A norm and its scale, a bias, SiLU of one half times the other, and a residual."""
+    matrix = _floats(normal(208, 96) / 8)
+    scale, bias = normal(208), normal(96)
+    fused: Attributes = {
+        "norm": norm,
+        "epsilon": 0.25,
+        "before": _steps(("input", 1, 0), ("Mul", 0, 2)),
+        "bias": 3,
+        "gated": 1,
+        "after": _steps(("Sigmoid", 0, 0), ("Mul", 0, 2), ("Mul", 3, 1), ("input", 2, 0), ("Add", 4, 5)),
+    }
+    feeds = [[normal(height, 208) + 1, scale, normal(height, 48), bias] for height in (1, 29)]
+    results = run_operator(library, "Linear", {**matrix.attributes, **fused}, feeds, matrix.file)
+    for found, (rows, _, residual, _) in zip(results, feeds, strict=True):
+        centred = rows.astype(np.float64) - (rows.mean(1, keepdims=True, dtype=np.float64) if norm == 2 else 0)
+        normed = centred / np.sqrt((centred**2).mean(1, keepdims=True) + 0.25)
+        gate, up = np.split(normed * scale @ matrix.values + bias, 2, axis=1)
+        compare(found, gate / (1 + np.exp(-gate)) * up + residual)
+
+
+def _check_product(library: Path, matrix: _Matrix, rows: Array, expected: Array) -> None:
+    feeds = [[rows[:height]] for height in _HEIGHTS]
+    results = run_operator(library, "Linear", {**_BARE, **matrix.attributes}, feeds, matrix.file)
+    for found, height in zip(results, _HEIGHTS, strict=True):
+        compare(found, expected[:height])
+
+
+def _check_lookup(library: Path, matrix: _Matrix, table: Array) -> None:
+    for ids in np.arange(_COLUMNS, dtype=np.int64), np.array([[76, 0], [-1, 33]], np.int32):
+        (found,) = run_operator(library, "Lookup", {**matrix.attributes, "gated": 0}, [[ids]], matrix.file)
+        compare(found, table[ids], tolerance=0)
+
+
+def _floats(values: Array, precision: str = "fp32", stored: str = "fp32", by_column: bool = False) -> _Matrix:
+    values = _rounded(values, precision)
+    depth, columns = values.shape
+    where = {"offset": 64, "type": _TYPES[stored], "by_column": int(by_column)}
+    file = bytes(64) + _encoded(values.T if by_column else values, stored)
+    return _Matrix(values.astype(np.float64), file, where | {"depth": depth, "columns": columns, "block": 0})
+
+
+def _rounded(values: Array, precision: str) -> Array:
+    """fp32 values that the type holds exactly."""
+    if precision == "bf16":
+        return (values.view(np.uint32) & np.uint32(0xFFFF0000)).view(np.float32)
+    return values.astype(np.float16).astype(np.float32) if precision == "fp16" else values
+
+
+def _encoded(values: Array, stored: str) -> bytes:
+    if stored == "bf16":
+        return (values.view(np.uint32) >> 16).astype(np.uint16).tobytes()
+    return values.astype(np.float16 if stored == "fp16" else np.float32).tobytes()
+
+
+def _steps(*steps: tuple[str, int, int]) -> list[int]:
+    """A formula. Its values are numbered: the two arguments, then each step's result."""
+    return [number for name, first, second in steps for number in (OPERATIONS.index(name), first, second)]
