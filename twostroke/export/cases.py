@@ -13,12 +13,16 @@ _PASSAGE = (
     "mixture drives out the old. There are no valves to adjust, so the engine is light, cheap and easy to repair. "
 )
 _LONGEST_WINDOW_CROSSED = 1024  # a longer one would take minutes and gigabytes in eager torch
+# It fills a step of 512 tokens and goes on into the next. Its decode steps then cross the edge of a page, and merge
+# three of the CPU kernels' spans of 256 keys, or several of the CUDA kernels' splits of 128 or more.
+_LONG_PROMPT = 520
+_EDGES = (128, 256, 511, 512)  # the first token of a second split and of a second span, and either side of a full step
 
 
 def choose_cases(
     vocab_size: int, max_length: int, layers: tuple[AttentionLayer, ...], tokenizer: Tokenizer | None
 ) -> list[Case]:
-    """A long sequence that crosses the windows, two short ones, and one whose positions reach the model's last."""
+    """Three short sequences, one whose positions reach the model's last, and one that crosses every boundary."""
     random = np.random.default_rng(0)
 
     def case(prompt: int, steps: int, natural: bool = False, spread: bool = False) -> Case:
@@ -26,11 +30,15 @@ def choose_cases(
         prompt = max(length - steps, 1)
         token_ids = sample_tokens(length, vocab_size, tokenizer if natural else None, random)
         positions = np.arange(length) + np.geomspace(1, max_length - length + 1 if spread else 1, length).round() - 1
-        rows = np.union1d([0, prompt // 3, prompt * 3 // 4], np.arange(prompt - 1, length))
+        edges = [row for row in _EDGES if row < prompt]
+        rows = np.union1d([0, *(edges or [prompt // 3, prompt * 3 // 4])], np.arange(prompt - 1, length))
         return Case(token_ids.astype(np.int32), positions.astype(np.int32), prompt, rows.astype(np.int32))
 
     windows = [layer.window for layer in layers if layer.window and layer.window <= _LONGEST_WINDOW_CROSSED]
-    return [case(max(windows, default=0) + 40, 24, natural=True), case(7, 8), case(1, 5), case(6, 4, spread=True)]
+    longest = max(_LONG_PROMPT, max(windows, default=0) + 40)
+    short = [case(60, 6, natural=True), case(7, 4), case(1, 5), case(6, 4, spread=True)]
+    room = max_length - _EDGES[-1] - 1  # for decode steps after a full step
+    return [*short, case(longest, min(20, room) if room >= 0 else 20, natural=True)]
 
 
 def sample_tokens(

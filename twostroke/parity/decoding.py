@@ -1,10 +1,11 @@
 """A decoder's trial: teacher forcing through the reference's sequences. Each row of logits is one output."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise, zip_longest
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from twostroke.runtime.prompts import PromptReader, for_each
 from twostroke.runtime.sampling import Choice, candidates, constrain
 
 _FORCED = 16  # of a caller's prompt, this many tokens are decode steps
+_PAGES_REACHED = 640  # more than any backend's pool of pages starts with, so that it grows
 
 
 class Span(NamedTuple):
@@ -113,10 +115,12 @@ class DecodingTrial:
 
     def _run(self, backend: Backend, step: int) -> Tensors:
         chunks, positions, lanes = [], [], self._limits.max_batch
+        most_pages = -(-self._limits.max_length // backend.page_size)
+        # The cases take pages in turn, so that none has two that are adjacent.
+        stride = max(lanes, min(backend.page_count, _PAGES_REACHED) // most_pages)
         for span in self._steps[step]:
             case = self._cases[span.case]
-            # The cases take pages in turn, so that none has two that are adjacent.
-            pages = range(span.case % lanes, lanes * -(-span.stop // backend.page_size), lanes)
+            pages = range(span.case % lanes, stride * -(-span.stop // backend.page_size), stride)
             wanted = [self._rows[name][1] - span.start for name in self._compared(span)]
             chunks.append(Chunk(case.token_ids[span.start : span.stop].tolist(), span.start, pages, wanted))
             positions.append(case.position_ids[span.start : span.stop])
@@ -150,13 +154,32 @@ def check_token_choice(placement: Placement) -> None:
 
 def _plan(cases: list[Case], limits: Limits) -> list[list[Span]]:
     """Each case joins a step after the one before it, so that fresh prompts run beside cached ones and decoding."""
-    lanes: list[list[Span | None]] = [[None] * lane for lane in range(limits.max_batch)]
+    lanes = [deque[Span]() for _ in range(limits.max_batch)]
     for index, case in enumerate(cases):
-        prompt, chunk = case.prompt_length, limits.step_tokens // limits.max_batch
-        cuts = {*range(0, prompt, chunk), 2 * prompt // 3, *range(prompt - 1, len(case.token_ids) + 1)}
-        spans = pairwise(sorted({min(cut, limits.max_length) for cut in cuts}))
-        lanes[index % limits.max_batch] += [Span(index, start, stop) for start, stop in spans]
-    return [step for spans in zip_longest(*lanes) if (step := [span for span in spans if span])]
+        lanes[index % limits.max_batch] += [Span(index, start, stop) for start, stop in pairwise(_cuts(case, limits))]
+    steps: list[list[Span]] = []
+    while any(lanes):
+        step = []
+        room = limits.step_tokens
+        for lane in filter(None, lanes[: len(steps) + 1]):
+            tokens = lane[0].stop - lane[0].start
+            prompt_tokens = tokens if tokens > 1 else 0  # a step has room for one more token of each sequence
+            if prompt_tokens <= room:
+                room -= prompt_tokens
+                step.append(lane.popleft())
+        steps.append(step)
+    return steps
+
+
+def _cuts(case: Case, limits: Limits) -> list[int]:
+    """Where its chunks begin and end: the prompt in full steps, or in two if it fills none, then a token at a time."""
+    rows = [int(row) for row in case.logit_indices if row < limits.max_length]
+    first_decoded = min(int(case.prompt_length) - 1, rows[-1])  # so that a case which is cut short still decodes
+    if first_decoded >= limits.step_tokens:
+        chunks = list(range(0, first_decoded, limits.step_tokens))
+    else:
+        chunks = [0, 2 * (first_decoded + 1) // 3]
+    return sorted({*chunks, *range(first_decoded, rows[-1] + 2)})
 
 
 def _case(token_ids: list[int]) -> Case:
