@@ -22,14 +22,17 @@ class ReplacedError(BundleError):
     """Another bundle has taken this one's place."""
 
 
+def file_sizes(folder: Path) -> dict[str, int]:
+    """Of the files that the manifest lists. The generation defaults are left out: their owner may edit them."""
+    unlisted = (names.MANIFEST, names.GENERATION_CONFIG)
+    return {file.name: file.stat().st_size for file in sorted(folder.iterdir()) if file.name not in unlisted}
+
+
 def seal(folder: Path, manifest: Manifest) -> None:
-    """Writes the manifest, with the size and the digest of every file but the editable generation defaults."""
-    files = sorted(file for file in folder.iterdir() if file.name not in (names.MANIFEST, names.GENERATION_CONFIG))
-    sealed = msgspec.structs.replace(
-        manifest,
-        files={file.name: file.stat().st_size for file in files},
-        sha256={file.name: file_digest(file) for file in files},
-    )
+    """Writes the manifest, with each file's size and digest."""
+    sizes = file_sizes(folder)
+    digests = {name: file_digest(folder / name) for name in sizes}
+    sealed = msgspec.structs.replace(manifest, files=sizes, sha256=digests)
     fields = json.loads(msgspec.json.encode(sealed))
     fields[_OWN_DIGEST] = _manifest_digest(fields)
     write_json(folder / names.MANIFEST, fields)

@@ -129,7 +129,6 @@ class Manifest(Header, frozen=True, kw_only=True):
     model_type: str
     target: Target
     dtype: DType
-    weights_sha256: str = ""
     sha256: dict[str, str] = {}  # by file name
     versions: dict[str, str]
     hub_id: str | None = None  # if that is where the model came from

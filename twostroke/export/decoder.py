@@ -36,7 +36,7 @@ def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> d
 
     sizes = {names.INPUT_IDS: 5, names.POSITION_IDS: 5, names.LOGIT_INDICES: 3}
     traced = trace_packed(_Decoder(model, layers), sizes, [names.LOGITS], length.tokens, job.opset, job.progress)
-    digest = prepare(traced, layers, job)
+    prepare(traced, layers, job)
     for file, decode in (names.PREFILL, False), (names.DECODE, True):
         graph = (lowered := traced.clone()).graph
         graph.name = Path(file).stem
@@ -52,7 +52,6 @@ def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> d
         save(lowered, file, job)
     return {
         "task": "generation",
-        "weights_sha256": digest,
         "vocab_size": vocab_size,
         "max_length": length.tokens,
         "max_length_reason": length.reason,

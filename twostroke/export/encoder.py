@@ -80,7 +80,8 @@ def write_encoder(model: PreTrainedModel, text: TextModel | None, files: Sentenc
     sizes = {names.INPUT_IDS: 7, names.POSITION_IDS: 7, names.QUERY_OFFSETS: 4}
     sizes |= {names.TOKEN_TYPE_IDS: 7} if encoding.token_types else {}
     traced = trace_packed(_Encoder(model, layers), sizes, outputs, max_length, job.opset, job.progress)
-    digest, graph = prepare(traced, layers, job, cached=False), traced.graph
+    prepare(traced, layers, job, cached=False)
+    graph = traced.graph
     uncached_attention.lower(traced, layers, job.target)
     experts.lower_standard(graph, decode=False)
     name_axes(graph, "tokens", *sizes, *outputs)
@@ -89,7 +90,6 @@ def write_encoder(model: PreTrainedModel, text: TextModel | None, files: Sentenc
     save(traced, names.MODEL, job)
     return {
         "task": "encoding",
-        "weights_sha256": digest,
         "vocab_size": vocab_size,
         "max_length": max_length,
         "layers": layers,

@@ -38,8 +38,8 @@ class Job:
             raise UnsupportedModelError(f"its head size is {min(odd)}, and the tensorrt target takes {HEAD_SIZES}")
 
 
-def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cached: bool = True) -> str:
-    """Speeds the trace up and writes its weights, which all of its lowerings share. Returns their SHA-256."""
+def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cached: bool = True) -> None:
+    """Speeds the trace up and writes its weights, which all of its lowerings share."""
     job.progress(f"writing the graphs for {job.target}, in {job.dtype}")
     if len(attention_nodes(traced.graph)) != len(layers):
         raise UnsupportedModelError("it computes attention that its outputs do not depend on")
@@ -63,7 +63,7 @@ def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cach
         each(traced.graph)
         traced.graph.sort()
         common.RemoveUnusedNodesPass()(traced)
-    return write_weights(traced.graph, job.folder)
+    write_weights(traced.graph, job.folder)
 
 
 def save(model: ir.Model, file: str, job: Job) -> None:

@@ -152,12 +152,12 @@ def _write(
         ) from None
     except (IndexError, RuntimeError) as error:
         raise UnsupportedModelError(f"torch cannot run it in {job.dtype} ({summary(error)})") from error
-    digest = prepare(traced, (), job, cached=False)
+    prepare(traced, (), job, cached=False)
     for value in traced.graph.inputs:
         value.shape = ir.Shape(shapes.by_input[value.name or ""])
     save(traced, names.MODEL, job)
     inputs_and_outputs = {"inputs": describe(traced.graph.inputs), "outputs": describe(traced.graph.outputs)}
-    return {"task": "module", "weights_sha256": digest, "axes": shapes.axes, **inputs_and_outputs}
+    return {"task": "module", "axes": shapes.axes, **inputs_and_outputs}
 
 
 def _converted(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str], job: Job) -> ir.Model:

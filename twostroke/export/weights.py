@@ -27,9 +27,8 @@ def reader(weight: ir.Value) -> Callable[[], np.ndarray]:
     return weight.const_value.numpy
 
 
-def write_weights(graph: ir.Graph, folder: Path, merge_equal: bool = True) -> str:
-    """Moves the initializers' data to the weights file, and returns that file's SHA-256."""
-    whole = hashlib.sha256()
+def write_weights(graph: ir.Graph, folder: Path, merge_equal: bool = True) -> None:
+    """Moves the initializers' data to the weights file."""
     written: dict[tuple[object, ...], ir.Value] = {}
     with (folder / "weights.partial").open("wb") as file:  # the tensors may be in the file that it replaces
         for name, value in list(graph.initializers.items()):
@@ -50,8 +49,6 @@ def write_weights(graph: ir.Graph, folder: Path, merge_equal: bool = True) -> st
             value.const_value = ir.ExternalTensor(
                 names.WEIGHTS, file.tell(), len(data), tensor.dtype, shape=ir.Shape(tensor.shape.numpy()), name=name
             )
-            for part in (data, bytes(-len(data) % _ALIGNMENT)):
-                file.write(part)
-                whole.update(part)
+            file.write(data)
+            file.write(bytes(-len(data) % _ALIGNMENT))
     Path(file.name).replace(folder / names.WEIGHTS)
-    return whole.hexdigest()

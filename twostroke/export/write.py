@@ -11,6 +11,7 @@ import msgspec
 import torch
 
 from twostroke.bundle import names
+from twostroke.bundle.integrity import file_sizes
 from twostroke.bundle.manifest import FORMAT, FORMAT_VERSION, DType, Manifest, Scheme, Target, write_json
 from twostroke.errors import TwostrokeError, UnsupportedModelError
 from twostroke.export.decoder import write_decoder
@@ -68,10 +69,9 @@ def quantize(
 ) -> tuple[Manifest, float]:
     """The bundle's new manifest, and its weights' size as a share of fp32's."""
     with _ONE_AT_A_TIME, quiet(), _naming(manifest.model_type):
-        digest, size_ratio = quantize_bundle(
-            manifest, scheme, calibration, Job(folder, manifest.target, manifest.dtype, progress)
-        )
-    return msgspec.structs.replace(manifest, files=_sizes(folder), weights_sha256=digest), size_ratio
+        job = Job(folder, manifest.target, manifest.dtype, progress)
+        size_ratio = quantize_bundle(manifest, scheme, calibration, job)
+    return msgspec.structs.replace(manifest, files=file_sizes(folder)), size_ratio
 
 
 def write_module_bundle(
@@ -104,15 +104,10 @@ def _manifest(model_type: str, job: Job, fields: dict[str, Any]) -> Manifest:
     return Manifest(
         format=FORMAT,
         format_version=FORMAT_VERSION,
-        files=_sizes(job.folder),
+        files=file_sizes(job.folder),
         model_type=model_type,
         target=job.target,
         dtype=job.dtype,
         versions={package: version(package) for package in ("twostroke", "torch", "transformers")},
         **fields,
     )
-
-
-def _sizes(folder: Path) -> dict[str, int]:
-    """The generation defaults are left out: their owner may edit them."""
-    return {file.name: file.stat().st_size for file in sorted(folder.iterdir()) if file.name != names.GENERATION_CONFIG}

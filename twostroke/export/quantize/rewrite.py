@@ -48,8 +48,8 @@ class _Weight:
         return int(self.tensor.shape.numpy()[1 if self.by_output else 0])
 
 
-def quantize_bundle(manifest: Manifest, scheme: Scheme, calibration: Calibration, job: Job) -> tuple[str, float]:
-    """Returns the new weights' SHA-256, and their size as a share of the same weights' in fp32."""
+def quantize_bundle(manifest: Manifest, scheme: Scheme, calibration: Calibration, job: Job) -> float:
+    """Returns the new weights' size as a share of the same weights' in fp32."""
     models = {file: ir.load(job.folder / file) for file in manifest.graphs}
     first = next(iter(models.values())).graph
     tensors = [value.const_value for value in first.initializers.values() if value.const_value is not None]
@@ -75,7 +75,7 @@ def quantize_bundle(manifest: Manifest, scheme: Scheme, calibration: Calibration
         if not index or job.progress.silence > 10:
             job.progress(f"rounding matrix {index + 1} of {len(weights)}")
         forms[weight.name] = _round(weight, calibration, job, arrays)
-    digest, written = "", dict[str, ir.TensorProtocol | None]()
+    written: dict[str, ir.TensorProtocol | None] = {}
     for file, model in models.items():
         graph = model.graph
         stored = {name: ir.val(name, const_value=ir.Tensor(array, name=name)) for name, array in arrays.items()}
@@ -86,13 +86,13 @@ def quantize_bundle(manifest: Manifest, scheme: Scheme, calibration: Calibration
         for bank in banks:
             substitute_bank(graph, bank, stored)
         RemoveUnusedNodesPass()(model)
-        if not digest:
-            digest = write_weights(graph, job.folder, merge_equal=False)
+        if not written:
+            write_weights(graph, job.folder, merge_equal=False)
             written = {name: value.const_value for name, value in graph.initializers.items()}
         for name, value in graph.initializers.items():
             value.const_value = written.get(name, value.const_value)
         save(model, file, job)
-    return digest, Path(job.folder, names.WEIGHTS).stat().st_size / (4 * total)
+    return Path(job.folder, names.WEIGHTS).stat().st_size / (4 * total)
 
 
 def _find(graph: ir.Graph, calibration: Calibration, manifest: Manifest, total: int) -> list[_Weight]:
