@@ -125,7 +125,7 @@ def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, list | tuple | range):
-        return [each.tolist() if getattr(each, "ndim", None) == 0 else each for each in value]
+        return [each.tolist() if hasattr(each, "tolist") and not is_sequence(each) else each for each in value]
     return value
 
 
