@@ -1,8 +1,8 @@
 """Exports any torch module, from example inputs."""
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -57,16 +57,10 @@ def run_named(named: Named, inputs: Tensors) -> Tensors:
     return {name: tensor.numpy() for name, tensor in named(*map(torch.tensor, inputs.values())).items()}
 
 
-def write_module(
-    module: torch.nn.Module,
-    inputs: Mapping[str, Any],
-    axes: StatedAxes | None,
-    more_inputs: Sequence[Mapping[str, Any]],
-    job: Job,
-) -> dict[str, Any]:
-    """Returns its fields of the manifest."""
+@contextmanager
+def _naming_exhaustion() -> Iterator[None]:
     try:
-        return _write(module, inputs, axes, more_inputs, job)
+        yield
     except RecursionError:
         raise UnsupportedModelError(
             "it nests deeper than Python's recursion limit. Flatten it, or call sys.setrecursionlimit"
@@ -77,13 +71,15 @@ def write_module(
         ) from None
 
 
-def _write(
+@_naming_exhaustion()
+def write_module(
     module: torch.nn.Module,
     inputs: Mapping[str, Any],
     axes: StatedAxes | None,
     more_inputs: Sequence[Mapping[str, Any]],
     job: Job,
 ) -> dict[str, Any]:
+    """Returns its fields of the manifest."""
     example, dtype = _as_arrays(inputs), TORCH_DTYPES[job.dtype]
     if any(_as_arrays(each).keys() != example.keys() for each in more_inputs):
         raise TwostrokeError(f"each of check_inputs must have the example's names: {', '.join(example)}.")
