@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import datetime
 import enum
 from typing import Any, Literal
 
@@ -105,6 +106,14 @@ def test_the_ids_are_transformers(template, messages, arguments):
     assert messages == before
 
 
+def test_a_field_that_is_not_data_is_refused_only_if_the_template_prints_it():
+    messages = [USER | {"sent": datetime.date(2020, 1, 1)}]
+    assert ours(tiny_tokenizer(), messages) == theirs(tiny_tokenizer(), messages)
+    for printed in "messages[0].sent", "messages", "messages | tojson":
+        with pytest.raises(RequestError, match=r"holds a date"):
+            ours(tiny_tokenizer(), messages, chat_template="{{ " + printed + " }}")
+
+
 def test_reasoning_can_be_continued_by_any_of_its_names():
     messages = [USER, {"role": "assistant", "content": "", "reasoning": "Let me"}]
     arguments = {"chat_template": "{{ messages[-1].thinking }}!", "continue_final_message": "reasoning_content"}
@@ -182,6 +191,7 @@ def test_a_spelling_that_the_normalizer_makes_a_control_token_stays_text():
         ("{% if messages[0].content is string %}{{ messages[0].content }}{% endif %}", "High tide?"),
         ("{{ messages[0].content[0].text }}", "High tide?"),
         (EACH_PART, "Hightide?"),
+        (EACH_PART.replace("trim", "replace('\\n', ' ') | upper | tojson"), '"HIGH ""TIDE?"'),
     ],
 )
 def test_text_parts_work_on_any_template(template, expected):

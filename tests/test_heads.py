@@ -60,6 +60,8 @@ def as_source(request, tmp_path):
         (lambda: hf.GPT2DoubleHeadsModel(config(hf.GPT2Config)), "multiple_choice_head"),
         (lambda: beside(hf.BertForTokenClassification(config()), "crf"), "crf"),
         (lambda: beside(hf.BertForMaskedLM(config()), "speech_act_classifier"), "speech_act_classifier"),
+        (lambda: beside(hf.BertForMaskedLM(config()), "image_proj"), "image_proj"),
+        (lambda: beside(llama(), "supervision"), "supervision"),
         (lambda: beside(llama(), "v_head"), "v_head"),
         (lambda: beside(llama(), "model.score"), "score"),
     ],

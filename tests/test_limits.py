@@ -83,6 +83,11 @@ def test_a_long_text_is_cut_as_if_it_had_all_been_tokenized(wordpiece, words, li
     assert (found.ids, found.type_ids, offsets) == (expected.ids, expected.type_ids, expected.offsets)
 
 
+def test_a_pair_of_dense_texts_is_not_cut_into_a_square_of_pieces(wordpiece):
+    encoding, _ = wordpiece.encode_truncated(["你好" * 2000, "世界" * 2000], 256, "right")
+    assert (len(encoding), len(encoding.overflowing) < 50) == (256, True)
+
+
 def test_a_long_text_is_tokenized_by_the_call_that_lets_other_threads_run():
     tokenizer = mock.Mock(wraps=Tokenizer.from_str(tiny_tokenizer().backend_tokenizer.to_str()))
     assert Codec(tokenizer, TextSettings()).encode("x" * 5000).ids == tiny_tokenizer()("x" * 5000).input_ids
@@ -109,9 +114,10 @@ def arrays(depth):
     return nested(depth, lambda inner: {"type": "array", "items": inner, "minItems": 1, "maxItems": 1}, {"const": 1})
 
 
-def references(count):
-    chain = {f"n{i}": {"type": "array", "items": {"$ref": f"#/$defs/n{i + 1}"}} for i in range(count)}
-    return {"$ref": "#/$defs/n0", "$defs": chain | {f"n{count}": {"type": "null"}}}
+def references(count, last=None, name="#/$defs/n{}".format):
+    chain = {f"n{i}": {"type": "array", "items": {"$ref": name(i + 1)}} for i in range(count)}
+    definitions = chain | {f"n{count}": last or {"type": "null"}}
+    return {"$ref": name(0), "$defs": {key: each | {"$anchor": key} for key, each in definitions.items()}}
 
 
 @pytest.mark.parametrize(
@@ -122,7 +128,10 @@ def references(count):
         {"json_schema": "[" * 100_000},
         {"json_schema": endless()},
         {"json_schema": nested(60, lambda inner: {"anyOf": [inner, inner]}, {})},
-        {"json_schema": references(30_000)},
+        {"json_schema": references(300)},
+        {"json_schema": references(10_000)},
+        {"json_schema": references(10_000, last={"type": "array", "items": {"$ref": "#/$defs/n0"}})},
+        {"json_schema": references(10_000, name="#n{}".format)},
         {"stop": nested(100_000)},
         {"typical_p": nested(100_000), "do_sample": True},
     ],
@@ -135,6 +144,14 @@ def test_a_vast_or_deep_option_is_refused(model, options):
 def test_a_schema_may_be_deeper_than_any_that_is_used(model):
     assert json.loads(model.generate([1], json_schema=arrays(70)).text) == nested(70)
     assert model.generate([1], json_schema=arrays(119), max_new_tokens=2).text.startswith("[")
+
+
+def test_a_schema_may_have_many_definitions_long_chains_and_cycles(model):
+    wide = {f"n{i}": {"type": "array", "items": {"$ref": "#/$defs/leaf"}} for i in range(700)}
+    items = [{"$ref": f"#/$defs/{name}"} for name in wide]
+    wide = {"type": "array", "prefixItems": items, "$defs": wide | {"leaf": {"type": "null"}}}
+    for schema in wide, references(298), references(100, last={"type": "array", "items": {"$ref": "#"}}):
+        assert model.generate([1], json_schema=schema, max_new_tokens=1).text.startswith("[")
 
 
 def test_a_deep_message_or_file_is_refused(model, bundle):

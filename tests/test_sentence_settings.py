@@ -243,3 +243,19 @@ def test_other_settings_are_refused_by_name(tmp_path, changes, words):
     source = edit(save_embedder(tmp_path / "source"), changes)
     with pytest.raises(TwostrokeError, match=words):
         read_sentence_files(str(source))
+
+
+def test_a_given_tokenizer_keeps_the_saved_length_and_needs_the_saved_arguments(tmp_path):
+    source = save_reranker(tmp_path / "source", max_length=16)
+    assert_close(
+        exported(source, tmp_path, tokenizer=tokenizer()).predict(PAIRS), CrossEncoder(str(source)).predict(PAIRS)
+    )
+    edit(source, {TEXT: {"processor_kwargs": {"do_lower_case": True}}})
+    with pytest.raises(TwostrokeError, match="do_lower_case=True"):
+        exported(source, tmp_path, tokenizer=tokenizer(), force=True)
+
+
+def test_a_decoders_body_is_pooled_by_its_last_token(tmp_path):
+    source = save_plain(tmp_path / "source", transformers.AutoModelForCausalLM, kind=transformers.LlamaConfig)
+    expected = SentenceTransformer(str(source), device="cpu").encode(LONG)
+    assert_close(exported(transformers.AutoModel.from_pretrained(source), tmp_path).embed(LONG), expected)

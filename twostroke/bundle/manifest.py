@@ -61,6 +61,7 @@ class Recipe(msgspec.Struct, frozen=True):
     default_prompt_name: str | None = None
     activation: Activation = "Identity"  # of a sequence head's logits, by its name in torch.nn
     refusal: str | None = None  # why `embed` and `predict` cannot give sentence-transformers' answer, if they cannot
+    default_pooling: PoolingMode = "mean"  # for `embed`, if the model names none
 
 
 class Encoding(msgspec.Struct, frozen=True):

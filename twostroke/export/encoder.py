@@ -54,13 +54,15 @@ def write_encoder(model: PreTrainedModel, text: TextModel | None, files: Sentenc
     layers, padding_position, max_length = _probe(model, head)
     job.check_layers(layers)
     labels: dict[Any, str] = config.id2label or {}
+    saved_side = (files.saved_tokenizer | files.tokenizer_arguments).get("truncation_side")
+    side = saved_side or (text and text.truncation_side)
     encoding = Encoding(
         head=head,
         labels=tuple(name for _, name in sorted(labels.items())) if head in ("sequence", "token") else (),
         token_types=getattr(config, "type_vocab_size", 0) if takes_types else 0,
         padding_position=padding_position,
         pooling=files.pooling,
-        truncation_side=text.truncation_side if text else "right",
+        truncation_side="left" if side == "left" else "right",
         recipe=make_recipe(files, model, text, max_length),
     )
 

@@ -16,7 +16,8 @@ from twostroke.errors import UnsupportedModelError
 
 _STOCK = ("", "ForCausalLM", "ForMaskedLM", "ForPreTraining", "ForNextSentencePrediction")
 _LEFT_OUT = re.compile(r"pooler\.|mtp|(.*\.)?m?lm_head\.")  # mtp: multi-token prediction, a pretraining head
-_TOWER = re.compile(r"vision|visual|image|video|audio|speech|multi_?modal|^mm_")
+_TOWER = re.compile(r"(^|_)(vision|visual|image|video|audio|speech|multi_?modal|mm)(_|$)")
+_WHOLE_TOWER = re.compile(r"^visual$|_(tower|model|encoder|projector)$")
 _HEAD = re.compile(r"head|score|classif|reward|value")
 
 
@@ -61,7 +62,9 @@ def _inside(key: str, model: PreTrainedModel) -> str:
 def _is_left_out(key: str, model: PreTrainedModel) -> bool:
     part = _part(key, model)
     others = tuple(name.removesuffix("_config") for name in model.config.sub_configs if name != "text_config")
-    is_tower = bool(_TOWER.search(part)) or part.startswith(others)
+    # On a text encoder, a layer that is only named after a modality is a head that maps texts to it.
+    may_be_a_tower = bool(others) or model.can_generate() or bool(_WHOLE_TOWER.search(part))
+    is_tower = (may_be_a_tower and bool(_TOWER.search(part))) or part.startswith(others)
     return bool(_LEFT_OUT.match(_inside(key, model))) or (is_tower and not _HEAD.search(part))
 
 

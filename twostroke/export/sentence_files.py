@@ -52,6 +52,7 @@ class SentenceFiles:
     kind: Kind | None = None
     subfolder: str = ""  # of the transformers model and its tokenizer
     length: int | None = None  # None: the tokenizer's
+    saved_tokenizer: dict[str, Any] = field(default_factory=dict)  # its tokenizer_config.json
     lowercase: bool = False
     tokenizer_arguments: dict[str, Any] = field(default_factory=dict)
     prompts: dict[str, str] = field(default_factory=dict)
@@ -118,6 +119,7 @@ def read_sentence_files(name: str) -> SentenceFiles:
         kind=kind,
         subfolder=first,
         length=transformer.max_seq_length,
+        saved_tokenizer=_File(name, first, "tokenizer_config.json").settings(),
         lowercase=bool(transformer.do_lower_case),
         tokenizer_arguments=transformer.processor_kwargs,
         prompts={key: text or "" for key, text in model.prompts.items()},

@@ -39,13 +39,21 @@ def make_recipe(files: SentenceFiles, model: PreTrainedModel, text: TextModel | 
         default_prompt_name=files.default_prompt_name,
         activation=_activation(files, model.config) if is_classifier else "Identity",
         refusal=refusal,
+        default_pooling="lasttoken" if _was_causal_lm(model.config) else "mean",
     )
+
+
+def _was_causal_lm(config: PreTrainedConfig) -> bool:
+    saved_as = config.architectures or [""]
+    return saved_as[0].endswith("ForCausalLM") and bool(getattr(config, "is_causal", True))
 
 
 def _length(files: SentenceFiles, model: PreTrainedModel, text: TextModel | None, max_length: int) -> int:
     """It may be past `max_length`: a text that sentence-transformers reads further is then refused, not cut short."""
     claimed = getattr(model.config, "max_position_embeddings", None) or max_length
-    length = files.length or min(text.max_length if text else claimed, max(claimed, max_length))
+    saved = files.saved_tokenizer.get("model_max_length")  # it holds even if export was given another tokenizer
+    bounds = [text.max_length if text else claimed, max(claimed, max_length), *filter(None, [saved])]
+    length = files.length or int(min(bounds))
     # A table of positions ends where the bundle does, and sentence-transformers fails past it.
     tables = [each for each in model.modules() if isinstance(each, torch.nn.Embedding)]
     has_positions = any(each is not model.get_input_embeddings() and len(each.weight) >= max_length for each in tables)

@@ -22,6 +22,7 @@ from twostroke.export.text_cases import added_tokens, record_cases, text_around
 from twostroke.export.tokenizer_source import (
     ANOTHER_TOKENIZER,
     check_has_its_sources_vocabulary,
+    check_has_saved_arguments,
     read_tokenizer,
     source_tokenizer,
     with_saved_case,
@@ -82,7 +83,9 @@ def _find(source: Source, model: PreTrainedModel, given: object) -> PreTrainedTo
     if given is False:
         return None
     if isinstance(given, Tokenizer | PreTrainedTokenizerBase):
-        return with_saved_case(given, sentence_files_of(source))
+        files = sentence_files_of(source)
+        check_has_saved_arguments(given, files)
+        return with_saved_case(given, files)
     if isinstance(given, str | os.PathLike):
         if (named := read_tokenizer(location(given), sentence_files_of(source))) is None:
             raise TwostrokeError(f"{given} holds no tokenizer.")

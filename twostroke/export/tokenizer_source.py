@@ -15,6 +15,7 @@ from twostroke.export.source import Source, readable_tokens, sentence_files_of, 
 T = TypeVar("T", bound=Tokenizer | PreTrainedTokenizerBase)
 
 ANOTHER_TOKENIZER = "Name another tokenizer with --tokenizer. From Python, tokenizer=False does without one."
+_APPLIED_LATER = ("model_max_length", "truncation_side", "padding_side", "use_fast")  # or with no effect here
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
@@ -39,6 +40,17 @@ def read_tokenizer(name: str, files: SentenceFiles, subfolder: str = "") -> PreT
     if set(tokenizer.get_vocab()) <= set(tokenizer.added_tokens_encoder):
         return None
     return with_saved_case(tokenizer, files)
+
+
+def check_has_saved_arguments(tokenizer: Tokenizer | PreTrainedTokenizerBase, files: SentenceFiles) -> None:
+    """They cannot be applied to a tokenizer that is already built."""
+    built_with = getattr(tokenizer, "init_kwargs", {})
+    for name, value in files.tokenizer_arguments.items():
+        if name not in _APPLIED_LATER and getattr(tokenizer, name, built_with.get(name)) != value:
+            raise TwostrokeError(
+                f"the model was saved with the tokenizer argument {name}={value!r}, which the given tokenizer lacks. "
+                "Load it with that, or give its folder or hub id."
+            )
 
 
 def with_saved_case(tokenizer: T, files: SentenceFiles) -> T:

@@ -19,7 +19,6 @@ from twostroke.runtime.prompts import as_many, for_each, is_integer, is_sequence
 
 # `embed` and `predict` tokenize about this many at a time: enough to find neighbours in length, and a few megabytes.
 WINDOW_TOKENS = 128 * ENCODER_TOKENS
-_MEAN = Pooling(("mean",), normalize=False)  # what sentence-transformers gives a model that names no pooling
 
 
 class Encoder(Stateless):
@@ -42,9 +41,9 @@ class Encoder(Stateless):
         if self._encoding.head:
             method = "predict" if self._encoding.head == "sequence" else "encode"
             raise RequestError(f"this model has a {self._encoding.head} head, and makes no embeddings. Use {method}.")
-        self._need_recipe("embed")
+        recipe = self._need_recipe("embed")
         self._inputs.prompt(prompt_name)  # a wrong name is no text's fault
-        pooling = self._encoding.pooling or _MEAN
+        pooling = self._encoding.pooling or Pooling((recipe.default_pooling,), normalize=False)
         hidden_size = self._width(names.LAST_HIDDEN_STATE)
         items, is_single = _as_list(texts)
         width = len(pooling.modes) * hidden_size

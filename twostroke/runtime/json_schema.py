@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from twostroke.errors import RequestError, summary
 from twostroke.runtime.sampling import Scores
+from twostroke.runtime.schema_depth import check_depth
 from twostroke.text.codec import Codec
 from twostroke.text.values import plain_data, too_deep
 
@@ -96,7 +97,9 @@ def _as_text(schema: Any) -> str:
         raise RequestError(f"json_schema cannot be used: {summary(error)}.") from error
     if not isinstance(schema, dict | bool):
         raise RequestError("json_schema is a dict, its JSON text, or a pydantic class.")
+    copied = plain_data(schema, "json_schema")
+    check_depth(copied)
     try:
-        return json.dumps(plain_data(schema, "json_schema"), allow_nan=False)
+        return json.dumps(copied, allow_nan=False, default=repr)
     except TypeError as error:
         raise RequestError(f"json_schema cannot be used: {summary(error)}.") from error

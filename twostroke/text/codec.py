@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import pairwise
 from typing import Literal
 
 from tokenizers import Encoding, Tokenizer
@@ -48,8 +49,8 @@ class Codec:
         if len(text) <= CHUNK:
             return False
         least = 0
-        for count in self._counts(text):
-            least += max(count - _CUT_ERROR, 0)
+        for chunk in _chunks(text):
+            least += max(self._count(chunk) - _CUT_ERROR, 0)
             if least > limit:
                 return True
         return False
@@ -57,7 +58,8 @@ class Codec:
     def encode_truncated(self, texts: Sequence[str], limit: int, side: Side) -> tuple[Encoding, Offsets]:
         """A text or a pair, cut as transformers cuts it. The offsets count in the texts as they were given."""
         kept = list(texts)
-        if max(map(len, texts)) > CHUNK:
+        # The library keeps what it cuts off, in pieces, and for a pair it makes every combination of those.
+        if max(map(len, texts)) > CHUNK or (len(texts) > 1 and min(map(len, texts)) > 4 * limit):
             # Of a pair, the text with more tokens may keep one more than the other, so it must stay the longer.
             needed = limit
             for index in self._shortest_first(texts):
@@ -121,22 +123,11 @@ class Codec:
                     "supported. Tokenize that text with transformers, and pass the token ids."
                 )
 
-    def _counts(self, text: str) -> Iterator[int]:
-        """The tokens of each chunk. A cut is made before a space if there is one, where it seldom changes the sum."""
-        start = 0
-        while start < len(text):
-            end = start + CHUNK
-            if end < len(text):
-                space = text.rfind(" ", start + CHUNK // 2, end)
-                end = end if space < 0 else space
-            yield self._count(text[start:end])
-            start = end
-
     def _shortest_first(self, texts: Sequence[str]) -> list[int]:
         """The texts' indices, by their tokens. The longer of a pair is read only as far as the shorter goes."""
         if len(texts) == 1:
             return [0]
-        chunks = [self._counts(text) for text in texts]
+        chunks = [map(self._count, _chunks(text)) for text in texts]
         totals = [0, 0]
         while True:
             behind = 0 if totals[0] <= totals[1] else 1
@@ -147,13 +138,22 @@ class Codec:
 
     def _shortened(self, text: str, tokens: int, side: Side) -> str:
         """As much of the text as has well over this many tokens, or all of it."""
-        size = CHUNK
-        while size < len(text):
-            part = text[:size] if side == "right" else text[-size:]
-            if self._count(part) > tokens + _CUT_ERROR:
-                return part
-            size *= 2
-        return text
+        wanted = tokens + _CUT_ERROR
+        size = least = 0
+        for chunk in _chunks(text, from_the_end=side == "left"):
+            size += len(chunk)
+            if size == len(text):
+                break
+            least += max(self._count(chunk) - _CUT_ERROR, 0)
+            if least > tokens:
+                break
+        part = text[:size] if side == "right" else text[-size:]
+        if size > 4 * CHUNK:  # it has few tokens for its length, so there is little more to cut
+            return part
+        offsets = self.encode(part, add_special_tokens=False).offsets
+        if len(offsets) <= wanted:
+            return part
+        return part[: offsets[wanted][1]] if side == "right" else part[offsets[-wanted - 1][0] :]
 
     def _cutter(self, limit: int, side: Side) -> Tokenizer:
         """A copy that truncates. The tokenizer itself is shared between threads, so it is never changed."""
@@ -163,6 +163,17 @@ class Codec:
             cutter.enable_truncation(limit, direction=side)
             self._cutters[limit, side] = cutter
         return self._cutters[limit, side]
+
+
+def _chunks(text: str, from_the_end: bool = False) -> Iterator[str]:
+    """A cut is made before a space if there is one, where it seldom changes the sum of the tokens."""
+    cuts = [0]
+    while len(text) - cuts[-1] > CHUNK:
+        end = cuts[-1] + CHUNK
+        space = text.rfind(" ", end - CHUNK // 2, end)
+        cuts.append(end if space < 0 else space)
+    spans = list(pairwise([*cuts, len(text)]))
+    return (text[start:end] for start, end in (reversed(spans) if from_the_end else spans))
 
 
 def clean_up(text: str) -> str:

@@ -1,5 +1,6 @@
 """Checks a conversation's messages, and puts them in the form that templates expect."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ Message = dict[str, Any]
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # its names, the one that wins first
 _BODIES = ("content", "tool_calls", *REASONING)
+_LABEL = re.compile(r"90817\d{12}|90818\d{6}")
 _MEDIA = ("image", "audio", "video", "file")  # as in the type of a part: "image_url", "input_audio"
 
 
@@ -38,26 +40,28 @@ def join_unread_parts(messages: list[Message], render: Callable[[list[Message]],
         parts = _parts(message)
         for place, part in enumerate(parts):
             if _is_text(part):
-                labels.setdefault(index, []).append(f"text {place} of message {index}")
-                # The label is a line of the result only if it is written as it is: a printed list escapes line ends.
-                parts[place] = part | {"text": f".\n{labels[index][-1]}\n."}
+                labels.setdefault(index, []).append(f"90817{index:06}{place:06}")  # digits survive any filter
+                # A template that prints the list, and not its texts, also prints this other field.
+                parts[place] = part | {"text": labels[index][-1], "printed": f"90818{index:06}"}
                 probes[index] = message | {"content": parts}
     if not labels:
         return
     try:
-        lines = set(render(probes).split("\n"))
+        shown = set(_LABEL.findall(render(probes)))
     except LimitError:
         raise
     except RequestError:
-        lines = set()
+        shown = set()
     for index, own in labels.items():
-        if lines.issuperset(own):
+        is_printed = f"90818{index:06}" in shown
+        if shown.issuperset(own) and not is_printed:
             continue
         parts = _parts(messages[index])
         if not all(map(_is_text, parts)):
             raise RequestError(f"message {index + 1} has a part that is not text, and this template takes only text.")
         text = "".join(part["text"] for part in parts)
-        messages[index]["content"] = text if lines.isdisjoint(own) else [{"type": "text", "text": text}]
+        wants_a_string = is_printed or shown.isdisjoint(own)
+        messages[index]["content"] = text if wants_a_string else [{"type": "text", "text": text}]
 
 
 def _is_message(message: object) -> bool:

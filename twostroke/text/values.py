@@ -12,6 +12,16 @@ DEEPEST = 120  # objects and lists inside each other. llguidance's parser stops 
 MOST_VALUES = 200_000
 
 
+class Opaque:
+    """Stands for a value that is not data, such as a date. It is refused only if something prints it."""
+
+    def __init__(self, refusal: str) -> None:
+        self._refusal = refusal
+
+    def __repr__(self) -> str:
+        raise RequestError(self._refusal)
+
+
 def plain_data(value: object, noun: str) -> Any:
     """Dataclasses and pydantic models become dicts. `noun` names the value in errors."""
     count = 0
@@ -21,7 +31,7 @@ def plain_data(value: object, noun: str) -> Any:
         count += 1
         if count > MOST_VALUES:
             raise RequestError(f"{noun} is too long: the limit is {MOST_VALUES:,} values.")
-        if value is None or type(value) in (str, int, float, bool):
+        if value is None or type(value) in (str, int, float, bool, Opaque):
             return value
         if depth >= DEEPEST:
             raise too_deep(noun)
@@ -56,4 +66,4 @@ def _unwrapped(value: Any, noun: str) -> object:
             return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         if callable(getattr(value, "model_dump", None)):
             return value.model_dump()
-    raise RequestError(f"{noun} holds a {type(value).__name__}. Give text, numbers, lists and dicts only.")
+    return Opaque(f"{noun} holds a {type(value).__name__}. Give text, numbers, lists and dicts only.")
