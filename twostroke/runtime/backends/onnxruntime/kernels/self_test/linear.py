@@ -88,7 +88,7 @@ def _test_quantized(bits: int, block: int, scale_type: str, library: Path) -> No
 
 def _test_function(name: str, library: Path) -> None:
     """Its second operand is a scalar, one row, and then a row for each row."""
-    matrix = _floats(normal(48, 37) / 2)
+    matrix = _floats(normal(48, 37) / 6)  # small sums, so that a function's bend counts beside their scale
     rows = normal(29, 48)
     after = _steps(("input", 1, 0), (name, 0, 2))
     feeds = [[rows, np.abs(normal(*shape)) + 1] for shape in ((1,), (37,), (29, 37))]
