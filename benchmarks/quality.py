@@ -18,7 +18,6 @@ from twostroke.runtime.placement import Placement
 TEXTS = Path(__file__).with_name("texts")
 LENGTH = 2048  # tokens of each text, if the model holds as many
 LONGEST = 8192  # and of all of them joined, for a model that holds more
-STEP = 256  # tokens in one of torch's passes
 SCHEMES = ("int8", "int4")
 
 
@@ -33,13 +32,8 @@ def read_texts(path):
 @torch.no_grad()
 def torch_logits(model, ids):
     """In 16 bits, with each row's largest at 0, as export keeps them."""
-    logits = np.empty((len(ids), model.config.vocab_size), np.float16)
-    cache = None
-    for start in range(0, len(ids), STEP):
-        result = model(torch.tensor([ids[start : start + STEP]]), past_key_values=cache, use_cache=True)
-        cache = result.past_key_values
-        logits[start : start + STEP] = result.logits[0] - result.logits[0].amax(-1, keepdim=True)
-    return logits
+    logits = model(torch.tensor([ids]), use_cache=False).logits[0]
+    return logits.sub_(logits.amax(-1, keepdim=True)).half().numpy()
 
 
 def losses_of(path, ids, expected):

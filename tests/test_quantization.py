@@ -173,9 +173,9 @@ def test_samples_reach_over_all_positions_and_stay_cheap(text, positions):
     assert len(set(repeats)) == len(repeats)
 
 
-@pytest.mark.parametrize(("name", "first"), [("bert", 0), ("roberta", 1)])
+@pytest.mark.parametrize(("name", "first"), [("bert", 0), ("roberta", 1), ("mistral", 0)])
 def test_an_encoder_is_calibrated_at_its_own_positions(name, first):
-    calibration = calibrate(tiny(name), None, None, with_gradients=False)
+    calibration = calibrate(tiny(name), None, None, with_gradients=True)
     assert calibration.held_out[0].positions.tolist() == list(range(first, LENGTH))
 
 
@@ -220,6 +220,7 @@ def test_a_loss_in_the_last_positions_alone_is_refused_by_them(tmp_path, monkeyp
     else:
         config = tiny_config(BertConfig, is_decoder=False, max_position_embeddings=length, num_hidden_layers=1)
         model = randomised(BertModel(config).eval())
+    limit = 0.06 if task == "generation" else 0.025  # which the mean stays under
     round_matrix = rounding.round_matrix
 
     def spoil_the_last_positions(weight, grid, inputs, dtype):
@@ -230,7 +231,7 @@ def test_a_loss_in_the_last_positions_alone_is_refused_by_them(tmp_path, monkeyp
 
     monkeypatch.setattr(rounding, "round_matrix", spoil_the_last_positions)
     with pytest.raises(UnsupportedModelError, match=f"positions {length - 128:,} to {length - 1:,}.*for a stretch"):
-        export_model(model, tmp_path / "out", "cpu", quantize="int8", max_loss=0.09, progress=False)
+        export_model(model, tmp_path / "out", "cpu", quantize="int8", max_loss=limit, progress=False)
     assert not (tmp_path / "out").exists()
 
 

@@ -1,10 +1,12 @@
 """What quantization needs from the torch model: each layer's inputs, how much its outputs matter, and a yardstick."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -80,10 +82,8 @@ class _Recorder:
         yield
         self._is_recording = False
 
-    def _record(
-        self, name: str, module: torch.nn.Module, given: tuple[torch.Tensor, ...], output: torch.Tensor
-    ) -> None:
-        if not self._is_recording:
+    def _record(self, name: str, module: torch.nn.Module, given: tuple[torch.Tensor, ...], output: Any) -> None:
+        if not self._is_recording or isinstance(output, tuple):  # such a layer is more than a product, as a router is
             return
         self.inputs[name].append(given[0].detach().flatten(0, -2).bfloat16())
         if is_bank(module):
@@ -105,8 +105,8 @@ def _prepare_for_gradients(model: PreTrainedModel) -> None:
 
 def _thin_the_head(model: PreTrainedModel) -> None:
     """Logits are large, so the head, once its whole input is recorded, gives them for only some of the tokens."""
-    head = model.get_output_embeddings()
-    if model.can_generate() and isinstance(head, torch.nn.Linear):
+    head: Any = model.get_output_embeddings()
+    if model.can_generate() and head is not None:
         whole = head.forward
         head.forward = lambda hidden: whole(hidden[..., _LOGITS_EVERY - 1 :: _LOGITS_EVERY, :])
 
@@ -114,7 +114,8 @@ def _thin_the_head(model: PreTrainedModel) -> None:
 def _direction(answer: torch.Tensor, is_logits: bool, generator: torch.Generator) -> torch.Tensor:
     """A random one whose square averages to the loss's curvature: KL's, or an encoder's squared relative error's."""
     if not is_logits:
-        return torch.randn(answer.shape, generator=generator) / answer.norm(dim=-1, keepdim=True)
+        sizes: torch.Tensor = answer.norm(dim=-1, keepdim=True)
+        return torch.randn(answer.shape, generator=generator) / sizes
     direction = answer.softmax(-1)
     direction[range(len(answer)), direction.multinomial(1, generator=generator)[:, 0]] -= 1
     return direction
@@ -132,12 +133,14 @@ def _positions(model: PreTrainedModel) -> range:
 
 def _answer(model: PreTrainedModel, sample: Sample) -> torch.Tensor:
     ids = torch.tensor([sample.ids])
+    given: dict[str, object] = {"input_ids": ids, "position_ids": torch.tensor(sample.positions)[None]}
     # Without a mask, transformers reads a jump in the positions as the start of another sequence.
-    given = {"position_ids": torch.tensor(sample.positions)[None], "attention_mask": torch.ones_like(ids)}
-    if model.can_generate():
-        answer: torch.Tensor = model(input_ids=ids, use_cache=False, **given).logits
-    else:
-        answer = model.base_model(input_ids=ids, **given).last_hidden_state
+    given["attention_mask"] = torch.ones_like(ids)
+    runner = model if model.can_generate() else model.base_model
+    if model.can_generate() or "use_cache" in inspect.signature(runner.forward).parameters:
+        given["use_cache"] = False  # a layer that runs again for its gradients would add to the cache twice
+    result = runner(**given)
+    answer: torch.Tensor = result.logits if model.can_generate() else result.last_hidden_state
     return answer[0].float()
 
 

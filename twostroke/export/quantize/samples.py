@@ -55,8 +55,8 @@ def choose_samples(tokenizer: Tokenizer | None, text: str | None, vocab_size: in
         own_seen, own_held_out = own.split(own_tokens)
         seen = (own_seen + seen)[: max(len(own_seen), _ENOUGH_SEEN)]
         held_out = (own_held_out + held_out)[:_HELD_OUT]
-    if not held_out:
-        raise TwostrokeError("the tokenizer makes no tokens of the built-in text. Give a calibration text of your own.")
+    elif len(built_in.ids) < _LEAST_TOKENS:
+        raise TwostrokeError("the tokenizer makes too few tokens of the built-in text. Give a calibration text.")
     return Samples(_cut(seen, built_in, positions), _cut(held_out, built_in, positions), own_tokens)
 
 
