@@ -8,6 +8,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -125,9 +126,11 @@ def _replace_pages(memory: mmap.mmap, begin: int, end: int, protection: int) -> 
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     address = np.frombuffer(memory, np.uint8).ctypes.data + begin
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE | _MAP_FIXED
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
     if libc.mmap(address, end - begin, protection, flags, -1, 0) != address:
         raise MemoryError
+    with suppress(OSError):  # huge pages are filled several times faster, where the kernel has them
+        memory.madvise(mmap.MADV_HUGEPAGE, begin, end - begin)
 
 
 def _fill(memory: mmap.mmap, file: BinaryIO, begin: int, end: int) -> None:
