@@ -42,9 +42,10 @@ def calibrate(
 ) -> Calibration:
     samples = choose_samples(tokenizer, text, readable_tokens(model), _positions(model))
     generator = torch.Generator().manual_seed(0)
+    experts = {len(module.get_parameter("down_proj")) for module in model.modules() if is_bank(module)}
     with computing_in_fp32(model) as twin:
         answers = [_yardstick(twin, sample) for sample in samples.held_out]
-        recorder = _Recorder(twin)
+        recorder = _Recorder(twin, experts)
         if with_gradients:
             _prepare_for_gradients(twin)
         _thin_the_head(twin)
@@ -62,14 +63,13 @@ def calibrate(
 
 
 class _Recorder:
-    """Hooks the layers that may be rounded."""
+    """Hooks the layers that may be rounded. `experts` has the number of them in each bank."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, experts: set[int]) -> None:
         self.inputs: dict[str, list[torch.Tensor]] = defaultdict(list)
         self.routes: dict[str, list[torch.Tensor]] = defaultdict(list)
         self.squared_gradients: dict[str, torch.Tensor] = {}  # [outputs], summed over the tokens
         self._is_recording = False
-        experts = {len(module.get_parameter("down_proj")) for module in model.modules() if is_bank(module)}
         for name, module in model.named_modules():
             is_router = getattr(module, "out_features", None) in experts  # its small errors would change the route
             if (isinstance(module, torch.nn.Linear | Conv1D) and not is_router) or is_bank(module):
