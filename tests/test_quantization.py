@@ -174,9 +174,10 @@ def test_samples_reach_over_all_positions_and_stay_cheap(text, positions):
 
 
 @pytest.mark.parametrize(("name", "first"), [("bert", 0), ("roberta", 1), ("mistral", 0)])
-def test_an_encoder_is_calibrated_at_its_own_positions(name, first):
+def test_an_encoder_is_calibrated_at_its_own_positions_and_on_short_texts_too(name, first):
     calibration = calibrate(tiny(name), None, None, with_gradients=True)
     assert calibration.held_out[0].positions.tolist() == list(range(first, LENGTH))
+    assert {len(rows) for rows in next(iter(calibration.inputs.values()))} == {LENGTH - first, 64}
 
 
 def test_the_worst_stretch_may_start_anywhere_and_a_nan_is_the_worst():

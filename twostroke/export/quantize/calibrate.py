@@ -41,6 +41,8 @@ def calibrate(
     model: PreTrainedModel, tokenizer: Tokenizer | None, text: str | None, with_gradients: bool
 ) -> Calibration:
     samples = choose_samples(tokenizer, text, readable_tokens(model), _positions(model))
+    # A decoder's long sequence holds its short ones. An encoder's tokens differ with the length of the whole.
+    seen = samples.seen if model.can_generate() else samples.seen + samples.short
     generator = torch.Generator().manual_seed(0)
     experts = {len(module.get_parameter("down_proj")) for module in model.modules() if is_bank(module)}
     with computing_in_fp32(model) as twin:
@@ -50,7 +52,7 @@ def calibrate(
             _prepare_for_gradients(twin)
         _thin_the_head(twin)
         counted = 0
-        for sample in samples.seen:
+        for sample in seen:
             with torch.set_grad_enabled(with_gradients), recorder.recording():
                 answer = _answer(twin, sample)
             counted += len(answer)

@@ -18,6 +18,7 @@ _LEAST_TOKENS, _MOST_TOKENS = 320, 8192  # of a text
 _LENGTH = 1024  # the most tokens in a sequence. Over a longer context, their positions are spread.
 _ENOUGH_SEEN = 2 * _LENGTH  # tokens to calibrate on
 _HELD_OUT = _LENGTH  # tokens that only measure the loss
+_SHORT = 64  # tokens in a short sequence
 _PIECE = 128  # the most tokens between two jumps in position
 _LEAD = 16  # tokens that stay at the first positions, where attention rests when it has nothing to read
 
@@ -31,6 +32,7 @@ class Sample:
 @dataclass(frozen=True)
 class Samples:
     seen: list[Sample]  # to calibrate on
+    short: list[Sample]  # the start of the same text, in short sequences
     held_out: list[Sample]  # to measure the loss on
     own_tokens: int  # how many of the first held-out tokens are from the text that was asked for
 
@@ -57,7 +59,8 @@ def choose_samples(tokenizer: Tokenizer | None, text: str | None, vocab_size: in
         held_out = (own_held_out + held_out)[:_HELD_OUT]
     elif len(built_in.ids) < _LEAST_TOKENS:
         raise TwostrokeError("the tokenizer makes too few tokens of the built-in text. Give a calibration text.")
-    return Samples(_cut(seen, built_in, positions), _cut(held_out, built_in, positions), own_tokens)
+    short = _cut(seen[:_ENOUGH_SEEN], built_in, positions[:_SHORT])
+    return Samples(_cut(seen, built_in, positions), short, _cut(held_out, built_in, positions), own_tokens)
 
 
 @dataclass(frozen=True)
