@@ -49,6 +49,7 @@ bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.encoders
+	$(BIN)/python -m benchmarks.quality
 
 .venv/has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

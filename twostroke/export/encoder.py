@@ -51,7 +51,7 @@ def write_encoder(model: PreTrainedModel, text: TextModel | None, files: Sentenc
     """Returns its fields of the manifest."""
     head, config = head_of(type(model)), model.config
     takes_types = "token_type_ids" in inspect.signature(model.forward).parameters and (not text or text.has_token_types)
-    layers, padding_position, max_length = _probe(model, head)
+    layers, padding_position, max_length = probe_encoder(model, head)
     job.check_layers(layers)
     labels: dict[Any, str] = config.id2label or {}
     saved_side = (files.saved_tokenizer | files.tokenizer_arguments).get("truncation_side")
@@ -127,7 +127,7 @@ def _outputs(
     return {name: tensor.flatten(0, -2).float() for name, tensor in outputs.items()}
 
 
-def _probe(model: PreTrainedModel, head: Head | None) -> tuple[Any, int | None, int]:
+def probe_encoder(model: PreTrainedModel, head: Head | None) -> tuple[Any, int | None, int]:
     """Its attention layers, the padding id that its positions start after if they do, and the most tokens."""
 
     def hidden(twin: PreTrainedModel, ids: torch.Tensor, places: torch.Tensor | None) -> torch.Tensor:

@@ -68,7 +68,7 @@ def observe(model: Any, run: Callable[[Any], object], tokens: int = 0, kept: sli
         if (tensor := first_tensor(value)) is None or not tensor.is_floating_point():
             return None
         axes = [axis for axis, size in enumerate(tensor.shape[:-1]) if size == tokens]
-        return np.array(tensor[(slice(None),) * axes[0] + (kept,)] if axes else tensor, np.float32)
+        return np.asarray(tensor[(slice(None),) * axes[0] + (kept,)] if axes else tensor).astype(np.float32)
 
     def enter(path: str, given: object) -> None:
         stack[-1].inside.append(call := Observation(path, array(given)))

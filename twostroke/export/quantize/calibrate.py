@@ -18,7 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from twostroke.export.eager import computing_in_fp32
-from twostroke.export.encoder import _probe
+from twostroke.export.encoder import probe_encoder
 from twostroke.export.experts import is_bank
 from twostroke.export.probe import probe_decoder
 from twostroke.export.quantize.samples import Sample, choose_samples
@@ -128,7 +128,7 @@ def _positions(model: PreTrainedModel) -> range:
     if model.can_generate():
         _, _, length = probe_decoder(model)
         return range(length.tokens)
-    _, padding, tokens = _probe(model, head_of(type(model)))
+    _, padding, tokens = probe_encoder(model, head_of(type(model)))
     first = 0 if padding is None else padding + 1
     return range(first, first + tokens)
 
