@@ -19,7 +19,7 @@ from tests.test_encoders import MINILM
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-GIT = f"git+{ROOT.as_uri()}"  # the last commit, not the working tree
+GIT = "git+" + ROOT.as_uri().replace("//", "//localhost", 1)  # the last commit. With extras, pip wants a host.
 SCHEMA = {
     "type": "object",
     "properties": {"ok": {"type": "boolean"}},
