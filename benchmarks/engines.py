@@ -67,15 +67,15 @@ class Twostroke(Engine):
         self.model = twostroke.load(bundle_of(model, precision), threads=THREADS, prefix_reuse=False)
 
     def generate(self, prompts, count, tick=lambda: None, sample=False, beams=1):
-        backend = self.model._engine.backend
+        backend = self.model._engine.core.backend
 
-        def choose(batch, choices):
-            tokens = type(backend).choose(backend, batch, choices)
+        def run(batch, choices):
+            outputs = type(backend).run(backend, batch, choices)
             if len(choices) == len(prompts):
                 tick()
-            return tokens
+            return outputs
 
-        backend.choose = choose
+        backend.run = run
         options = {"do_sample": True, "top_p": TOP_P, "top_k": 50} if sample else {"num_beams": beams}
         return [
             each.token_ids

@@ -1,6 +1,8 @@
 import json
 import subprocess
 import sys
+import threading
+import time
 from contextlib import contextmanager
 from unittest import mock
 
@@ -71,13 +73,40 @@ def lengths(count):
 @contextmanager
 def watching(model):
     """Yields a list that gains each batch that the model's backend runs."""
-    backend, batches = model._engine.backend, []
+    backend, batches = model._engine.core.backend, []
 
-    def watched(method):
-        return lambda batch, *rest: (batch is (batches or [None])[-1] or batches.append(batch), method(batch, *rest))[1]
+    def run(batch, choices=(), run=backend.run):
+        batches.append(batch)
+        return run(batch, choices)
 
-    with mock.patch.multiple(backend, forward=watched(backend.forward), choose=watched(backend.choose)):
+    with mock.patch.object(backend, "run", run):
         yield batches
+
+
+@contextmanager
+def paused(model, arrivals):
+    """Yields a logits processor for a request that the block starts in another thread.
+
+    The block ends once that request's first step is under way. The step ends once so many more messages have arrived.
+    """
+    started = threading.Event()
+
+    def pause(_, logits):
+        deadline = time.monotonic() + 60
+        if not started.is_set():
+            started.set()
+            while model._engine._worker.inbox.qsize() < arrivals and time.monotonic() < deadline:
+                time.sleep(0.001)
+        return logits
+
+    yield pause
+    assert started.wait(60)
+
+
+def pages_used(model):
+    """Once the worker has seen all that was sent to it."""
+    model.forward([1])
+    return model._engine.core.scheduler.pages.used
 
 
 def computed(batches):

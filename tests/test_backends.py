@@ -35,7 +35,7 @@ class Driver:
             self.history[row] += token_ids
             chunks.append(Chunk(token_ids, cached, self.pages(row, len(self.history[row])), indices))
             expected.append(torch_logits(self.model, self.history[row])[cached:][wanted])
-        found = self.backend.forward(Batch.pack(chunks))
+        found = self.backend.run(Batch.pack(chunks)).logits
         assert len(found) == sum(map(len, expected))
         if len(found):
             assert_close(found, np.concatenate(expected), self.tolerance)
@@ -133,12 +133,16 @@ def test_copied_pages_go_their_own_way_and_a_rollback_forgets(driver):
 @pytest.mark.parametrize("new", [1, 6], ids=["decode", "prefill"])
 def test_choosing_is_the_host_sampler_on_the_logits(driver, new):
     batch = Batch.pack([Chunk(tokens(new, row), 0, driver.pages(row, new), [new - 1]) for row in range(3)])
-    logits = driver.backend.forward(batch).copy()
+    logits = driver.backend.run(batch).logits.copy()
     best = logits.argsort()[:, ::-1].tolist()
     choices = [
         Choice(best[0][:3], repetition_penalty=50.0),
         Choice([], seed=2**63 + 5, counter=7, temperature=1.5, top_k=20, top_p=0.9),
         Choice([], banned=best[2][:2]),
     ]
-    for each in choices, [*choices[:2], Choice([], banned=best[2][:20])], [Choice([], forced=[5])] * 3:
-        assert driver.backend.choose(batch, each) == list(map(choose, logits.copy(), each))
+    biased = [Choice(own[:1], repetition_penalty=1.1, bias={own[0]: -50.0, own[9]: 20.0}) for own in best]
+    awkward = [Choice([], banned=best[0][:20]), Choice([], forced=[5])]
+    for each in choices, choices[:2], biased, biased[:1], list(filter(driver.backend.can_choose, awkward)):
+        chosen, others = driver.backend.run(batch, each)
+        assert chosen == list(map(choose, logits.copy(), each))
+        np.testing.assert_array_equal(others, logits[len(each) :])

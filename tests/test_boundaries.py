@@ -40,11 +40,11 @@ def long_bundle(tmp_path_factory):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_past_a_boundary_fails(long_bundle, monkeypatch, fault):
-    def faulty(backend, batch, forward=OnnxRuntimeBackend.forward):
+    def faulty(backend, batch, forward=OnnxRuntimeBackend._forward):
         struck = FAULTS[fault](batch).repeat(batch.query_lengths)
         return forward(backend, replace(batch, position_ids=batch.position_ids + struck))
 
-    monkeypatch.setattr(OnnxRuntimeBackend, "forward", faulty)
+    monkeypatch.setattr(OnnxRuntimeBackend, "_forward", faulty)
     report = check(long_bundle)
     assert not report.passed
     assert report.worst.output.startswith("sequence 4,")

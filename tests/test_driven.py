@@ -1,6 +1,5 @@
 """prefill, step and reorder."""
 
-import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +8,7 @@ import pytest
 
 import twostroke
 from tests.families import family
-from tests.helpers import assert_close, computed, tokens, torch_logits, watching
+from tests.helpers import assert_close, computed, lengths, pages_used, tokens, torch_generate, torch_logits, watching
 from tests.tiny import LENGTH, tiny_model
 from twostroke import RequestError
 from twostroke.export import export_model
@@ -27,7 +26,7 @@ def test_rows_are_permuted_dropped_and_duplicated_without_recomputing(load):
             expected += len(order)
         assert_close(state.logits[0], torch_logits(family("llama"), rows[0])[-1])
         assert (computed(batches), state.token_ids) == (expected, rows)
-    assert model._engine.scheduler.pages.used == 0
+    assert pages_used(model) == 0
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("tensorrt", marks=pytest.mark.full)])
@@ -69,11 +68,8 @@ def test_a_mistake_leaves_the_state_as_it_was(load, mistake, words):
 
 def test_limits_and_a_closed_state_are_errors_not_hangs(load):
     model = load(max_batch=1)
-    with model.prefill([tokens(LENGTH)]) as state:
-        with pytest.raises(RequestError, match="its limit"):
-            state.step([1])
-        with pytest.raises(RequestError, match="open prefill"):
-            model.generate([1])
+    with model.prefill([tokens(LENGTH)]) as state, pytest.raises(RequestError, match="its limit"):
+        state.step([1])
     with pytest.raises(RequestError, match="closed"):
         state.reorder([0])
     model.prefill([[1]])  # dropped at once
@@ -91,13 +87,19 @@ def test_rows_reserve_a_small_cache_as_they_go(exported):
             state.step([7, 8, 9])
 
 
-def test_two_threads_that_hold_all_rows_and_want_more_do_not_deadlock(load):
+def test_open_states_give_way_and_then_go_on(load):
     model, both = load(max_batch=2), threading.Barrier(2)
 
     def work(token):
-        with model.prefill([[token]]), contextlib.suppress(RequestError):
+        with model.prefill([[token, 7], [token]]) as state:
             both.wait()
-            return model.generate([token])
+            result = model.generate([token], **lengths(3))
+            state.reorder([1, 0])
+            return result.token_ids, state.step([8, 9])
 
     with ThreadPoolExecutor(2) as pool:
-        assert [result is None for result in pool.map(work, [4, 5], timeout=30)].count(True) == 1
+        for token, (generated, logits) in zip([4, 5], pool.map(work, [4, 5], timeout=60), strict=True):
+            assert generated == torch_generate(family("llama"), [token], **lengths(3))
+            expected = [torch_logits(family("llama"), row)[-1] for row in ([token, 8], [token, 7, 9])]
+            assert_close(logits, np.stack(expected))
+    assert pages_used(model) == 0

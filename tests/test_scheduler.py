@@ -1,5 +1,8 @@
 """The scheduler against a model of the cache that stores, in each slot, the whole history that was written there."""
 
+from contextlib import suppress
+from dataclasses import replace
+
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -8,20 +11,19 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from twostroke import RequestError
 from twostroke.runtime.batch import Limits
 from twostroke.runtime.pages import PageAllocator
-from twostroke.runtime.scheduler import Group, Scheduler, Sequence
+from twostroke.runtime.scheduler import Scheduler
+from twostroke.runtime.sequences import Group, TokenSequence
 
-LIMIT, ROWS = 12, 4
+LIMIT, SLOTS = 12, 4
 TOKEN = st.integers(0, 1)  # so that prompts often share a prefix
 
 
 class Machine(RuleBasedStateMachine):
-    @initialize(
-        page_size=st.sampled_from([1, 3, LIMIT]), rows=st.integers(2, 5), budget=st.integers(1, 9), reuse=st.booleans()
-    )
-    def start(self, page_size, rows, budget, reuse):
-        self.pages = PageAllocator(rows * LIMIT // page_size, page_size, reuse)
-        self.scheduler = Scheduler(self.pages, Limits(ROWS, LIMIT, step_tokens=budget))
-        self.budget, self.memory = budget, {}
+    @initialize(page_size=st.sampled_from([1, 3, LIMIT]), room=st.integers(1, 5), budget=st.integers(1, 9))
+    def start(self, page_size, room, budget):
+        self.pages = PageAllocator(room * LIMIT // page_size, page_size)
+        self.scheduler = Scheduler(self.pages, Limits(SLOTS, LIMIT, step_tokens=budget))
+        self.budget, self.memory, self.groups = budget, {}, []
 
     def slot(self, sequence, index):
         page, offset = divmod(index, self.pages.page_size)
@@ -30,67 +32,93 @@ class Machine(RuleBasedStateMachine):
     def sequences(self):
         return [sequence for group in self.scheduler.running for sequence in group.sequences]
 
-    @rule(prompt=st.lists(TOKEN, min_size=1, max_size=8), room=st.integers(0, 4), width=st.integers(1, 2))
-    def arrive(self, prompt, room, width):
-        self.scheduler.add(Group([Sequence(prompt, len(prompt) - 1)], len(prompt) + room, width))
+    @rule(
+        prompts=st.lists(st.lists(TOKEN, min_size=1, max_size=8), min_size=1, max_size=2),
+        room=st.integers(0, 4),
+        beams=st.integers(1, 3),
+        caller=st.integers(0, 3),
+        salt=st.sampled_from([None, b"a", b"b"]),
+    )
+    def arrive(self, prompts, room, beams, caller, salt):
+        sequences = [TokenSequence.of_prompt(prompt, salt) for prompt in prompts]
+        group = Group(sequences, max(map(len, prompts)) + room, len(prompts), caller=caller)
+        if len(prompts) == 1 and beams > 1:
+            group.slots, group.shared_prompt = beams, len(prompts[0])
+        with suppress(RequestError):  # it could never fit
+            self.scheduler.add(group)
+            self.groups.append(group)
 
     @rule(times=st.integers(1, 3))
     def step(self, times):
         for _ in range(times):
-            decoding = [each for each in self.sequences() if each.pending and each.cached >= max(each.logits_from, 1)]
             step = self.scheduler.schedule()
             chunks = {sequence: chunk for each in step.chunks.values() for sequence, chunk in each.items()}
-            assert all(sequence in chunks for sequence in decoding)
-            assert sum(len(chunk.token_ids) for chunk in chunks.values()) <= self.budget + ROWS
-            for copy in step.copies:
+            assert all(each in chunks for each in self.sequences() if each.pending and each.cached >= each.logits_from)
+            assert sum(len(chunk.token_ids) for chunk in chunks.values()) <= self.budget + SLOTS
+            assert chunks or not self.scheduler.waiting
+            for _, copy in step.copies:
                 self.memory |= {(copy.destination, i): self.memory[copy.source, i] for i in range(copy.tokens)}
             for sequence, chunk in chunks.items():
                 for index in range(chunk.cached, chunk.cached + len(chunk.token_ids)):
-                    self.memory[self.slot(sequence, index)] = sequence.token_ids[: index + 1]
-            self.scheduler.commit(step)
+                    self.memory[self.slot(sequence, index)] = sequence.salt, sequence.token_ids[: index + 1]
+            for group, own in step.chunks.items():
+                self.scheduler.commit(group, own)
+                if not group.has_work:
+                    self.scheduler.notice_pause()
 
-    @precondition(lambda self: self.scheduler.running)
-    @rule(data=st.data(), token=TOKEN, action=st.sampled_from(["append", "reorder", "truncate", "cancel"]))
-    def act(self, data, token, action):
-        group = data.draw(st.sampled_from(self.scheduler.running))
-        sequence = data.draw(st.sampled_from(group.sequences))
-        if action == "append" and len(sequence.token_ids) < group.limit:
-            sequence.token_ids.append(token)
+    def paused(self):
+        """Those that wait for their caller, whether or not they were set aside meanwhile."""
+        running, waiting = self.scheduler.running, self.scheduler.waiting
+        return [group for group in self.groups if (not group.has_work if group in running else group not in waiting)]
+
+    @precondition(lambda self: self.paused())
+    @rule(data=st.data(), action=st.sampled_from(["append", "reorder", "truncate"]))
+    def act(self, data, action):
+        group = data.draw(st.sampled_from(self.paused()))
+        if action == "append":
+            for sequence in group.sequences:
+                new = data.draw(st.lists(TOKEN, min_size=1, max_size=2))
+                sequence.token_ids += new[: group.max_tokens - len(sequence.token_ids)]
+            self.scheduler.add(group)
         elif action == "reorder":
-            parents = data.draw(st.lists(st.integers(0, len(group.sequences) - 1), min_size=1, max_size=3))
-            try:
-                self.scheduler.reorder(group, parents)
-            except RequestError:
-                assert len(parents) > group.width
-        elif action == "truncate":
+            most = group.slots if group.shared_prompt else 3
+            parents = data.draw(st.lists(st.integers(0, len(group.sequences) - 1), min_size=1, max_size=most))
+            with suppress(RequestError):
+                self.scheduler.check_fits(replace(group, slots=max(group.slots, len(parents))))
+                if group in self.scheduler.running or not group.shared_prompt:
+                    self.scheduler.reorder(group, parents)
+        elif not group.shared_prompt:
+            sequence = data.draw(st.sampled_from(group.sequences))
             del sequence.token_ids[data.draw(st.integers(1, len(sequence.token_ids))) :]
             self.scheduler.truncate(sequence, len(sequence.token_ids))
             sequence.logits_from = min(sequence.logits_from, len(sequence.token_ids) - 1)
-        elif action == "cancel":
-            self.scheduler.release(data.draw(st.sampled_from([group, *self.scheduler.waiting])))
+
+    @precondition(lambda self: self.groups)
+    @rule(data=st.data())
+    def cancel(self, data):
+        self.scheduler.release(self.groups.pop(data.draw(st.integers(0, len(self.groups) - 1))))
 
     @invariant()
-    def every_sequence_reads_its_own_history(self):
+    def every_sequence_reads_its_own_history_under_its_own_salt(self):
         for sequence in self.sequences():
             for index in range(sequence.cached):
-                assert self.memory[self.slot(sequence, index)] == sequence.token_ids[: index + 1]
+                assert self.memory[self.slot(sequence, index)] == (sequence.salt, sequence.token_ids[: index + 1])
 
     @invariant()
     def no_page_is_lost(self):
         assert self.pages.used == len({page for sequence in self.sequences() for page in sequence.pages})
-        assert len(self.sequences()) <= ROWS
+        assert sum(group.slots for group in self.scheduler.running) <= SLOTS
 
     def teardown(self):
-        """Nothing starves: releasing each group as it finishes drains the queue."""
+        """Nothing starves, even though no group that has finished its work is released."""
         if not hasattr(self, "scheduler"):
             return
-        for _ in range(ROWS * LIMIT * (len(self.scheduler.waiting) + len(self.scheduler.running))):
+        for _ in range(SLOTS * LIMIT * len(self.groups)):
             self.step(1)
-            self.every_sequence_reads_its_own_history()
-            for group in list(self.scheduler.running):
-                if not any(sequence.pending for sequence in group.sequences):
-                    self.scheduler.release(group)
-        assert not self.scheduler.waiting
+            self.every_sequence_reads_its_own_history_under_its_own_salt()
+        assert self.paused() == self.groups
+        for group in self.groups:
+            self.scheduler.release(group)
         assert not self.pages.used
 
 
@@ -98,8 +126,65 @@ TestScheduler = Machine.TestCase
 TestScheduler.settings = settings(max_examples=200, stateful_step_count=60)
 
 
-@pytest.mark.parametrize(("limit", "width", "words"), [(9, 1, "cache_bytes"), (1, 5, "max_batch")])
-def test_a_group_that_can_never_fit_is_refused_at_once(limit, width, words):
-    scheduler = Scheduler(PageAllocator(2, 4), Limits(ROWS, LIMIT))
+def group_of(prompt, new=1, slots=1, salt=None, **more):
+    return Group([TokenSequence.of_prompt(prompt, salt)], len(prompt) + new - 1, slots, **more)
+
+
+def serve(scheduler, arrivals, steps=10_000):
+    """Runs groups to their full length. `arrivals` has them by step. Gives each one's last step, and the most pages."""
+    finished, most = {}, 0
+    for index in range(steps):
+        for group in arrivals.get(index, ()):
+            scheduler.add(group)
+        step = scheduler.schedule()
+        most = max(most, scheduler.pages.used)
+        for group, chunks in step.chunks.items():
+            scheduler.commit(group, chunks)
+            if not group.has_work and len(group.sequences[0].token_ids) == group.max_tokens:
+                scheduler.release(group)
+                finished[group] = index
+            elif not group.has_work:
+                group.sequences[0].token_ids.append(index)
+        if not step.chunks and index > max(arrivals):
+            break
+    return finished, most
+
+
+@pytest.mark.parametrize(("new", "slots", "words"), [(9, 1, "cache_bytes"), (1, 5, "max_batch")])
+def test_a_group_that_can_never_fit_is_refused_at_once(new, slots, words):
     with pytest.raises(RequestError, match=words):
-        scheduler.add(Group([Sequence([1], 0)], limit, width))
+        Scheduler(PageAllocator(2, 4), Limits(SLOTS, LIMIT)).add(group_of([1], new, slots))
+
+
+@pytest.mark.parametrize(
+    "others",
+    [[group_of([1] * 30_000)], [group_of([1] * 9, 500, caller="list") for _ in range(2000)]],
+    ids=["long prompt", "long list"],
+)
+def test_a_short_request_takes_no_more_steps_than_it_would_alone(others):
+    short = group_of([2] * 20, new=5)
+    finished, _ = serve(Scheduler(PageAllocator(4096, 16), Limits(8, 32_768)), {0: others, 3: [short]}, steps=20)
+    assert finished == {short: 3 + 4}
+
+
+def test_a_request_that_does_not_fit_blocks_no_smaller_one_and_is_not_starved():
+    first, large = group_of([1] * 40, new=20), group_of([2] * 90, new=2)
+    small = {index: [group_of([3], new=6)] for index in range(2, 200, 2)}
+    finished, _ = serve(Scheduler(PageAllocator(100, 1), Limits(8, 100)), {0: [first], 1: [large]} | small)
+    assert finished[small[2][0]] == 2 + 5
+    assert finished[large] == finished[first] + 2
+    assert len(finished) == 2 + len(small)
+
+
+def test_requests_that_share_a_prompt_hold_it_once():
+    groups = [group_of([*range(2000), index], new=20, salt=b"") for index in range(64)]
+    finished, most = serve(Scheduler(PageAllocator(125 + 64 * 2, 16), Limits(64, 4096)), {0: groups})
+    assert (most, max(finished.values())) == (125 + 64 * 2, 4 + 19)
+
+
+def test_requests_that_may_run_to_the_end_of_the_context_run_side_by_side():
+    scheduler = Scheduler(PageAllocator(64, 16), Limits(8, 1024))
+    groups = [group_of([index], new=1024) for index in range(8)]
+    serve(scheduler, {0: groups}, steps=128)
+    assert scheduler.running == groups
+    assert len(serve(scheduler, {0: []})[0]) == 8

@@ -12,7 +12,7 @@ import pytest
 
 import twostroke
 from tests.families import family
-from tests.helpers import computed, lengths, tokens, torch_generate, watching
+from tests.helpers import computed, lengths, pages_used, paused, tokens, torch_generate, watching
 from twostroke import RequestError
 
 TOKEN_BYTES = 2 * 2 * 2 * 64 * 4  # of the tiny llama's cache
@@ -31,12 +31,13 @@ def test_threads_are_batched_together_and_each_gets_its_own_answer(load):
 
 def test_a_request_joins_a_running_one_and_leaves_before_it(load):
     model = load()
-    expected, stream = model.generate("the fox", **lengths(50)).text, model.stream("the fox", **lengths(50))
-    first = next(stream)
-    with watching(model) as batches:
+    expected = model.generate("the fox", **lengths(50)).text
+    with watching(model) as batches, ThreadPoolExecutor(1) as pool:
+        with paused(model, arrivals=1) as pause:
+            long = pool.submit(model.generate, "the fox", logits_processors=[pause], **lengths(50))
         model.generate(tokens(20), **lengths(3))
-    assert [batch.query_lengths.tolist() for batch in batches] == [[1, 20], [1, 1], [1, 1]]
-    assert first + "".join(stream) == expected
+        assert long.result().text == expected
+    assert [batch.query_lengths.tolist() for batch in batches[1:5]] == [[20, 1], [1, 1], [1, 1], [1]]
 
 
 def test_async_streams_run_together_and_a_cancelled_one_frees_its_pages(load):
@@ -55,15 +56,23 @@ def test_async_streams_run_together_and_a_cancelled_one_frees_its_pages(load):
         return await asyncio.gather(*(read(text, []) for text in texts))
 
     assert asyncio.run(main()) == [each.text for each in model.generate(texts, **lengths(20))]
-    assert model._engine.scheduler.pages.used == 0
+    assert pages_used(model) == 0
 
 
-def test_a_dropped_stream_frees_its_pages_at_once(load):
-    model = load()
-    next(stream := model.stream("the fox", **lengths(100)))
-    assert model._engine.scheduler.pages.used
-    del stream
-    assert not model._engine.scheduler.pages.used
+def test_a_dropped_stream_is_cancelled(load):
+    model, dropped = load(), threading.Event()
+
+    def hold(token_ids, logits):
+        assert len(token_ids) < 5 or dropped.wait(60)
+        return logits
+
+    with watching(model) as batches:
+        stream = model.stream([4, 5, 6], events=True, logits_processors=[hold], **lengths(100))
+        next(stream)
+        del stream
+        dropped.set()
+        assert pages_used(model) == 0
+    assert len(batches) <= 3 + 1
 
 
 def test_a_full_cache_makes_requests_wait(load):
@@ -73,7 +82,7 @@ def test_a_full_cache_makes_requests_wait(load):
     assert max(len(batch.cached_lengths) for batch in batches) == 2
     assert [each.token_ids for each in results] == [torch_generate(family("llama"), p, **lengths(8)) for p in prompts]
     with pytest.raises(RequestError, match="cache_bytes"):
-        model.generate(prompts[0], num_beams=3, **lengths(8))
+        model.generate(prompts[0], num_beams=5, **lengths(8))
 
 
 @pytest.mark.parametrize("fault", [lambda _, __: 1 / 0, lambda _, logits: logits[:3], "call the model"])

@@ -10,17 +10,19 @@ if TYPE_CHECKING:
     from twostroke.deploy import build, load
     from twostroke.parity.figures import compare
     from twostroke.runtime.encoder import Encoder
+    from twostroke.runtime.events import Event, Result, Score
     from twostroke.runtime.model import Model
     from twostroke.runtime.module import Module
-    from twostroke.runtime.requests.base import Result
 
 __all__ = [
     "BundleError",
     "Encoder",
+    "Event",
     "Model",
     "Module",
     "RequestError",
     "Result",
+    "Score",
     "TwostrokeError",
     "UnsupportedModelError",
     "build",
@@ -39,7 +41,9 @@ _HOMES = {
     "build": "deploy",
     "load": "deploy",
     "Model": "runtime.model",
-    "Result": "runtime.requests.base",
+    "Event": "runtime.events",
+    "Result": "runtime.events",
+    "Score": "runtime.events",
 }
 
 

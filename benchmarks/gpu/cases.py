@@ -37,6 +37,7 @@ def named(attention, sampling):
 
 
 SHORT = named(attention_cases.CASES, sampling_cases.CASES)
+SHORT["logit bias"] = sampling_cases.check_bias
 SHORT |= {"sampling greedily": sampling_cases.check_greedy, "page copies": check_copies}
 SHORT |= {"page copies past 2^32 bytes": partial(check_copies, skipped_pages=2**22)}
 LONG = named(attention_cases.LONG_CASES, sampling_cases.LONG_CASES)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.gpu.devices import poison, require
-from twostroke.plugins.binding import CHOICE, Sample
+from twostroke.plugins.binding import ADDEND, CHOICE, Bias, Sample
 
 MARGIN = 3e-7  # of the whole distribution: a few fp32 roundings
 GAMMA, MIXERS = 0x9E3779B97F4A7C15, (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
@@ -110,6 +110,20 @@ def check_greedy(device, vocab=5001):
             marks[row, expected[-1]] = True
     require(chosen.tolist() == expected, f"greedy choice gave {chosen.tolist()}, not {expected}")
     require(seen.tobytes() == np.packbits(marks, axis=1, bitorder="little").tobytes(), "the seen bits are wrong")
+
+
+def check_bias(device, vocab=1001, capacity=300):
+    """Rows with no addend, with one, and with more than a block has threads."""
+    random = np.random.default_rng(0)
+    logits, counts = random.standard_normal((3, vocab), np.float32), np.int32([1, 0, capacity])
+    addends = np.zeros((3, capacity), ADDEND)
+    addends["token"] = [random.permutation(vocab)[:capacity] for _ in counts]
+    addends["value"] = random.standard_normal(addends.shape)
+    buffers = [device.put(each) for each in (logits.copy(), counts, addends)]
+    device.launch(Bias(*(each.address for each in buffers), len(counts), vocab, capacity))
+    for row, own, count in zip(logits, addends, counts, strict=True):
+        row[own["token"][:count]] += own["value"][:count]
+    require(np.array_equal(buffers[0].read(), logits), "the biased logits are wrong")
 
 
 FILTERS = [

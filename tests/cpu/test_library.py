@@ -130,7 +130,7 @@ def test_a_long_prompt_shares_a_run_with_short_ones_unless_they_would_be_padded(
     monkeypatch.setenv(library.SWITCH, switch)
     prompts = [tokens(160), *(tokens(1, seed) for seed in range(7))]
     with twostroke.load(exported()) as model:
-        backend = model._engine.backend
+        backend = model._engine.core.backend
         with mock.patch.object(backend, "_run", wraps=backend._run) as run, model.prefill(prompts) as state:
             assert_close(state.logits, np.stack([torch_logits(family("llama"), each)[-1] for each in prompts]))
     assert run.call_count == runs

@@ -3,6 +3,7 @@
 import gc
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -30,8 +31,9 @@ def path(exported):
     return exported("llama", "tensorrt")
 
 
-def test_the_device_samples_the_tokens_that_the_host_does(gpu, path, exported):
-    prompts, options = [*PROMPTS, tokens(9), tokens(2)], SAMPLED | lengths(12)
+@pytest.mark.parametrize("more", [{}, {"presence_penalty": 0.7, "frequency_penalty": -0.5, "logit_bias": {9: 4}}])
+def test_the_device_samples_the_tokens_that_the_host_does(gpu, path, exported, more):
+    prompts, options = [*PROMPTS, tokens(9), tokens(2)], SAMPLED | lengths(12) | more
     with twostroke.load(path, max_batch=3) as model:
         assert model.generate(prompts, **options) == twostroke.load(exported()).generate(prompts, **options)
 
@@ -40,15 +42,19 @@ def test_a_steady_step_is_one_replay_that_allocates_nothing_and_moves_no_logits(
     driver = gpu.driver
     with twostroke.load(path) as model:
         model.generate(PROMPTS, **SAMPLED, **lengths(3))
-        stream = model.stream(PROMPTS[0], **SAMPLED, **lengths(40))
         model.generate(PROMPTS[0], **lengths(3))
-        next(stream)
-        allocations, replays, driver.transfers = driver.allocations, driver.replays, []
-        request = next(iter(model._engine._requests.values()))
-        remaining = len(PROMPTS[0]) + 40 - len(request.group.sequences[0].token_ids)
-        list(stream)
+        steps = []  # the driver's counts before each
+
+        def run(*arguments, run=model._engine.core.backend.run):
+            steps.append((driver.allocations, driver.replays, len(driver.transfers)))
+            return run(*arguments)
+
+        with mock.patch.object(model._engine.core.backend, "run", run):
+            model.generate(PROMPTS[0], **SAMPLED, **lengths(40))
+        (allocations, replays, transfers), remaining = steps[2], len(steps) - 2
+        del driver.transfers[:transfers]
         assert (driver.allocations, driver.replays - replays) == (allocations, remaining)
-        block = model._engine.backend._staging._block.nbytes
+        block = model._engine.core.backend._staging._block.nbytes
         assert block <= 8192
         assert max(size for size in driver.transfers if size != block) <= 16
         assert len(driver.transfers) <= 2 * remaining + 3  # up and down, and a row of the table for each new page
@@ -58,7 +64,7 @@ def test_the_pool_grows_under_live_sequences(gpu, path, exported, monkeypatch):
     monkeypatch.setattr(pool, "_FIRST_PAGES", 2)
     with twostroke.load(path) as model:
         assert model.generate(PROMPTS, **lengths(30)) == twostroke.load(exported()).generate(PROMPTS, **lengths(30))
-        assert 8 <= model._engine.backend.pool.pages <= 20
+        assert 8 <= model._engine.core.backend.pool.pages <= 20
 
 
 def test_running_out_of_memory_says_what_to_lower_and_the_model_goes_on(gpu, path, monkeypatch):
@@ -114,7 +120,7 @@ def test_a_graph_that_cannot_be_captured_says_so(gpu, path):
 )
 def test_a_bad_batch_is_stopped_before_the_launch(gpu, path, chunk, words):
     with twostroke.load(path) as model, pytest.raises(TwostrokeError, match=words):
-        model._engine.backend.forward(Batch.pack([chunk]))
+        model._engine.core.backend.run(Batch.pack([chunk]))
 
 
 def test_a_false_from_tensorrt_raises_with_its_reason(gpu, path, monkeypatch):

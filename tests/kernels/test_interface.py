@@ -13,10 +13,11 @@ def test_the_binding_lays_out_the_headers_structs(tmp_path):
     facts = {"sizeof(TwostrokeChoice)": binding.CHOICE.itemsize, "TWOSTROKE_MAX_BANNED": binding.MAX_BANNED}
     facts |= {f"TWOSTROKE_{name.upper()}": code for name, code in binding.DTYPES.items()}
     fields = [
-        ("Choice", name, offset, kind.itemsize, kind.kind == "f")
-        for name, (kind, offset) in binding.CHOICE.fields.items()
+        (struct, name, offset, kind.itemsize, kind.kind == "f")
+        for struct, dtype in (("Choice", binding.CHOICE), ("Addend", binding.ADDEND))
+        for name, (kind, offset) in dtype.fields.items()
     ]
-    for struct in binding.Attention, binding.Sample, binding.Copy:
+    for struct in binding.Attention, binding.Bias, binding.Sample, binding.Copy:
         facts[f"sizeof(Twostroke{struct.__name__})"] = ctypes.sizeof(struct)
         for name, kind in struct._fields_:
             field = getattr(struct, name)

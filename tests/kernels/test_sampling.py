@@ -2,7 +2,16 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu.devices import WrongResultError
-from benchmarks.gpu.sampling_cases import CASES, LONG_CASES, Case, check_greedy, make_choices, sample, seed_for
+from benchmarks.gpu.sampling_cases import (
+    CASES,
+    LONG_CASES,
+    Case,
+    check_bias,
+    check_greedy,
+    make_choices,
+    sample,
+    seed_for,
+)
 from twostroke.errors import TwostrokeError
 from twostroke.runtime.sampling import candidates, draw, uniform
 
@@ -61,3 +70,7 @@ def test_greedy(host, vocab):
 def test_an_empty_vocabulary_is_refused(host):
     with pytest.raises(TwostrokeError, match="count"):
         sample(host, np.zeros((1, 0), np.float32), make_choices(1))
+
+
+def test_a_bias_is_added_to_its_own_rows_tokens(host):
+    check_bias(host)

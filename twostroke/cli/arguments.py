@@ -1,6 +1,7 @@
 """The commands' arguments. The generation options' flags are made from their definitions."""
 
 import argparse
+import json
 from pathlib import Path
 from typing import Any, get_args
 
@@ -115,6 +116,8 @@ def _add_generation_options(parser: argparse.ArgumentParser) -> None:
         kinds = getattr(field.type.type, "types", [field.type.type])
         if field.name == "early_stopping":
             group.add_argument(flag, nargs="?", const=True, type=_truth, metavar="true|false|never", help=text)
+        elif isinstance(kinds[0], inspect.DictType):
+            group.add_argument(flag, type=json.loads, metavar="JSON", help=text)
         elif isinstance(kinds[0], inspect.BoolType):
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:

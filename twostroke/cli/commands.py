@@ -12,8 +12,8 @@ import twostroke
 from twostroke.bundle.manifest import Bundle
 from twostroke.cli.prompts_file import FilePrompt, read_prompt, read_prompts
 from twostroke.errors import RequestError
+from twostroke.runtime.events import Result
 from twostroke.runtime.options import Options
-from twostroke.runtime.requests.base import Result
 from twostroke.text.chat import Conversation
 
 

@@ -124,7 +124,7 @@ class DecodingTrial:
             wanted = [self._rows[name][1] - span.start for name in self._compared(span)]
             chunks.append(Chunk(case.token_ids[span.start : span.stop].tolist(), span.start, pages, wanted))
             positions.append(case.position_ids[span.start : span.stop])
-        logits = backend.forward(replace(Batch.pack(chunks), position_ids=np.concatenate(positions)))
+        logits = backend.run(replace(Batch.pack(chunks), position_ids=np.concatenate(positions))).logits
         return dict(zip(self.expected[step], logits.copy(), strict=True))
 
     def _compared(self, span: Span) -> list[str]:
@@ -141,14 +141,14 @@ def check_token_choice(placement: Placement) -> None:
     """A backend that chooses tokens where its logits are must choose among the host's candidates."""
     batch = Batch.pack([Chunk([0], 0, [0], [0])])
     with closing(placement.open(Limits(max_batch=1, max_length=1))) as backend:
-        logits = backend.forward(batch)[0].copy()
+        logits = backend.run(batch).logits[0].copy()
         history = [int(logits.argmax())]
-        greedy = Choice(history), Choice(history, repetition_penalty=9.0, banned=[1])
+        greedy = Choice(history), Choice(history, repetition_penalty=9.0, banned=[1]), Choice(history, bias={1: 1e4})
         for choice in *greedy, *(Choice(history, seed, temperature=2.0, top_k=40, top_p=0.6) for seed in range(4)):
             constrain(scores := logits.copy(), choice)
             # With a margin for rounding.
             kept, _ = candidates(scores, choice.temperature or 1, choice.top_k or 1, choice.top_p + 0.01, 0)
-            if backend.choose(batch, [choice])[0] not in kept:
+            if backend.run(batch, [choice]).tokens[0] not in kept:
                 raise TwostrokeError(f"{placement.name} chooses other tokens than the host does, so it is not used.")
 
 

@@ -88,7 +88,7 @@ def _decoder_losses(backend: Backend, sample: "Sample", expected: Rows) -> list[
         ids = sample.ids[step]
         pages = range(ceil((start + len(ids)) / backend.page_size))
         batch = Batch.pack([Chunk(ids, start, pages, range(len(ids)))])
-        found = backend.forward(replace(batch, position_ids=sample.positions[step].astype(np.int32)))
+        found = backend.run(replace(batch, position_ids=sample.positions[step].astype(np.int32))).logits
         parts.append(text_losses(sample.ids[start:], found, expected[step]))
     return parts
 

@@ -21,6 +21,7 @@ CHOICE = np.dtype(
     ],
     align=True,
 )
+ADDEND = np.dtype([("token", np.int32), ("value", np.float32)])
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -40,8 +41,15 @@ class Sample(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "logits choices seen tokens workspace"), *_fields(c_int32, "rows vocab"))
 
 
+class Bias(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "logits counts addends"), *_fields(c_int32, "rows vocab capacity"))
+
+
 class Copy(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "caches token_bytes copies"), *_fields(c_int32, "cache_count copy_count page_size"))
+
+
+_FUNCTIONS = {Attention: "attention", Bias: "bias", Sample: "sample", Copy: "copy_pages"}
 
 
 class Kernels:
@@ -57,7 +65,7 @@ class Kernels:
     def sample_workspace(self, rows: int, vocab: int) -> int:
         return int(self._library.twostroke_sample_workspace(rows, vocab))
 
-    def launch(self, call: Attention | Sample | Copy, stream: int) -> None:
-        name = {Attention: "twostroke_attention", Sample: "twostroke_sample", Copy: "twostroke_copy_pages"}[type(call)]
+    def launch(self, call: Attention | Bias | Sample | Copy, stream: int) -> None:
+        name = f"twostroke_{_FUNCTIONS[type(call)]}"
         if code := getattr(self._library, name)(ctypes.byref(call), c_void_p(stream)):
             raise TwostrokeError(f"{name} failed: {self._library.twostroke_error(code).decode()}.")

@@ -43,16 +43,20 @@ class Batch:
     @classmethod
     def pack(cls, chunks: Sequence[Chunk]) -> "Batch":
         offsets = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
-        width = max(len(chunk.pages) for chunk in chunks)
-        fields = (
-            [token for chunk in chunks for token in chunk.token_ids],
-            [chunk.cached + index for chunk in chunks for index in range(len(chunk.token_ids))],
-            offsets,
-            [chunk.cached for chunk in chunks],
-            [[*chunk.pages, *[0] * (width - len(chunk.pages))] for chunk in chunks],
-            [start + index for start, chunk in zip(offsets, chunks, strict=False) for index in chunk.logit_indices],
+        page_table = np.zeros((len(chunks), max(len(chunk.pages) for chunk in chunks)), np.int32)
+        for line, chunk in zip(page_table, chunks, strict=True):
+            line[: len(chunk.pages)] = chunk.pages
+        tokens = [token for chunk in chunks for token in chunk.token_ids]
+        positions = [chunk.cached + index for chunk in chunks for index in range(len(chunk.token_ids))]
+        wanted = [start + index for start, chunk in zip(offsets, chunks, strict=False) for index in chunk.logit_indices]
+        return cls(
+            token_ids=np.array(tokens, np.int32),
+            position_ids=np.array(positions, np.int32),
+            query_offsets=np.array(offsets, np.int32),
+            cached_lengths=np.array([chunk.cached for chunk in chunks], np.int32),
+            page_table=page_table,
+            logit_indices=np.array(wanted, np.int32),
         )
-        return cls(*(np.array(field, np.int32) for field in fields))
 
     @property
     def query_lengths(self) -> NDArray[np.int32]:
@@ -97,6 +101,11 @@ class Limits:
     step_tokens: int = 512  # prompt tokens in one forward pass, beside one for each decoding sequence
 
 
+class Outputs(NamedTuple):
+    tokens: list[int]  # as from `sampling.choose`, one for each choice
+    logits: NDArray[np.float32]  # [rows, vocab] for the other rows, valid until the next run
+
+
 class Backend(Protocol):
     """Owns the KV memory and runs the graphs. A dense cache is one page for each sequence."""
 
@@ -106,11 +115,14 @@ class Backend(Protocol):
     @property
     def page_count(self) -> int: ...
 
-    def forward(self, batch: Batch) -> NDArray[np.float32]:
-        """Adds the batch's tokens to the cache. Returns [rows, vocab] logits, valid until the next call."""
+    def can_choose(self, choice: Choice) -> bool:
+        """Whether `run` takes this choice. If not, the caller asks for the logits."""
 
-    def choose(self, batch: Batch, choices: Sequence[Choice]) -> list[int]:
-        """As `forward`, then `sampling.choose` for each row, wherever the logits are."""
+    def run(self, batch: Batch, choices: Sequence[Choice] = ()) -> Outputs:
+        """Adds the batch's tokens to the cache. The choices are for its first rows of logits.
+
+        If it raises, what the cache held before is intact, and the batch or any part of it can be run again.
+        """
 
     def copy_pages(self, copies: Sequence[PageCopy]) -> None:
         """Copies the leading tokens of each source page, in order."""

@@ -1,172 +1,128 @@
-"""The one loop: schedule, run, choose, commit."""
+"""The callers' side of a worker: submit requests, and read their replies, from any thread or event loop."""
 
+import asyncio
+import os
 import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from contextlib import suppress
 from functools import partial
+from queue import SimpleQueue
 
 from twostroke.errors import RequestError, TwostrokeError
-from twostroke.runtime.batch import Backend, Batch, Limits
-from twostroke.runtime.pages import PageAllocator
+from twostroke.runtime.batch import Backend, Limits
+from twostroke.runtime.core import Core
+from twostroke.runtime.events import Event, Ready, Reply
 from twostroke.runtime.requests.base import Request
-from twostroke.runtime.scheduler import Group, Scheduler, Step
-
-_POLL = 0.05  # seconds: a finalizer that frees a row cannot wake anyone
+from twostroke.runtime.sequences import Group
+from twostroke.runtime.worker import Abort, Add, Close, Message, Worker
 
 
 class Engine:
-    """Has no thread of its own. Callers take turns at stepping it, and a step advances everyone's requests."""
+    """A caller holds no lock and changes no shared state, so it may be interrupted anywhere."""
 
     def __init__(self, backend: Backend, limits: Limits) -> None:
-        self.backend = backend
-        self.scheduler = Scheduler(PageAllocator(backend.page_count, backend.page_size, limits.prefix_reuse), limits)
-        self._requests: dict[Group, Request] = {}
-        # Any thread may queue here, and so may a dropped stream's finalizer in the middle of a step.
-        self._arrivals: deque[Request] = deque()
-        self._departures: deque[Request] = deque()
-        self._changed = threading.Condition()
-        self._turn: int | None = None  # the thread that may touch the scheduler and the backend
-        self._queued_for_turn = 0
-        self._closed = False
+        self.core = Core(backend, limits)
+        self.capacity = backend.page_count * backend.page_size  # tokens
+        self._process = os.getpid()
+        self._worker = Worker(self.core)
+        weakref.finalize(self, _close, self._worker, self._process)  # also when Python exits
+        self._worker.start()
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        for request in requests:
-            self.scheduler.check_fits(request.group)
-        self._arrivals.extend(requests)
+    def check_fits(self, group: Group) -> None:
+        self.core.scheduler.check_fits(group)
 
-    def cancel(self, requests: Sequence[Request]) -> None:
-        """Frees what the requests hold: now, or if a step is running, right after it."""
-        self._departures.extend(requests)
-        with self._changed:
-            if self._turn is None:
-                with self.turn():
-                    self._take_queued()
-
-    @contextmanager
-    def serving(self, requests: Sequence[Request]) -> Iterator[None]:
-        self.submit(requests)
+    def run(self, requests: Sequence[Request]) -> None:
+        """Returns once all are Ready. The first error cancels the others, and is raised."""
+        replies: SimpleQueue[Reply] = SimpleQueue()
         try:
-            yield
-        finally:
-            self.cancel(requests)
+            self._submit(requests, replies.put)
+            for _ in requests:
+                self.receive(replies)
+        except BaseException:
+            self.aborter(requests)()
+            raise
 
-    @contextmanager
-    def turn(self, unless: Callable[[], bool] | None = None) -> Iterator[bool]:
-        """Waits for sole use of the scheduler and the backend. Yields False, without it, once `unless` holds."""
-        me = threading.get_ident()
-        with self._changed:
-            if self._turn == me:
-                raise RequestError("a logits processor cannot call the model that runs it. Load a second one.")
-            if unless:  # a stepper, which lets the others go first: it would otherwise hardly ever let go
-                self._changed.wait_for(lambda: unless() or (self._turn is None and not self._queued_for_turn))
-            else:
-                self._queued_for_turn += 1
-                try:
-                    self._changed.wait_for(lambda: self._turn is None)
-                finally:
-                    self._queued_for_turn -= 1
-                    self._changed.notify_all()
-            if taken := not (unless and unless()):
-                self._turn = me
+    def stream(self, request: Request) -> Generator[Event, None, None]:
+        replies: SimpleQueue[Reply] = SimpleQueue()
         try:
-            yield taken
+            self._submit([request], replies.put)
+            while isinstance(reply := self.receive(replies), Event):
+                yield reply
         finally:
-            if taken:
-                with self._changed:
-                    self._turn = None
-                    self._changed.notify_all()
+            self.aborter([request])()
 
-    def run_until(self, request: Request, ready: Callable[[], bool] = lambda: False) -> None:
-        """Steps until the request is done or `ready` holds. Raises the request's error, if it has one."""
-        request.is_awaited = True
-        while True:
-            with self.turn(unless=lambda: request.done or ready()) as taken:
-                if not taken:
-                    break
-                if self._closed:
-                    raise TwostrokeError("the model is closed. Load it again.")
-                ran = self._step()
-            if not ran and not request.done:
-                with self._changed:
-                    self._changed.wait(_POLL)
-        request.is_awaited = False
-        if request.error:
-            raise request.error
+    async def astream(self, request: Request) -> AsyncGenerator[Event, None]:
+        replies: asyncio.Queue[Reply] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+
+        def post(reply: Reply) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(replies.put_nowait, reply)
+
+        try:
+            self._submit([request], post)
+            while isinstance(reply := _raised(await replies.get()), Event):
+                yield reply
+        finally:
+            self.aborter([request])()
+
+    def send(self, message: Message) -> None:
+        self._check_process()
+        self._worker.send(message)
+
+    def receive(self, replies: SimpleQueue[Reply]) -> Event | Ready:
+        self._check_process()
+        return _raised(_wait(replies, self._worker))
+
+    def aborter(self, requests: Sequence[Request]) -> Callable[..., None]:
+        """It runs no Python, so as a weak reference's callback it cannot be cut short."""
+        return partial(self._worker.inbox.put, Abort(requests))
 
     def close(self) -> None:
-        self._closed = True
-        with self.turn():
-            self.backend.close()
+        _close(self._worker, self._process)
 
-    def _step(self) -> bool:
-        """False if there is nothing to run, because callers who drive their own loops hold all of the cache."""
-        self._take_queued()
-        try:
-            if (step := self.scheduler.schedule()).chunks:
-                self._run(step)
-        except BaseException as error:
-            # The cache may be half written, so nothing that holds a part of it can go on.
-            failure = error if isinstance(error, Exception) else TwostrokeError("the step was interrupted.")
-            for group in list(self.scheduler.running):
-                self._requests[group].fail(failure)
-                self._retire(group)
-            self.scheduler.pages.forget_idle()
-            if not isinstance(error, Exception):
-                raise
-            return True
-        if not step.chunks:
-            self._check_can_go_on()
-        return bool(step.chunks)
+    def _submit(self, requests: Sequence[Request], post: Callable[[Reply], object]) -> None:
+        caller = object()
+        for request in requests:
+            self.check_fits(request.group)
+            request.group.caller = caller
+            request.post = post
+        self.send(Add(requests))
 
-    def _check_can_go_on(self) -> None:
-        """Rows never come free if each thread that holds some is itself waiting for more."""
-        stuck = {self._requests[group].thread for group in self.scheduler.waiting if self._requests[group].is_awaited}
-        holders = {self._requests[group].thread for group in self.scheduler.running}
-        if threading.get_ident() in holders and holders <= stuck:
-            raise RequestError("this thread's open prefill holds rows that are needed. Close it, or raise max_batch.")
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise TwostrokeError(
+                "this model was loaded before a fork, which copies none of its threads. Load it in the child process."
+            )
 
-    def _run(self, step: Step) -> None:
-        self.backend.copy_pages(step.copies)
-        batch = Batch.pack([chunk for chunks in step.chunks.values() for chunk in chunks.values()])
-        counts = {
-            self._requests[group]: wanted
-            for group, chunks in step.chunks.items()
-            if (wanted := {each: len(chunk.logit_indices) for each, chunk in chunks.items() if chunk.logit_indices})
-        }
-        deliveries: dict[Request, Callable[[], None]] = {}
-        choices = [choice for request in counts if (choice := request.choice())]
-        if len(choices) == len(counts):
-            for request, token in zip(counts, self.backend.choose(batch, choices), strict=True):
-                deliveries[request] = partial(request.accept, token)
-        else:
-            logits = self.backend.forward(batch)
-            for request, wanted in counts.items():
-                rows = {}
-                for sequence, count in wanted.items():
-                    rows[sequence], logits = logits[:count], logits[count:]
-                deliveries[request] = partial(request.advance, rows, self.scheduler)
-        self.scheduler.commit(step)
-        for request, deliver in deliveries.items():
-            try:
-                deliver()
-            except Exception as error:  # its caller gets it, and the others go on
-                request.fail(error)
-            if request.done:
-                self._retire(request.group)
-        self._take_queued()
 
-    def _take_queued(self) -> None:
-        # Whatever has departed by now arrived earlier, so it is among the arrivals taken below.
-        departures = [self._departures.popleft() for _ in range(len(self._departures))]
-        while self._arrivals:
-            request = self._arrivals.popleft()
-            self._requests[request.group] = request
-            self.scheduler.add(request.group)
-        for request in departures:
-            self._retire(request.group)
+def _wait(replies: SimpleQueue[Reply], worker: Worker) -> Reply:
+    """A worker waits for another when it runs a draft model, or a logits processor that calls a model."""
+    thread = threading.current_thread()
+    if not isinstance(thread, Worker):
+        return replies.get()
+    thread.awaited = worker
+    try:
+        awaited: Worker | None = worker
+        while awaited is not None:
+            if awaited is thread:
+                return RequestError("a logits processor or a draft cannot call the model that runs it. Load another.")
+            awaited = awaited.awaited
+        return replies.get()
+    finally:
+        thread.awaited = None
 
-    def _retire(self, group: Group) -> None:
-        if request := self._requests.pop(group, None):
-            request.done = True
-            self.scheduler.release(group)
+
+def _raised(reply: Reply) -> Event | Ready:
+    if isinstance(reply, BaseException):
+        raise reply
+    return reply
+
+
+def _close(worker: Worker, process: int) -> None:
+    """Waits until the memory is free, unless the worker itself is what asks."""
+    if os.getpid() == process:
+        replies: SimpleQueue[Reply] = SimpleQueue()
+        worker.send(Close(replies.put))
+        _wait(replies, worker)

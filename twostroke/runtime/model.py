@@ -4,9 +4,9 @@ import asyncio
 import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, closing
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 import msgspec
 
@@ -14,7 +14,9 @@ from twostroke.bundle.manifest import Bundle
 from twostroke.errors import RequestError
 from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.batch import Backend, Limits
+from twostroke.runtime.draft import Draft
 from twostroke.runtime.engine import Engine
+from twostroke.runtime.events import Event, Result, Score
 from twostroke.runtime.json_schema import JsonCompiler
 from twostroke.runtime.options import (
     LONG_ANSWER,
@@ -25,65 +27,92 @@ from twostroke.runtime.options import (
     resolve,
     unknown_option,
 )
-from twostroke.runtime.pages import Scope
 from twostroke.runtime.prompts import Prompt, PromptReader, as_many, for_each
-from twostroke.runtime.requests.base import Result
 from twostroke.runtime.requests.beams import BeamSearch
-from twostroke.runtime.requests.driven import State
-from twostroke.runtime.requests.generation import Generation, Proposer
-from twostroke.runtime.requests.scoring import Scoring
+from twostroke.runtime.requests.driven import Driven
+from twostroke.runtime.requests.generation import Generation
+from twostroke.runtime.requests.scoring import Forward, Scoring
 from twostroke.runtime.sampling import Scores, nth_seed
-from twostroke.runtime.speculation import PromptLookup
+from twostroke.runtime.sequences import TokenSequence
+from twostroke.runtime.speculation import Guesser, PromptLookup
+from twostroke.runtime.state import State
 from twostroke.text.chat import Conversation
 from twostroke.text.stream import TextSink, TextStream
 
 Messages = Sequence[Mapping[str, Any]]
+AnyPrompt = Prompt | Conversation
 
 _COUNTABLE = 65_536  # tokens past the model's length that `chat_prompt` still gives, for a caller who trims a chat
 
 
 class Model:
-    """Generates from a bundle. Calls from several threads are batched together."""
+    """Generates from a bundle. Calls from any number of threads and event loops are batched together."""
 
     def __init__(
         self, bundle: Bundle, backend: Backend, limits: Limits, load_draft: Callable[[str], object], gpu: Gpu | None
     ) -> None:
-        self.bundle, self.gpu = bundle, gpu
+        self.bundle = bundle
+        self.gpu = gpu
         self.max_length = limits.max_length
+        self._vocab_size = bundle.manifest.vocab_size
         self._read = PromptReader(bundle, limits.max_length)
         self.tokenizer = self._read.tokenizer
         self._defaults = bundle.generation_config()
         self._reuses_prefixes = limits.prefix_reuse
         self._engine = Engine(backend, limits)
-        self._load_draft, self._drafts_lock = load_draft, threading.Lock()
+        self._load_draft = load_draft
+        self._drafts_lock = threading.Lock()
         self._drafts: dict[str, Model] = {}  # those that were loaded here, by path
 
-    def generate(self, prompts: Prompt | Conversation | Sequence[Prompt | Conversation], **options: Any) -> Any:
+    @overload
+    def generate(self, prompts: AnyPrompt, *, num_return_sequences: Literal[1] = 1, **options: Any) -> Result: ...
+    @overload
+    def generate(
+        self, prompts: Sequence[AnyPrompt], *, num_return_sequences: Literal[1] = 1, **options: Any
+    ) -> list[Result]: ...
+    @overload
+    def generate(self, prompts: AnyPrompt, *, num_return_sequences: int, **options: Any) -> list[Result]: ...
+    @overload
+    def generate(
+        self, prompts: Sequence[AnyPrompt], *, num_return_sequences: int, **options: Any
+    ) -> list[list[Result]]: ...
+    def generate(self, prompts: object, **options: Any) -> object:
         """Continues one prompt, giving a Result, or each of a list, giving a list.
 
         With num_return_sequences above 1, each Result is a list of them, the best beam first.
         """
         listed, several = as_many(prompts)
-        resolved = resolve(self._defaults, options, self.bundle.manifest.vocab_size)
+        resolved = resolve(self._defaults, options, self._vocab_size)
         by_prompt = for_each(listed, partial(self._requests, resolved, options))
-        requests = [request for each in by_prompt for request in each]
-        with self._engine.serving(requests):
-            for request in requests:
-                self._engine.run_until(request)
+        self._engine.run([request for each in by_prompt for request in each])
         results = [[result for request in each for result in request.results()] for each in by_prompt]
-        answers: list[Result] | list[list[Result]]
         answers = results if resolved.num_return_sequences > 1 else [result for (result,) in results]
         return answers if several else answers[0]
 
-    def stream(self, prompt: Prompt, **options: Any) -> Generator[str, None, None]:
-        """Yields pieces of text that join to what `generate` gives. Dropping the stream cancels it."""
-        return self._pieces(self._streamed(prompt, options))
+    @overload
+    def stream(self, prompt: AnyPrompt, *, events: Literal[False] = False, **options: Any) -> Generator[str]: ...
+    @overload
+    def stream(self, prompt: AnyPrompt, *, events: Literal[True], **options: Any) -> Generator[Event]: ...
+    def stream(self, prompt: AnyPrompt, *, events: bool = False, **options: Any) -> Generator[str | Event]:
+        """Yields pieces of text that join to what `generate` gives, or with `events` an Event for each token.
 
-    def astream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[str, None]:
-        """As `stream`, for `async for`. The steps run outside the event loop."""
-        return self._async_pieces(self._streamed(prompt, options))
+        Dropping the stream cancels it.
+        """
+        return self._stream(prompt, events, options)
 
-    def chat(self, messages: Messages | Sequence[Messages], **keywords: Any) -> Any:
+    @overload
+    def astream(self, prompt: AnyPrompt, *, events: Literal[False] = False, **options: Any) -> AsyncGenerator[str]: ...
+    @overload
+    def astream(self, prompt: AnyPrompt, *, events: Literal[True], **options: Any) -> AsyncGenerator[Event]: ...
+    def astream(self, prompt: AnyPrompt, *, events: bool = False, **options: Any) -> AsyncGenerator[str | Event]:
+        """As `stream`, for `async for`. Nothing runs in the event loop, so errors come with the first piece."""
+        return self._astream(partial(self._streamed, prompt, events, options), events)
+
+    @overload
+    def chat(self, messages: Messages, **keywords: Any) -> Result: ...
+    @overload
+    def chat(self, messages: Sequence[Messages], **keywords: Any) -> list[Result]: ...
+    def chat(self, messages: Sequence[Any], **keywords: Any) -> object:
         """The assistant's next turn, as from `generate`. A list of chats gives a list.
 
         The keywords are generation options, `chat_prompt`'s arguments, and the variables that the template reads.
@@ -93,11 +122,22 @@ class Model:
             return self.generate([Conversation(each, arguments) for each in messages], **options)
         return self.generate(Conversation(messages, arguments), **options)
 
-    def stream_chat(self, messages: Messages, **keywords: Any) -> Generator[str, None, None]:
+    def stream_chat(self, messages: Messages, *, events: bool = False, **keywords: Any) -> Generator[Any]:
         arguments, options = self._sorted_keywords(keywords)
-        return self._pieces(self._streamed(Conversation(messages, arguments), options))
+        return self._stream(Conversation(messages, arguments), events, options)
 
-    def chat_prompt(self, messages: Messages | Sequence[Messages], **arguments: Any) -> Any:
+    def astream_chat(self, messages: Messages, *, events: bool = False, **keywords: Any) -> AsyncGenerator[Any]:
+        def prepare() -> Generation:
+            arguments, options = self._sorted_keywords(keywords)
+            return self._streamed(Conversation(messages, arguments), events, options)
+
+        return self._astream(prepare, events)
+
+    @overload
+    def chat_prompt(self, messages: Messages, **arguments: Any) -> list[int]: ...
+    @overload
+    def chat_prompt(self, messages: Sequence[Messages], **arguments: Any) -> list[list[int]]: ...
+    def chat_prompt(self, messages: Sequence[Any], **arguments: Any) -> object:
         """The token ids of a chat, or of each of a list. The arguments are those of transformers' apply_chat_template.
 
         Here add_generation_prompt and sanitize_control_tokens are on by default.
@@ -108,21 +148,36 @@ class Model:
 
         return for_each(messages, token_ids, "chat") if _is_list_of_chats(messages) else token_ids(messages)
 
+    @overload
+    def score(self, prompts: Prompt, top_logprobs: int = 0, cache_salt: str = "") -> Score: ...  # type: ignore[overload-overlap]
+    @overload
+    def score(self, prompts: Sequence[Prompt], top_logprobs: int = 0, cache_salt: str = "") -> list[Score]: ...
+    def score(self, prompts: object, top_logprobs: int = 0, cache_salt: str = "") -> Score | list[Score]:
+        """The log-probability of each token after the first, of one prompt or of each of a list."""
+        listed, several = as_many(prompts)
+        options = resolve({}, {"top_logprobs": top_logprobs, "cache_salt": cache_salt}, self._vocab_size)
+        salt = self._salt(options.cache_salt)
+        requests = [Scoring(token_ids, salt, options.top_logprobs) for token_ids in for_each(listed, self._read)]
+        self._engine.run(requests)
+        scores = [request.result() for request in requests]
+        return scores if several else scores[0]
+
     def forward(self, prompt: Prompt) -> Scores:
         """The [tokens, vocab] logits of a prompt."""
-        request = Scoring(self._read(prompt), self.bundle.manifest.vocab_size)
-        with self._engine.serving([request]):
-            self._engine.run_until(request)
+        request = Forward(self._read(prompt), self._salt(), self._vocab_size)
+        self._engine.run([request])
         return request.logits
 
     def prefill(self, prompts: Sequence[Prompt]) -> State:
         """Runs the prompts, and leaves the rest of the loop to the caller."""
-        return State(self._engine, for_each(as_many(prompts)[0], self._read), self.max_length, self._read.token_ids)
+        listed, _ = as_many(prompts)
+        request = Driven(for_each(listed, self._read), self._salt())
+        return State(self._engine, request, self.max_length, self._read.token_ids)
 
     def close(self) -> None:
-        """Frees the weights and the cache."""
+        """Frees the weights and the cache. Any call that is still running raises."""
         self._engine.close()
-        for draft in self._drafts.values():
+        for draft in list(self._drafts.values()):
             draft.close()
 
     def __enter__(self) -> Self:
@@ -130,6 +185,17 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _stream(self, prompt: AnyPrompt, events: bool, given: dict[str, Any]) -> Generator[str | Event]:
+        stream = self._engine.stream(self._streamed(prompt, events, given))
+        return stream if events else _pieces(stream)
+
+    async def _astream(self, prepare: Callable[[], Generation], events: bool) -> AsyncGenerator[str | Event]:
+        request = await asyncio.to_thread(prepare)
+        async with aclosing(self._engine.astream(request)) as stream:
+            async for event in stream:
+                if events or event.text:
+                    yield event if events else event.text
 
     def _sorted_keywords(self, keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """A chat's arguments, and the generation options."""
@@ -141,78 +207,72 @@ class Model:
                 raise unknown_option(name, known)
         return arguments, options
 
-    def _streamed(self, prompt: Prompt | Conversation, given: dict[str, Any]) -> Generation:
-        self._read.need_codec("stream text")
-        options = resolve(self._defaults, given, self.bundle.manifest.vocab_size)
+    def _streamed(self, prompt: AnyPrompt, events: bool, given: dict[str, Any]) -> Generation:
+        if not events:
+            self._read.need_codec("stream text")
+        options = resolve(self._defaults, given, self._vocab_size)
         request, *others = self._requests(options, given, prompt)
         if others or not isinstance(request, Generation):
             raise RequestError("a stream is one text. Pass num_beams=1 and num_return_sequences=1, or use generate.")
-        self._engine.scheduler.check_fits(request.group)
-        request.follows_text = True
+        self._engine.check_fits(request.group)
+        request.is_streamed = True
         return request
 
-    def _pieces(self, request: Generation) -> Generator[str, None, None]:
-        with self._engine.serving([request]):
-            while piece := self._next_piece(request):
-                yield piece
-
-    async def _async_pieces(self, request: Generation) -> AsyncGenerator[str, None]:
-        # A thread of its own: in the loop's small pool, streams that wait for a row would starve those that have one.
-        waiter, loop = ThreadPoolExecutor(1), asyncio.get_running_loop()
-        try:
-            with self._engine.serving([request]):
-                while piece := await loop.run_in_executor(waiter, self._next_piece, request):
-                    yield piece
-        finally:
-            waiter.shutdown(wait=False)
-
-    def _next_piece(self, request: Generation) -> str | None:
-        self._engine.run_until(request, lambda: bool(request.pieces))
-        return request.pieces.popleft() if request.pieces else None
-
     def _requests(self, options: Options, given: dict[str, Any], prompt: object) -> Sequence[Generation | BeamSearch]:
-        default_length = LONG_ANSWER if isinstance(prompt, Conversation) else SHORT_ANSWER
         token_ids = self._read(prompt, options.bos_token_id)
         room = self.max_length - len(token_ids)
-        new_tokens = count_new_tokens(options, given, len(token_ids), room, default_length)
+        default_length = LONG_ANSWER if isinstance(prompt, Conversation) else SHORT_ANSWER
+        # A default also stops where the cache does. The last new token takes none.
+        cache_room = self._engine.capacity - len(token_ids) + 1
+        new_tokens = count_new_tokens(options, given, len(token_ids), min(room, cache_room), default_length)
         if new_tokens > room:
             raise RequestError(
                 f"the prompt has {len(token_ids):,} tokens and asks for {new_tokens:,} more, and {self._read.holds}. "
                 f"Shorten the prompt{f', or lower max_new_tokens to {room:,}' if room else ''}."
             )
+        salt = self._salt(options.cache_salt)
         codec = self._read.need_codec("find stop strings") if options.stop_strings else self._read.codec
         text = TextStream(codec, token_ids, options.stop_strings, options.skip_special_tokens) if codec else None
         if options.num_beams > 1:
-            return [BeamSearch(token_ids, new_tokens, options, text)]
+            return [BeamSearch(TokenSequence.of_prompt(token_ids, salt), new_tokens, options, text)]
         requests = []
         for index in range(options.num_return_sequences):
-            own = (
-                options
-                if options.seed is None
-                else msgspec.structs.replace(options, seed=nth_seed(options.seed, index))
-            )
+            own = options
+            if options.seed is not None:
+                own = msgspec.structs.replace(options, seed=nth_seed(options.seed, index))
             sink: TextSink | None = text.copy() if text else None
-            if own.json_schema is not None:
-                sink = self._compile_json(own.json_schema, own.end_tokens)
-            requests.append(Generation(token_ids, new_tokens, own, sink, self._proposer(own)))
+            if options.json_schema is not None:
+                sink = self._compile_json(options.json_schema, options.end_tokens)
+            sequence = TokenSequence.of_prompt(token_ids, salt)
+            requests.append(Generation(sequence, new_tokens, own, sink, self._guesser(options)))
         return requests
+
+    def _salt(self, cache_salt: str = "") -> bytes | None:
+        return f"shared {cache_salt}".encode(errors="surrogatepass") if self._reuses_prefixes else None
 
     @cached_property
     def _compile_json(self) -> JsonCompiler:
-        return JsonCompiler(self._read.need_codec("follow a JSON schema"), self.bundle.manifest.vocab_size)
+        return JsonCompiler(self._read.need_codec("follow a JSON schema"), self._vocab_size)
 
-    def _proposer(self, options: Options) -> Proposer | None:
+    def _guesser(self, options: Options) -> Guesser | None:
         if options.draft_model is None:
             return PromptLookup(options.prompt_lookup_num_tokens) if options.prompt_lookup_num_tokens else None
-        draft = options.draft_model
-        if isinstance(draft, str | os.PathLike):
+        given = options.draft_model
+        if isinstance(given, str | os.PathLike):
+            path = os.path.realpath(given)
             with self._drafts_lock:
-                draft = self._drafts.get(path := os.path.realpath(draft)) or self._load_draft(path)
-                self._drafts[path] = self._checked_draft(draft)
-        draft = self._checked_draft(draft)
-        # Each guess starts from the last one's pages. Without prefix reuse, no other request may find them.
-        scope = None if self._reuses_prefixes and draft._reuses_prefixes else Scope()
-        return partial(draft._guess, options.num_assistant_tokens, self.bundle.manifest.vocab_size, scope)
+                if path not in self._drafts:
+                    self._drafts[path] = self._checked_draft(self._load_draft(path))
+            given = self._drafts[path]
+        draft = self._checked_draft(given)
+        return Draft(
+            draft._engine,
+            options.num_assistant_tokens,
+            draft.max_length,
+            draft._reuses_prefixes,
+            draft._vocab_size,
+            asker_vocab_size=self._vocab_size,
+        )
 
     def _checked_draft(self, draft: object) -> "Model":
         if not isinstance(draft, Model) or draft is self:
@@ -220,22 +280,17 @@ class Model:
         if draft._read.codec and self._read.codec:
             is_alike = draft._read.codec.vocabulary_hash == self._read.codec.vocabulary_hash
         else:
-            is_alike = draft.bundle.manifest.vocab_size == self.bundle.manifest.vocab_size
+            is_alike = draft._vocab_size == self._vocab_size
         if not is_alike:
             raise RequestError("the draft model has another vocabulary. Choose one with this model's tokenizer.")
         return draft
 
-    def _guess(self, most: int, vocab_size: int, scope: Scope | None, token_ids: list[int], room: int) -> list[int]:
-        """As a draft: a greedy continuation. It finds what it has already computed in the cache."""
-        pages, own_size = self._engine.scheduler.pages, self.bundle.manifest.vocab_size
-        count = min(most, room, min(self.max_length, pages.page_count * pages.page_size) - len(token_ids))
-        if count < 1 or max(token_ids) >= own_size:  # two models of one tokenizer may pad it differently
-            return []
-        options = Options(suppress_tokens=list(range(vocab_size, own_size)))
-        request = Generation(token_ids, count, options, None, scope=scope)
-        with self._engine.serving([request]):
-            self._engine.run_until(request)
-        return request.results()[0].token_ids
+
+def _pieces(stream: Generator[Event]) -> Generator[str]:
+    with closing(stream):
+        for event in stream:
+            if event.text:
+                yield event.text
 
 
 def _is_list_of_chats(messages: object) -> bool:

@@ -15,6 +15,7 @@ Natural = Annotated[int, Meta(ge=0)]
 Count = Annotated[int, Meta(ge=1)]
 Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]
 Share = Annotated[float, Meta(ge=0, le=1)]
+Shift = Annotated[float, Meta(ge=-1e6, le=1e6)]
 Text = Annotated[str, Meta(min_length=1)]
 
 # New tokens, where nothing says how many: transformers' default, and one for a reply or a JSON document.
@@ -22,7 +23,7 @@ SHORT_ANSWER, LONG_ANSWER = 20, 1024
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
-    """The names and meanings are transformers', but for the last seven."""
+    """The names and meanings are transformers', and from `seed` on they are ours or OpenAI's."""
 
     max_new_tokens: Annotated[Count | None, Meta(description="the most tokens to generate")] = None
     min_new_tokens: Annotated[Natural | None, Meta(description="ban the end tokens for this many tokens")] = None
@@ -59,6 +60,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     stop: Annotated[Text | list[Text], Meta(description="end at this string, and leave it out of the text")] = []
     skip_special_tokens: Annotated[bool, Meta(description="leave special tokens out of the text")] = True
     logprobs: Annotated[bool, Meta(description="give each new token's log-probability")] = False
+    top_logprobs: Annotated[Natural, Meta(description="also give those of this many of the likeliest tokens")] = 0
+    presence_penalty: Annotated[Shift, Meta(description="take this from the logit of each token generated")] = 0.0
+    frequency_penalty: Annotated[Shift, Meta(description="take this from it for each time it was generated")] = 0.0
+    logit_bias: Annotated[dict[Natural, Shift], Meta(description='add to tokens\' logits, as in {"13": -100}')] = {}
+    cache_salt: Annotated[str, Meta(description="reuse only the prefixes of requests with this same salt")] = ""
     json_schema: Annotated[Any, Meta(description="generate JSON that fits this schema")] = None
     draft_model: Annotated[Any, Meta(description="a smaller bundle that guesses the next tokens")] = None
     logits_processors: Any = ()  # functions from the token ids so far and [vocab] logits to new logits
@@ -70,6 +76,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def forced_end_tokens(self) -> list[int]:
         return _listed(self.forced_eos_token_id)
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs or self.top_logprobs > 0
 
     @property
     def stop_strings(self) -> list[str]:
@@ -161,6 +171,10 @@ def resolve(defaults: dict[str, Any], given: dict[str, Any], vocab_size: int) ->
             if name in given or name.startswith("forced"):
                 raise RequestError(f"{origin(name)} is out of range: token ids run from 0 to {vocab_size - 1:,}.")
             options = msgspec.structs.replace(options, **{name: real})  # as in transformers, it is just never produced
+    if max(options.logit_bias, default=0) >= vocab_size:
+        raise RequestError(f"{origin('logit_bias')} is out of range: token ids run from 0 to {vocab_size - 1:,}.")
+    if options.top_logprobs > vocab_size:
+        raise RequestError(f"{origin('top_logprobs')} is more than the model's {vocab_size:,} tokens.")
     _check_combinations(options, given)
     if options.json_schema is not None:  # only the schema may say where a document starts and ends
         options = msgspec.structs.replace(options, stop=[], forced_bos_token_id=None, forced_eos_token_id=None)
@@ -226,7 +240,9 @@ def _checked(value: object, shape: Any, origin: str) -> Any:
     if shape is Any or get_args(shape)[:1] == (Any,):
         return value
     try:
-        return msgspec.convert(msgspec.to_builtins(value, enc_hook=lambda array: array.tolist()), shape)
+        return msgspec.convert(
+            msgspec.to_builtins(value, enc_hook=lambda array: array.tolist(), str_keys=True), shape, str_keys=True
+        )
     except (msgspec.ValidationError, AttributeError, UnicodeEncodeError, RecursionError) as error:
         raise RequestError(f"{origin} is not valid: {error}.") from None
 

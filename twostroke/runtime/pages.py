@@ -1,61 +1,65 @@
 """Which pages of the KV cache are in use, and what they hold, so that a later prompt can start from them."""
 
+import hashlib
 import heapq
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
+
+Key = bytes  # a hash of a salt and of all the tokens up to the end of a page
+_MOST_COMPARED = 64  # pages that might hold the start of a prompt's last page
 
 
-@dataclass(eq=False)
+@dataclass
 class _Content:
-    """The tokens whose keys and values a page holds. They are valid only after those of its parent."""
+    """The tokens whose keys and values a page holds."""
 
-    page: int
-    parent: "_Content | None"
+    previous: Key  # of what they follow
     tokens: list[int] = field(default_factory=list)
-    children: dict["_Content", None] = field(default_factory=dict)
-
-
-class Scope:
-    """Sequences reuse each other's pages only within one scope."""
-
-    def __init__(self) -> None:
-        self.root = _Content(-1, None)
+    key: Key | None = None  # once the page is full
 
 
 class PageAllocator:
     """A page is held, idle or free. An idle page keeps its content until no free one is left."""
 
-    def __init__(self, page_count: int, page_size: int, reuse: bool = True) -> None:
+    def __init__(self, page_count: int, page_size: int) -> None:
         self.page_count = page_count
         self.page_size = page_size
         self._holders: list[int] = []  # for each page that was ever handed out
         self._free: list[int] = []  # a heap: the lowest goes first, so that a backend's memory grows with the load
         self._idle: dict[int, None] = {}  # the least recently used first
-        self._common = Scope() if reuse else None  # for the sequences that have none of their own
         self._contents: dict[int, _Content] = {}
+        self._by_key = _Index()
+        self._by_previous = _Index()
 
     @property
     def used(self) -> int:
         return len(self._holders) - len(self._free) - len(self._idle)
 
+    @property
+    def available(self) -> int:
+        return self.page_count - self.used
+
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
+    def holders(self, page: int) -> int:
+        return self._holders[page]
+
     def allocate(self) -> int:
-        assert self.used < self.page_count, "the scheduler reserves pages before it allocates them"
+        assert self.available, "the scheduler makes room before it allocates"
         if self._free:
             page = heapq.heappop(self._free)
         elif len(self._holders) < self.page_count:
             page = len(self._holders)
             self._holders.append(0)
         else:
-            del self._idle[page := next(iter(self._idle))]
+            page = next(iter(self._idle))
+            del self._idle[page]
             self.cut(page, 0)
         self._holders[page] = 1
         return page
-
-    def is_shared(self, page: int) -> bool:
-        return self._holders[page] > 1
 
     def share(self, pages: Sequence[int]) -> None:
         for page in pages:
@@ -73,59 +77,83 @@ class PageAllocator:
                 self.cut(page, 0)
                 heapq.heappush(self._free, page)
 
-    def record(self, pages: Sequence[int], token_ids: list[int], start: int, stop: int, scope: Scope | None) -> None:
+    def record(self, pages: Sequence[int], token_ids: list[int], start: int, stop: int, salt: bytes) -> None:
         """Notes that a sequence's tokens from `start` to `stop` have been written to its pages."""
-        scope = scope or self._common
-        if scope is None:
-            return
         for index in range(start // self.page_size, self.pages_for(stop)):
-            if (content := self._contents.get(pages[index])) is None:
-                parent = self._contents[pages[index - 1]] if index else scope.root
-                content = self._contents[pages[index]] = _Content(pages[index], parent)
-                parent.children[content] = None
+            page = pages[index]
+            if page not in self._contents:
+                previous = self._contents[pages[index - 1]].key if index else _first_key(salt)
+                assert previous is not None
+                self._contents[page] = _Content(previous)
+                self._by_previous.add(previous, page)
+            content = self._contents[page]
             first = index * self.page_size
             content.tokens += token_ids[first + len(content.tokens) : min(stop, first + self.page_size)]
+            if len(content.tokens) == self.page_size:
+                content.key = _next_key(content.previous, content.tokens)
+                self._by_key.add(content.key, page)
 
     def recorded(self, page: int) -> int:
         return len(self._contents[page].tokens) if page in self._contents else 0
 
     def cut(self, page: int, tokens: int) -> None:
-        """Forgets all but the page's first tokens, and with them whatever followed the page."""
-        if tokens < self.recorded(page):
-            content = self._contents[page]
-            del content.tokens[tokens:]
-            content.children.clear()
-            if not tokens and content.parent:
-                content.parent.children.pop(content, None)
-                content.parent = None
-                del self._contents[page]
+        """Forgets all but the page's first tokens."""
+        if tokens >= self.recorded(page):
+            return
+        content = self._contents[page]
+        del content.tokens[tokens:]
+        if content.key is not None:
+            self._by_key.remove(content.key, page)
+            content.key = None
+        if not tokens:
+            self._by_previous.remove(content.previous, page)
+            del self._contents[page]
 
-    def forget_idle(self) -> None:
-        idle = list(self._idle)
-        self.share(idle)
-        self.release(idle, keep=False)
+    def longest_prefix(self, token_ids: list[int], salt: bytes) -> tuple[list[int], int]:
+        """The pages that hold the most of these tokens' start under this salt, and how many tokens that is."""
+        pages: list[int] = []
+        key = _first_key(salt)
+        while True:
+            length = len(pages) * self.page_size
+            wanted = token_ids[length : length + self.page_size]
+            following = _next_key(key, wanted)
+            found = self._by_key.newest(following)
+            if not found:
+                break
+            pages.append(max(found, key=self.holders))
+            key = following
+        matches = {page: common_length(self._contents[page].tokens, wanted) for page in self._by_previous.newest(key)}
+        if not any(matches.values()):
+            return pages, length
+        last = max(matches, key=matches.__getitem__)
+        return [*pages, last], length + matches[last]
 
-    def longest_prefix(self, token_ids: list[int], scope: Scope | None) -> tuple[list[int], int]:
-        """The pages that hold the most of these tokens' start, and how many tokens that is."""
-        scope = scope or self._common
-        if scope is None:
-            return [], 0
-        best, length, start, level = scope.root, 0, 0, [scope.root]
-        while level:
-            wanted, whole = token_ids[start : start + self.page_size], []
-            for content in (child for parent in level for child in parent.children):
-                matched = common_length(content.tokens, wanted)
-                if matched and start + matched > length:
-                    best, length = content, start + matched
-                if matched == self.page_size:
-                    whole.append(content)
-            start, level = start + self.page_size, whole
-        pages = []
-        while best.parent:
-            pages.append(best.page)
-            best = best.parent
-        return pages[::-1], length
+
+class _Index:
+    """Pages by a key that several may have."""
+
+    def __init__(self) -> None:
+        self._pages: dict[Key, dict[int, None]] = {}
+
+    def add(self, key: Key, page: int) -> None:
+        self._pages.setdefault(key, {})[page] = None
+
+    def remove(self, key: Key, page: int) -> None:
+        del self._pages[key][page]
+        if not self._pages[key]:
+            del self._pages[key]
+
+    def newest(self, key: Key) -> list[int]:
+        return list(islice(reversed(self._pages.get(key, {})), _MOST_COMPARED))
 
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _first_key(salt: bytes) -> Key:
+    return hashlib.blake2b(salt, digest_size=16, person=b"salt").digest()
+
+
+def _next_key(previous: Key, tokens: list[int]) -> Key:
+    return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=16).digest()

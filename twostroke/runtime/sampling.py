@@ -2,7 +2,9 @@
 
 import math
 import secrets
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +34,7 @@ class Choice(NamedTuple):
     repetition_penalty: float = 1.0
     banned: Sequence[int] = ()
     forced: Sequence[int] = ()
+    bias: Mapping[int, float] = MappingProxyType({})  # added to those tokens' logits before anything else
 
 
 class Policy:
@@ -61,7 +64,17 @@ class Policy:
         if length == max(self._prompt_length, 1 if options.forced_bos_token_id is None else 2):
             banned = banned + options.begin_suppress_tokens
         warps = (self._temperature, options.top_k, options.top_p, options.min_p, options.repetition_penalty)
-        return Choice(history, self._seed, length - self._prompt_length, *warps, banned, forced)
+        return Choice(history, self._seed, length - self._prompt_length, *warps, banned, forced, self._bias(history))
+
+    def _bias(self, history: list[int]) -> Mapping[int, float]:
+        """As in OpenAI's API, the penalties count the generated tokens and not the prompt's."""
+        options = self._options
+        if not options.presence_penalty and not options.frequency_penalty:
+            return options.logit_bias
+        bias = dict(options.logit_bias)
+        for token, count in Counter(history[self._prompt_length :]).items():
+            bias[token] = bias.get(token, 0.0) - options.presence_penalty - count * options.frequency_penalty
+        return bias
 
 
 def choose(logits: Scores, choice: Choice) -> int:
@@ -71,6 +84,8 @@ def choose(logits: Scores, choice: Choice) -> int:
 
 
 def constrain(logits: Scores, choice: Choice) -> None:
+    if choice.bias:
+        logits[list(choice.bias)] += np.array(list(choice.bias.values()), np.float32)
     if (penalty := choice.repetition_penalty) != 1:
         seen = np.array(choice.history)
         scores = logits[seen]
@@ -116,6 +131,15 @@ def log_softmax(logits: Scores) -> Scores:
     shifted: Scores = logits - logits.max()
     shifted -= np.log(np.exp(shifted).sum())
     return shifted
+
+
+def alternatives(logprobs: Scores, count: int) -> dict[int, float]:
+    """The likeliest tokens, the best first."""
+    if not count:
+        return {}
+    best = best_indices(logprobs, count)
+    best = best[np.argsort(-logprobs[best], kind="stable")[:count]]
+    return dict(zip(best.tolist(), logprobs[best].tolist(), strict=True))
 
 
 def nth_seed(seed: int, index: int) -> int:

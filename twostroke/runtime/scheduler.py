@@ -1,172 +1,295 @@
-"""Decides which tokens run next, and which pages hold them. Integers only."""
+"""Continuous batching: decides which tokens run next, and which pages hold them. Integers only."""
 
-from collections import deque
-from collections.abc import Sequence as Many
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from twostroke.errors import RequestError
 from twostroke.runtime.batch import Chunk, Limits, PageCopy
-from twostroke.runtime.pages import PageAllocator, Scope, common_length
+from twostroke.runtime.pages import PageAllocator
+from twostroke.runtime.sequences import Group, TokenSequence
+from twostroke.runtime.waiting import WaitingGroups
 
-_WORTH_WAITING = 64  # tokens that a prompt would not have to compute, if it let another go a step ahead
+_WORTH_WAITING = 64  # tokens that a prompt would not have to compute, if it let another go ahead
+_LOOKAHEAD = 32  # waiting callers that are tried, beyond those that are running
 
-
-@dataclass(eq=False)
-class Sequence:
-    """Tokens, of which the first `cached` are in the cache. Appending a token gives the scheduler work."""
-
-    token_ids: list[int]
-    logits_from: int  # tokens from this index on want logits
-    cached: int = 0
-    pages: list[int] = field(default_factory=list)
-    scope: Scope | None = None  # None: the one that all share, if prefixes are reused
-
-    @property
-    def pending(self) -> int:
-        return len(self.token_ids) - self.cached
-
-
-@dataclass(eq=False)
-class Group:
-    """One request's sequences. They start together, with room for `width` of them of `limit` tokens each."""
-
-    sequences: list[Sequence]
-    limit: int
-    width: int = 1
+Prefix = tuple[list[int], int]  # pages, and the tokens in them
 
 
 @dataclass
 class Step:
-    chunks: dict[Group, dict[Sequence, Chunk]] = field(default_factory=dict)
-    copies: list[PageCopy] = field(default_factory=list)  # to make, in order, before the chunks run
+    chunks: dict[Group, dict[TokenSequence, Chunk]] = field(default_factory=dict)
+    copies: list[tuple[Group, PageCopy]] = field(default_factory=list)  # to make, in order, before the chunks run
 
 
 class Scheduler:
-    """First come, first served. A group starts once its worst case fits, so none is ever evicted."""
+    """A group starts when the pages that it needs now are there, and callers share the slots and the steps evenly.
+
+    When room runs out, a group is set aside and computed again later. Its pages stay as a prefix to reuse until they
+    are needed. The oldest group with work is never set aside, so every group comes to an end.
+    """
 
     def __init__(self, pages: PageAllocator, limits: Limits) -> None:
         self.pages = pages
-        self.waiting: deque[Group] = deque()
+        self.waiting = WaitingGroups()
         self.running: list[Group] = []
         self._limits = limits
+        self._may_admit = False  # whether anything has changed that could let a waiting group start
 
     def check_fits(self, group: Group) -> None:
-        if group.width > self._limits.max_batch:
+        """Raises unless the group could run alone. Any thread may call it."""
+        if group.slots > self._limits.max_batch:
             raise RequestError(
-                f"the request needs {group.width} rows, and the model was loaded with "
+                f"the request needs {group.slots} sequences at one time, and the model was loaded with "
                 f"max_batch={self._limits.max_batch}. Raise max_batch."
             )
-        if self._worst_case(group) > self.pages.page_count:
+        if self._most_pages(group) > self.pages.page_count:
+            size = self.pages.page_size
             raise RequestError(
-                f"the request needs {self._worst_case(group) * self.pages.page_size:,} tokens of cache, and the whole "
-                f"cache holds {self.pages.page_count * self.pages.page_size:,}. Ask for less, or raise cache_bytes."
+                f"the request needs {self._most_pages(group) * size:,} tokens of cache, and the whole "
+                f"cache holds {self.pages.page_count * size:,}. Ask for less, or raise cache_bytes."
             )
 
     def add(self, group: Group) -> None:
+        """Also for a group that has been given more work, and that may have been set aside while it had none."""
         self.check_fits(group)
-        self.waiting.append(group)
+        if group not in self.running and group not in self.waiting:
+            self.waiting.add(group)
+            self._may_admit = True
 
     def schedule(self) -> Step:
-        while self.waiting and self._fit([*self.running, self.waiting[0]]):
-            self.running.append(self.waiting.popleft())
-
-        # A sequence that is past its prompt always gets one token. All others share the budget, oldest first.
-        step, budget, prompts = Step(), self._limits.step_tokens, list[list[int]]()
-        for group in self.running:
-            for sequence in group.sequences:
-                if not sequence.cached and not (budget and self._start(sequence, prompts)):
-                    continue
-                free = int(sequence.pending > 0 and sequence.cached >= sequence.logits_from)
-                if not (count := min(sequence.pending, budget + free)):
-                    continue
-                budget -= count - free
-                if not free and sequence.scope is None:
-                    prompts.append(sequence.token_ids)
-                start, stop = sequence.cached, sequence.cached + count
-                step.copies += self._make_writable(sequence, stop)
-                wanted = range(max(sequence.logits_from - start, 0), count)
-                chunk = Chunk(sequence.token_ids[start:stop], start, sequence.pages, wanted)
-                step.chunks.setdefault(group, {})[sequence] = chunk
+        step = Step()
+        for group in sorted(self.running, key=lambda each: each.ticket):
+            self._grow(group, step)
+        if self._may_admit:
+            while self._admit_one(step):
+                pass
+            self._may_admit = False
+        for (group, sequence), count in self._share_tokens().items():
+            start = sequence.cached
+            wanted = range(max(sequence.logits_from - start, 0), count)
+            chunk = Chunk(sequence.token_ids[start : start + count], start, sequence.pages, wanted)
+            step.chunks.setdefault(group, {})[sequence] = chunk
         return step
 
-    def commit(self, step: Step) -> None:
-        for chunks in step.chunks.values():
-            for sequence, chunk in chunks.items():
-                sequence.cached += len(chunk.token_ids)
-                self.pages.record(sequence.pages, sequence.token_ids, chunk.cached, sequence.cached, sequence.scope)
+    def commit(self, group: Group, chunks: dict[TokenSequence, Chunk]) -> None:
+        for sequence, chunk in chunks.items():
+            sequence.cached += len(chunk.token_ids)
+            if sequence.salt is not None:
+                self.pages.record(sequence.pages, sequence.token_ids, chunk.cached, sequence.cached, sequence.salt)
+            if chunk.cached <= sequence.logits_from:  # a waiting prompt may start from this one
+                self._may_admit = True
 
-    def enlarge(self, group: Group, limit: int, width: int) -> None:
-        """Reserves at least this much for a running group, or raises and changes nothing."""
-        larger = replace(group, limit=max(group.limit, limit), width=max(group.width, width))
-        self.check_fits(larger)
-        if not self._fit([larger if each is group else each for each in self.running]):
-            raise RequestError(
-                "other requests hold the rows or the cache that this needs. Raise max_batch or cache_bytes."
-            )
-        group.limit, group.width = larger.limit, larger.width
+    def notice_pause(self) -> None:
+        """A running group has no more work until its caller gives it some, so a waiting one may take its room."""
+        self._may_admit = True
 
-    def reorder(self, group: Group, parents: Many[int]) -> None:
+    def reorder(self, group: Group, parents: Sequence[int]) -> None:
         """Permutes, drops and forks the group's sequences. Forks share their pages until one of them writes."""
-        self.enlarge(group, group.limit, len(parents))
-        old, dropped = group.sequences, set(group.sequences)
+        if len(parents) > group.slots:
+            if group in self.running and len(parents) - group.slots > self._free_slots():
+                self._set_aside(group)
+            group.slots = len(parents)
+        old = group.sequences
+        dropped = set(old)
         group.sequences = []
-        for parent in (old[index] for index in parents):
+        for index in parents:
+            parent = old[index]
             if parent in dropped:
                 dropped.remove(parent)
                 group.sequences.append(parent)
             else:
                 self.pages.share(parent.pages)
-                group.sequences.append(replace(parent, token_ids=list(parent.token_ids), pages=list(parent.pages)))
+                group.sequences.append(parent.fork())
         for sequence in old:
             if sequence in dropped:
                 self.pages.release(sequence.pages, keep=False)
 
-    def truncate(self, sequence: Sequence, cached: int) -> None:
+    def truncate(self, sequence: TokenSequence, cached: int) -> None:
         """Takes all but its first tokens out of the cache."""
         sequence.cached = min(sequence.cached, cached)
         kept = self.pages.pages_for(sequence.cached)
         self.pages.release(sequence.pages[kept:], keep=False)
         del sequence.pages[kept:]
-        if (filled := sequence.cached % self.pages.page_size) and not self.pages.is_shared(sequence.pages[-1]):
+        filled = sequence.cached % self.pages.page_size
+        if filled and self.pages.holders(sequence.pages[-1]) == 1:
             self.pages.cut(sequence.pages[-1], filled)
 
-    def release(self, group: Group) -> None:
-        (self.running if group in self.running else self.waiting).remove(group)
+    def release(self, group: Group, keep_pages: bool = True) -> None:
+        if group in self.running:
+            self.running.remove(group)
+        elif group in self.waiting:
+            self.waiting.remove(group)
         for sequence in group.sequences:
-            self.pages.release(sequence.pages)
-            sequence.pages = []
+            self.pages.release(sequence.pages, keep_pages)
+            del sequence.pages[:]
+        self._may_admit = True
 
-    def _worst_case(self, group: Group) -> int:
-        return group.width * self.pages.pages_for(group.limit)
+    # Making room
 
-    def _fit(self, groups: list[Group]) -> bool:
-        rows, pages = sum(group.width for group in groups), sum(map(self._worst_case, groups))
-        return rows <= self._limits.max_batch and pages <= self.pages.page_count
+    def _grow(self, group: Group, step: Step) -> None:
+        """Gives a running group the pages for its new tokens, at the cost of others or of itself."""
+        for sequence in group.sequences:
+            while group in self.running and self._missing_pages(sequence) > self.pages.available:
+                self._set_aside(self._by_dispensability()[0])
+            if group not in self.running:
+                return
+            self._make_writable(group, sequence, step)
 
-    def _start(self, sequence: Sequence, prompts: list[list[int]]) -> bool:
-        """Gives a new sequence what the cache has of it, unless a prompt in this step is about to add much more."""
-        reusable = sequence.token_ids[: sequence.logits_from]
-        pages, length = self.pages.longest_prefix(reusable, sequence.scope)
-        shares = self._limits.prefix_reuse and sequence.scope is None
-        if shares and any(common_length(reusable, each) >= length + _WORTH_WAITING for each in prompts):
+    def _by_dispensability(self) -> list[Group]:
+        """Those without work first, then the youngest of the caller that runs the most."""
+        groups = Counter(group.caller for group in self.running)
+        return sorted(self.running, key=lambda group: (group.has_work, -groups[group.caller], -group.ticket))
+
+    def _set_aside(self, group: Group) -> None:
+        had_work = group.has_work
+        self.release(group)
+        for sequence in group.sequences:
+            delivered = max(sequence.logits_from, sequence.cached)
+            sequence.logits_from = min(delivered, len(sequence.token_ids) - 1)
+            sequence.cached = 0
+        if group.shared_prompt:
+            first = group.sequences[0]
+            group.sequences = [TokenSequence.of_prompt(first.token_ids[: group.shared_prompt], first.salt)]
+        if had_work:
+            self.waiting.put_back(group)
+
+    def _admit_one(self, step: Step) -> bool:
+        """Starts the next group that fits, or that may take the room that it lacks."""
+        held: Counter[object] = Counter()
+        for group in self.running:
+            held[group.caller] += group.slots
+        fronts = self.waiting.fronts(len(held) + _LOOKAHEAD)
+        for group in sorted(fronts, key=lambda each: (held[each.caller], each.ticket)):
+            yielding = self._yielding_to(group, held)
+            if group.slots > self._free_slots() + sum(each.slots for each in yielding):
+                continue
+            prefixes = [self._prefix(sequence) for sequence in group.sequences]
+            if any(map(self._is_being_computed, group.sequences, prefixes)):
+                continue
+            if not self._fits(group, prefixes, yielding):
+                continue
+            self.waiting.remove(group)
+            while not self._fits(group, prefixes, []):
+                self._set_aside(yielding.pop(0))
+            self._start(group, prefixes, step)
+            return True
+        return False
+
+    def _yielding_to(self, group: Group, held: Counter[object]) -> list[Group]:
+        """The running groups that may be set aside for this one, in the order in which they would be."""
+        youngest_first = sorted(self.running, key=lambda each: -each.ticket)
+        left = held.copy()
+        yielding = []
+        for other in youngest_first:
+            exceeds_its_share = left[other.caller] - other.slots >= held[group.caller] + group.slots
+            went_ahead = other.ticket > group.ticket and not held[group.caller]
+            if other.has_work and (exceeds_its_share or went_ahead):
+                left[other.caller] -= other.slots
+                yielding.append(other)
+        # A group without work never ends by itself. It gives way once there is nothing else to wait for.
+        if all(other in yielding for other in self.running if other.has_work):
+            yielding += [other for other in youngest_first if not other.has_work]
+        return yielding
+
+    def _fits(self, group: Group, prefixes: list[Prefix], leaving: list[Group]) -> bool:
+        """Whether it could start if those were set aside. A page that another group keeps holding costs nothing."""
+        if group.slots > self._free_slots() + sum(each.slots for each in leaving):
             return False
-        self.pages.share(pages)
-        sequence.pages, sequence.cached = pages, length
-        return True
+        released = Counter(page for each in leaving for sequence in each.sequences for page in sequence.pages)
+        freed = sum(count == self.pages.holders(page) for page, count in released.items())
+        reused = set()
+        needed = group.slots - len(group.sequences)  # a page for each fork to come
+        for sequence, (pages, length) in zip(group.sequences, prefixes, strict=True):
+            whole = length // self.pages.page_size
+            reused.update(pages[:whole])
+            needed += self.pages.pages_for(len(sequence.token_ids)) - whole
+        needed += sum(self.pages.holders(page) == released[page] for page in reused)
+        return min(needed, self._most_pages(group)) <= self.pages.available + freed
 
-    def _make_writable(self, sequence: Sequence, stop: int) -> list[PageCopy]:
-        """Gives the sequence pages of its own for its tokens from `cached` to `stop`."""
-        copies, pages = [], self.pages
-        index, filled = divmod(sequence.cached, pages.page_size)
+    def _free_slots(self) -> int:
+        return self._limits.max_batch - sum(group.slots for group in self.running)
+
+    def _most_pages(self, group: Group) -> int:
+        shared = group.shared_prompt // self.pages.page_size
+        return shared + group.slots * (self.pages.pages_for(group.max_tokens) - shared)
+
+    # Pages
+
+    def _prefix(self, sequence: TokenSequence) -> Prefix:
+        if sequence.salt is None:
+            return [], 0
+        return self.pages.longest_prefix(sequence.token_ids[: sequence.logits_from], sequence.salt)
+
+    def _is_being_computed(self, sequence: TokenSequence, prefix: Prefix) -> bool:
+        """Whether a running prompt is about to add much more of this one to the cache."""
+        length = prefix[1] + _WORTH_WAITING
+        if sequence.salt is None or length > sequence.logits_from:
+            return False
+        others = [other for group in self.running for other in group.sequences if other.salt == sequence.salt]
+        start = sequence.token_ids[:length]
+        return any(other.cached < length <= other.logits_from and other.token_ids[:length] == start for other in others)
+
+    def _start(self, group: Group, prefixes: list[Prefix], step: Step) -> None:
+        self.running.append(group)
+        # Allocating evicts idle pages, so every whole page that is reused is taken first.
+        for sequence, (pages, length) in zip(group.sequences, prefixes, strict=True):
+            sequence.pages.extend(pages[: length // self.pages.page_size])
+            self.pages.share(sequence.pages)
+        for sequence in group.sequences:
+            pages, length = self._prefix(sequence)
+            whole = len(sequence.pages)
+            sequence.cached = min(length, (whole + 1) * self.pages.page_size - 1)
+            if sequence.cached > whole * self.pages.page_size:
+                sequence.pages.append(pages[whole])
+                self.pages.share([pages[whole]])
+            self._make_writable(group, sequence, step)
+        if group.reused_tokens is None:
+            group.reused_tokens = sum(sequence.cached for sequence in group.sequences)
+
+    def _missing_pages(self, sequence: TokenSequence) -> int:
+        if not sequence.pending:
+            return 0
+        index, filled = divmod(sequence.cached, self.pages.page_size)
+        must_copy = filled > 0 and self.pages.holders(sequence.pages[index]) > 1
+        return self.pages.pages_for(len(sequence.token_ids)) - len(sequence.pages) + int(must_copy)
+
+    def _make_writable(self, group: Group, sequence: TokenSequence, step: Step) -> None:
+        """Gives the sequence pages of its own for all of its pending tokens."""
+        if not sequence.pending:
+            return
+        index, filled = divmod(sequence.cached, self.pages.page_size)
         if filled:
             page = sequence.pages[index]
             # What another prompt left further on in the page is worth a copy, if there is a page to spare.
-            if pages.is_shared(page) or (pages.recorded(page) > filled and pages.used < pages.page_count):
-                sequence.pages[index] = pages.allocate()
-                pages.release([page])
-                copies.append(PageCopy(page, sequence.pages[index], filled))
+            is_worth_keeping = self.pages.recorded(page) > filled and self.pages.available > 0
+            if self.pages.holders(page) > 1 or is_worth_keeping:
+                sequence.pages[index] = self.pages.allocate()
+                self.pages.release([page])
+                step.copies.append((group, PageCopy(page, sequence.pages[index], filled)))
             else:
-                pages.cut(page, filled)
-        while len(sequence.pages) < pages.pages_for(stop):
-            sequence.pages.append(pages.allocate())
-        return copies
+                self.pages.cut(page, filled)
+        while len(sequence.pages) < self.pages.pages_for(len(sequence.token_ids)):
+            sequence.pages.append(self.pages.allocate())
+
+    # Tokens
+
+    def _share_tokens(self) -> dict[tuple[Group, TokenSequence], int]:
+        """A sequence past its prompt always gets one token. The callers share the step's budget for the rest."""
+        counts = {}
+        wanted: dict[object, int] = Counter()  # by caller
+        for group in self.running:
+            for sequence in group.sequences:
+                if sequence.pending:
+                    counts[group, sequence] = int(sequence.cached >= sequence.logits_from)
+                    wanted[group.caller] += sequence.pending - counts[group, sequence]
+        budget = self._limits.step_tokens
+        shares = {}
+        for index, caller in enumerate(sorted(wanted, key=wanted.__getitem__)):
+            shares[caller] = min(wanted[caller], budget // (len(wanted) - index))
+            budget -= shares[caller]
+        for group, sequence in counts:  # a caller's own go one after the other
+            extra = min(sequence.pending - counts[group, sequence], shares[group.caller])
+            shares[group.caller] -= extra
+            counts[group, sequence] += extra
+        return {key: count for key, count in counts.items() if count}

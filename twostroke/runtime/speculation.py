@@ -1,15 +1,30 @@
-"""Cheap guesses at the next tokens, which the model then checks in one pass."""
+"""Speculative decoding: cheap guesses at the next tokens, which the model then checks in one pass."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 from twostroke.runtime.pages import common_length
+from twostroke.runtime.sequences import TokenSequence
 
 _RECENT = 8  # how many earlier occurrences are compared
 _LONGEST = 16
 
 
+class Question(NamedTuple):
+    token_ids: list[int]  # so far
+    room: int  # the most guesses that could be kept
+    asker: TokenSequence
+
+
+class Guesser(Protocol):
+    """The requests whose guessers are equal are answered together."""
+
+    def guess(self, questions: Sequence[Question]) -> list[list[int]]: ...
+
+
 class PromptLookup:
-    """Guesses that the text goes on as it did where its end occurred before.
+    """For one request. It guesses that the text goes on as it did where its end occurred before.
 
     A wrong guess costs time, so it guesses no more tokens than have already matched.
     """
@@ -19,7 +34,8 @@ class PromptLookup:
         self._after: dict[tuple[int, ...], list[int]] = defaultdict(list)  # the indices that follow each pair of tokens
         self._indexed = 2
 
-    def __call__(self, token_ids: list[int], room: int) -> list[int]:
+    def guess(self, questions: Sequence[Question]) -> list[list[int]]:
+        ((token_ids, room, _),) = questions
         for index in range(self._indexed, len(token_ids)):
             self._after[token_ids[index - 2], token_ids[index - 1]].append(index)
         self._indexed = max(self._indexed, len(token_ids))
@@ -27,4 +43,4 @@ class PromptLookup:
         earlier = self._after.get(tuple(token_ids[-2:]), [])[-_RECENT:]
         matches = [(common_length(ending, token_ids[max(i - _LONGEST, 0) : i][::-1]), i) for i in earlier]
         matched, start = max(matches, default=(0, 0))
-        return token_ids[start : start + min(self._most, room, matched)]
+        return [token_ids[start : start + min(self._most, room, matched)]]

@@ -70,6 +70,21 @@ typedef struct {
 TWOSTROKE_API size_t twostroke_sample_workspace(int32_t rows, int32_t vocab);
 TWOSTROKE_API int twostroke_sample(const TwostrokeSample* call, void* stream);
 
+typedef struct {
+    int32_t token;
+    float value;
+} TwostrokeAddend;
+
+// Adds to the logits in place, before sampling. No row may name a token twice.
+typedef struct {
+    float* logits;                   // [rows, vocab]
+    const int32_t* counts;           // [rows] how many of each row's addends are used
+    const TwostrokeAddend* addends;  // [rows, capacity]
+    int32_t rows, vocab, capacity;
+} TwostrokeBias;
+
+TWOSTROKE_API int twostroke_bias(const TwostrokeBias* call, void* stream);
+
 // Copies the leading tokens of pages, in every cache at once. No destination may be another copy's source.
 typedef struct {
     void* const* caches;         // [cache_count]

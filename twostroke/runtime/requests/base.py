@@ -1,35 +1,30 @@
-"""What the loop knows of a request."""
+"""What the core knows of a request."""
 
-import threading
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
 
+from twostroke.runtime.events import Ready, Reply
 from twostroke.runtime.sampling import Choice, Scores
-from twostroke.runtime.scheduler import Group, Scheduler, Sequence
+from twostroke.runtime.scheduler import Scheduler
+from twostroke.runtime.sequences import Group, TokenSequence
+from twostroke.runtime.speculation import Guesser, Question
 
-FinishReason = Literal["stop", "length"]
-Rows = dict[Sequence, Scores]  # [rows, vocab] for each sequence that got logits in a step, valid until the next
-
-
-@dataclass(frozen=True)
-class Result:
-    text: str | None  # None when the bundle has no tokenizer
-    token_ids: list[int]  # the new ones, with the end token if one was produced
-    finish_reason: FinishReason
-    logprobs: list[float] | None = None  # the model's own, for each new token, if they were asked for
-    score: float | None = None  # a beam's, as transformers' sequences_scores
+Logits = dict[TokenSequence, Scores]  # [rows, vocab] for each sequence that got any in a step, valid until the next
 
 
 class Request(ABC):
+    """Its caller makes it. From when it is submitted until it is Ready, only the worker touches it."""
+
+    guesser: Guesser | None = None
+
     def __init__(self, group: Group) -> None:
         self.group = group
-        self.thread = threading.get_ident()
-        self.is_awaited = self.done = False
-        self.error: Exception | None = None
+        self.done = False
+        self.replies: list[Reply] = []  # that the core has not taken yet
+        self.post: Callable[[Reply], object] = lambda _: None  # to its caller's queue
 
     @abstractmethod
-    def advance(self, rows: Rows, scheduler: Scheduler) -> None: ...
+    def advance(self, logits: Logits, scheduler: Scheduler) -> None: ...
 
     def choice(self) -> Choice | None:
         """How to choose its next token, if that token is all that it needs. The backend may then keep the logits."""
@@ -39,6 +34,10 @@ class Request(ABC):
         """Takes the result of `choice`, in place of `advance`."""
         raise NotImplementedError
 
-    def fail(self, error: Exception) -> None:
-        self.error = error
+    def question(self) -> Question:
+        """What to ask its guesser."""
+        raise NotImplementedError
+
+    def finish(self, reply: Ready | BaseException | None = None) -> None:
         self.done = True
+        self.replies.append(Ready() if reply is None else reply)

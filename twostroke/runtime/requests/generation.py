@@ -1,93 +1,112 @@
 """New tokens after a prompt, until an end token, a stop string or the length limit."""
 
-from collections import deque
-from collections.abc import Callable
-
+from twostroke.runtime.events import Alternatives, Event, FinishReason, Result, Usage
 from twostroke.runtime.json_schema import JsonDocument
 from twostroke.runtime.options import Options
-from twostroke.runtime.pages import Scope
 from twostroke.runtime.processors import apply_processors
-from twostroke.runtime.requests.base import FinishReason, Request, Result, Rows
-from twostroke.runtime.sampling import Choice, Policy, Scores, check_finite, checked, constrain, log_softmax, pick
-from twostroke.runtime.scheduler import Group, Scheduler, Sequence
+from twostroke.runtime.requests.base import Logits, Request
+from twostroke.runtime.sampling import (
+    Choice,
+    Policy,
+    Scores,
+    alternatives,
+    check_finite,
+    checked,
+    constrain,
+    log_softmax,
+    pick,
+)
+from twostroke.runtime.scheduler import Scheduler
+from twostroke.runtime.sequences import Group, TokenSequence
+from twostroke.runtime.speculation import Guesser, Question
 from twostroke.text.stream import TextSink
-
-Proposer = Callable[[list[int], int], list[int]]  # from the tokens so far, at most this many guesses at the next
 
 
 class Generation(Request):
-    """With a proposer, its guesses run beside the last token, and each is kept if it is the token that is chosen there.
+    """With a guesser, its guesses run beside the last token, and each is kept if it is the token that is chosen there.
 
-    A choice depends only on the logits, the seed and the index. So guessing never changes the output, sampled or not.
+    A choice depends only on the logits, the seed and the index. So guessing changes no output, sampled or not.
     """
 
     def __init__(
         self,
-        prompt: list[int],
+        sequence: TokenSequence,
         new_tokens: int,
         options: Options,
-        text: TextSink | None,
-        proposer: Proposer | None = None,
-        scope: Scope | None = None,
+        text: TextSink | None = None,
+        guesser: Guesser | None = None,
     ) -> None:
-        self._sequence = Sequence(list(prompt), logits_from=len(prompt) - 1, scope=scope)
+        self._prompt_length = len(sequence.token_ids)
+        self._final_length = self._prompt_length + new_tokens
         # The last new token is never fed back, so it takes no cache.
-        super().__init__(Group([self._sequence], limit=len(prompt) + new_tokens - 1))
-        self.pieces: deque[str] = deque()  # text that is final and that no stream has taken yet
-        self._document = text if isinstance(text, JsonDocument) else None
-        # Otherwise the text is decoded once, at the end.
-        self.follows_text = bool(options.stop_strings or self._document)
-        self._options, self._text, self._proposer = options, text, proposer
-        self._prompt_length = self._unread = len(prompt)
-        self._final_length = len(prompt) + new_tokens
+        super().__init__(Group([sequence], max_tokens=self._final_length - 1))
+        self.guesser = guesser
+        self.is_streamed = False
+        self._sequence = sequence
+        self._options = options
         self._policy = Policy(options, self._prompt_length, self._final_length)
-        self._needs_logits = bool(options.logprobs or options.logits_processors or proposer or self._document)
+        self._text = text
+        self._document = text if isinstance(text, JsonDocument) else None
+        self._needs_logits = bool(options.wants_logprobs or options.logits_processors or guesser or self._document)
+        self._pieces: list[str] = []  # one for each new token that has been read as text
         self._logprobs: list[float] = []
-        self._finish_reason: FinishReason = "length"
+        self._top_logprobs: list[Alternatives] = []
+        self._finish_reason: FinishReason | None = None
 
     def results(self) -> list[Result]:
-        text = "".join(self.pieces) if self._text else None
-        new = self._sequence.token_ids[self._prompt_length :]
-        return [Result(text, new, self._finish_reason, self._logprobs if self._options.logprobs else None)]
+        assert self._finish_reason is not None
+        self._read_text(last=True)
+        result = Result(
+            text="".join(self._pieces) if self._text else None,
+            token_ids=self._sequence.token_ids[self._prompt_length :],
+            finish_reason=self._finish_reason,
+            logprobs=self._logprobs if self._options.wants_logprobs else None,
+            top_logprobs=self._top_logprobs if self._options.top_logprobs else None,
+            usage=self._usage(),
+        )
+        return [result]
 
     def choice(self) -> Choice | None:
         return None if self._needs_logits else self._policy.next_choice(self._sequence.token_ids)
 
-    def advance(self, rows: Rows, scheduler: Scheduler) -> None:
+    def question(self) -> Question:
+        token_ids = self._sequence.token_ids
+        return Question(token_ids, room=self._final_length - len(token_ids) - 1, asker=self._sequence)
+
+    def advance(self, logits: Logits, scheduler: Scheduler) -> None:
         sequence = self._sequence
-        token_ids, known = sequence.token_ids, sequence.cached - len(rows[sequence]) + 1
-        guesses = token_ids[known:]
-        del token_ids[known:]
-        for logits, guess in zip(rows[sequence], [*guesses, None], strict=False):
-            self.accept(self._choose(logits))
-            if self.done or token_ids[-1] != guess:
+        rows = logits[sequence]
+        known = sequence.cached - len(rows) + 1
+        guesses = sequence.token_ids[known:]
+        del sequence.token_ids[known:]
+        for row, guess in zip(rows, [*guesses, None], strict=False):
+            token = self._choose(row)
+            self.accept(token)
+            if self.done or token != guess:
                 break
         if guesses:
-            scheduler.truncate(sequence, len(token_ids) - 1)
-        if self._proposer and not self.done:
-            token_ids += self._proposer(token_ids, self._final_length - len(token_ids) - 1)
+            scheduler.truncate(sequence, len(sequence.token_ids) - 1)
 
     def accept(self, token: int) -> None:
-        token_ids = self._sequence.token_ids
-        token_ids.append(checked(token))
+        self._sequence.token_ids.append(checked(token))
         # Inside a document, an end token that is not special is text like any other.
         stopped = token in self._options.end_tokens and not self._document
-        last = stopped or len(token_ids) == self._final_length
-        if self._text and (last or self.follows_text):
-            for index in range(self._unread, len(token_ids)):
-                if piece := self._text.push(token_ids[index], last and index == len(token_ids) - 1):
-                    self.pieces.append(piece)
-            self._unread = len(token_ids)
-            stopped |= self._text.stopped
-        if stopped:
-            self._finish_reason = "stop"
-        self.done = stopped or last
+        last = stopped or len(self._sequence.token_ids) == self._final_length
+        if self._text and (self.is_streamed or self._options.stop_strings or self._document):
+            self._read_text(last)
+            stopped = stopped or self._text.stopped
+        if stopped or last:
+            self._finish_reason = "stop" if stopped else "length"
+        if self.is_streamed:
+            self.replies.append(self._event(token))
+        if self._finish_reason:
+            self.finish()
 
     def _choose(self, logits: Scores) -> int:
         choice = self._policy.next_choice(self._sequence.token_ids)
         if self._needs_logits:
             check_finite(logits)  # before anything can mask a NaN
-        logprobs = log_softmax(logits) if self._options.logprobs else None
+        logprobs = log_softmax(logits) if self._options.wants_logprobs else None
         constrain(logits, choice)
         logits = apply_processors(self._options.logits_processors, choice.history, logits)
         if self._document:
@@ -95,4 +114,25 @@ class Generation(Request):
         token = checked(pick(logits, choice))
         if logprobs is not None:
             self._logprobs.append(float(logprobs[token]))
+            if self._options.top_logprobs:
+                self._top_logprobs.append(alternatives(logprobs, self._options.top_logprobs))
         return token
+
+    def _read_text(self, last: bool) -> None:
+        unread = self._sequence.token_ids[self._prompt_length + len(self._pieces) :]
+        for count, token in enumerate(unread, 1):
+            self._pieces.append(self._text.push(token, last and count == len(unread)) if self._text else "")
+
+    def _event(self, token: int) -> Event:
+        return Event(
+            token_id=token,
+            text=self._pieces[-1] if self._text else "",
+            logprob=self._logprobs[-1] if self._logprobs else None,
+            top_logprobs=self._top_logprobs[-1] if self._top_logprobs else None,
+            finish_reason=self._finish_reason,
+            usage=self._usage() if self._finish_reason else None,
+        )
+
+    def _usage(self) -> Usage:
+        new_tokens = len(self._sequence.token_ids) - self._prompt_length
+        return Usage(self._prompt_length, new_tokens, self.group.reused_tokens or 0)

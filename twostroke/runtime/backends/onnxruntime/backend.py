@@ -14,7 +14,7 @@ from twostroke.runtime.backends.onnxruntime.cache import DenseCache, PagedCache
 from twostroke.runtime.backends.onnxruntime.kernels import NEVER_PADS
 from twostroke.runtime.backends.onnxruntime.memory import DeviceMemory, HostMemory
 from twostroke.runtime.backends.onnxruntime.session import failure, open_session, shared_weights
-from twostroke.runtime.batch import Batch, Limits, PageCopy
+from twostroke.runtime.batch import Batch, Limits, Outputs, PageCopy
 from twostroke.runtime.sampling import Choice, choose
 
 _MOST_PADDING = 1024  # tokens. More would cost more than a second pass over the weights.
@@ -40,7 +40,14 @@ class OnnxRuntimeBackend:
         self.page_size = self.cache.page_size
         self.page_count = self.cache.page_count
 
-    def forward(self, batch: Batch) -> NDArray[np.float32]:
+    def can_choose(self, choice: Choice) -> bool:
+        return True
+
+    def run(self, batch: Batch, choices: Sequence[Choice] = ()) -> Outputs:
+        logits = self._forward(batch)
+        return Outputs(list(map(choose, logits, choices)), logits[len(choices) :])
+
+    def _forward(self, batch: Batch) -> NDArray[np.float32]:
         with self._memory.active():
             if len(groups := self._groups(batch)) == 1:
                 return self._run(batch)
@@ -48,9 +55,6 @@ class OnnxRuntimeBackend:
             for part, rows in map(batch.only, groups):
                 logits[rows] = self._run(part)
             return logits
-
-    def choose(self, batch: Batch, choices: Sequence[Choice]) -> list[int]:
-        return list(map(choose, self.forward(batch), choices))
 
     def copy_pages(self, copies: Sequence[PageCopy]) -> None:
         for copy in copies:

@@ -4,20 +4,19 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import Bundle
 from twostroke.errors import TwostrokeError
-from twostroke.plugins.binding import MAX_BANNED, Sample
+from twostroke.plugins.binding import MAX_BANNED, Bias, Sample
 from twostroke.runtime.backends.gpu import Device, Gpu
 from twostroke.runtime.backends.tensorrt.execution import Executor
 from twostroke.runtime.backends.tensorrt.library import load_tensorrt
 from twostroke.runtime.backends.tensorrt.pool import Pool
-from twostroke.runtime.backends.tensorrt.staging import CHOICES, Staging
+from twostroke.runtime.backends.tensorrt.staging import BIAS_COUNTS, CHOICES, MAX_BIASED, Staging
 from twostroke.runtime.backends.tensorrt.store import Engines
-from twostroke.runtime.batch import Batch, Limits, PageCopy
-from twostroke.runtime.sampling import Choice, choose
+from twostroke.runtime.batch import Batch, Limits, Outputs, PageCopy
+from twostroke.runtime.sampling import Choice
 
 
 class TensorRTBackend:
@@ -47,15 +46,12 @@ class TensorRTBackend:
         self.page_size = manifest.page_size or 0
         self.page_count = self.pool.limit - 1
 
-    def forward(self, batch: Batch) -> NDArray[np.float32]:
-        self._step(batch, (), wants_logits=True)
-        return self._logits[: len(batch.logit_indices)]
+    def can_choose(self, choice: Choice) -> bool:
+        return len(choice.banned) <= MAX_BANNED and len(choice.bias) <= MAX_BIASED and not choice.forced
 
-    def choose(self, batch: Batch, choices: Sequence[Choice]) -> list[int]:
-        if any(len(each.banned) > MAX_BANNED or each.forced for each in choices):
-            return list(map(choose, self.forward(batch), choices))
-        self._step(batch, choices, wants_logits=False)
-        return list(self._tokens[: len(choices)].tolist())
+    def run(self, batch: Batch, choices: Sequence[Choice] = ()) -> Outputs:
+        self._step(batch, choices)
+        return Outputs(self._tokens[: len(choices)].tolist(), self._logits[len(choices) : len(batch.logit_indices)])
 
     def copy_pages(self, copies: Sequence[PageCopy]) -> None:
         if copies:
@@ -67,7 +63,7 @@ class TensorRTBackend:
         self._graphs.clear()
         self._device.close()
 
-    def _step(self, batch: Batch, choices: Sequence[Choice], wants_logits: bool) -> None:
+    def _step(self, batch: Batch, choices: Sequence[Choice]) -> None:
         self._check(batch)
         device, sequences, rows = self._device, len(batch.cached_lengths), len(batch.logit_indices)
         self._library.use_kernels(device.gpu.sm)
@@ -81,8 +77,9 @@ class TensorRTBackend:
                 else:
                     self._staging.write(batch, sequences, choices)
                     self._enqueue(False, len(batch.token_ids), sequences, max(rows, 1), len(choices))
-                if wants_logits and rows:
-                    device.download(self._logits[:rows], self._logits_address)
+                if rows > len(choices):
+                    first = self._logits_address + len(choices) * self._logits.strides[0]
+                    device.download(self._logits[len(choices) : rows], first)
             except BaseException:
                 self._staging.forget()
                 raise
@@ -108,6 +105,8 @@ class TensorRTBackend:
             addresses={**staging.addresses, **self.pool.bindings(), names.LOGITS: self._logits_address},
         )
         if choices:
+            bias = (staging.addresses[BIAS_COUNTS], staging.addends_address, choices, self._manifest.vocab_size)
+            self._kernels.launch(Bias(self._logits_address, *bias, MAX_BIASED), self._device.stream)
             buffers = (staging.addresses[CHOICES], staging.seen_address, self._tokens_address, self._workspace)
             call = Sample(self._logits_address, *buffers, choices, self._manifest.vocab_size)
             self._kernels.launch(call, self._device.stream)
@@ -141,6 +140,5 @@ class TensorRTBackend:
             ("count of sequences", np.array([len(table)]), 1, self._max_batch),
             ("page table's width", np.array([table.shape[1]]), 1, self._spec.table_width(manifest)),
         ):
-            listed = values.tolist()
-            if listed and not least <= min(listed) <= max(listed) <= most:
+            if values.size and not least <= values.min() <= values.max() <= most:
                 raise TwostrokeError(f"a batch has a {subject} outside {least:,} to {most:,}.")

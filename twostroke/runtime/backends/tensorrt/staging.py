@@ -1,19 +1,20 @@
 """The small arrays that a step sends to the GPU, in pinned memory at addresses that never change."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from twostroke.bundle import names
-from twostroke.plugins.binding import CHOICE, MAX_BANNED
+from twostroke.plugins.binding import ADDEND, CHOICE, MAX_BANNED
 from twostroke.runtime.backends.gpu import Device
 from twostroke.runtime.backends.tensorrt.pool import FILLER_PAGE
 from twostroke.runtime.batch import Batch
 from twostroke.runtime.sampling import Choice
 
-CHOICES = "choices"
+CHOICES, BIAS_COUNTS = "choices", "bias counts"
+MAX_BIASED = 4096  # tokens of one row
 _ALIGNMENT = 256  # of TensorRT's input addresses
 _GREEDY = (0, 0, 0, 0.0, 1.0, 0.0, 1.0, -1, [-1] * MAX_BANNED)
 
@@ -24,7 +25,7 @@ class Staging:
     def __init__(self, device: Device, max_tokens: int, max_batch: int, table_width: int, vocab_size: int) -> None:
         self._device, self._vocab_size = device, vocab_size
         sizes = {names.INPUT_IDS: max_tokens, names.POSITION_IDS: max_tokens, names.LOGIT_INDICES: max_tokens}
-        sizes |= {names.QUERY_OFFSETS: max_batch + 1, names.CACHED_LENGTHS: max_batch}
+        sizes |= {names.QUERY_OFFSETS: max_batch + 1, names.CACHED_LENGTHS: max_batch, BIAS_COUNTS: max_batch}
         sizes[CHOICES] = max_batch * CHOICE.itemsize // 4
         starts = np.cumsum([0, *(-(-4 * size // _ALIGNMENT) * _ALIGNMENT for size in sizes.values())]).tolist()
         self._block = device.pinned(starts[-1] // 4, np.int32)
@@ -39,6 +40,8 @@ class Staging:
         self.addresses[names.PAGE_TABLE] = device.allocate(self._table.nbytes)
         self._seen = device.pinned((max_batch, -(-vocab_size // 32)), np.uint32)
         self.seen_address = device.allocate(self._seen.nbytes)
+        self._addends = device.pinned((max_batch, MAX_BIASED), ADDEND)
+        self.addends_address = device.allocate(self._addends.nbytes)
         # For each row of `seen` on the GPU: the history that it stands for, and how many of its tokens.
         self._histories: list[tuple[list[int] | None, int]] = [(None, 0)] * max_batch
 
@@ -63,7 +66,10 @@ class Staging:
             self._device.upload(self.addresses[names.PAGE_TABLE] + row * self._table.strides[0], staged)
 
         self._choices[len(choices) :] = _GREEDY
+        self._arrays[BIAS_COUNTS].fill(0)
         for row, each in enumerate(choices):
+            if each.bias:
+                self._write_bias(row, each.bias)
             seen_row = self._seen_row(each.history, choices) if each.repetition_penalty != 1 else -1
             banned = [*each.banned, *[-1] * (MAX_BANNED - len(each.banned))]
             settings = (each.temperature, each.top_p, each.min_p, each.repetition_penalty)
@@ -83,6 +89,13 @@ class Staging:
         """After a failed step, nothing is known about what is on the GPU."""
         self._table.fill(-1)
         self._histories = [(None, 0)] * len(self._histories)
+
+    def _write_bias(self, row: int, bias: Mapping[int, float]) -> None:
+        self._arrays[BIAS_COUNTS][row] = len(bias)
+        addends = self._addends[row, : len(bias)]
+        addends["token"] = list(bias)
+        addends["value"] = list(bias.values())
+        self._device.upload(self.addends_address + row * self._addends.strides[0], addends)
 
     def _seen_row(self, history: list[int], batch: Sequence[Choice]) -> int:
         owners = [owner for owner, _ in self._histories]

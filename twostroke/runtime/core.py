@@ -1,0 +1,140 @@
+"""The one loop's step: schedule, run, record. It has no thread and no lock, and one worker owns it."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+
+from twostroke.errors import RequestError, TwostrokeError
+from twostroke.runtime.batch import Backend, Batch, Chunk, Limits
+from twostroke.runtime.events import Reply
+from twostroke.runtime.pages import PageAllocator
+from twostroke.runtime.requests.base import Request
+from twostroke.runtime.sampling import Choice
+from twostroke.runtime.scheduler import Scheduler
+from twostroke.runtime.sequences import Group, TokenSequence
+from twostroke.runtime.speculation import Guesser
+
+Work = dict[Request, dict[TokenSequence, Chunk]]
+
+
+class Core:
+    def __init__(self, backend: Backend, limits: Limits) -> None:
+        self.backend = backend
+        self.scheduler = Scheduler(PageAllocator(backend.page_count, backend.page_size), limits)
+        self.requests: dict[Group, Request] = {}
+        self.is_idle = True  # whether the last step found nothing to do
+        self._replies: list[tuple[Request, Reply]] = []
+
+    def add(self, request: Request) -> None:
+        self.requests[request.group] = request
+        self._attempt(request, partial(self.scheduler.add, request.group))
+
+    def drive(self, request: Request, change: Callable[[Scheduler], None]) -> None:
+        """Lets a request's caller change it between steps."""
+        if request.done:
+            self._replies.append((request, RequestError("the request has ended.")))
+        else:
+            self._attempt(request, partial(change, self.scheduler))
+
+    def abort(self, request: Request, error: BaseException) -> None:
+        if request.group in self.requests:
+            self._attempt(request, partial(request.finish, error))
+
+    def step(self) -> list[tuple[Request, Reply]]:
+        """Advances every running request. Returns all that they have had to say since the last step."""
+        step = self.scheduler.schedule()
+        for group, copies in groupby(step.copies, key=itemgetter(0)):
+            try:
+                self.backend.copy_pages([copy for _, copy in copies])
+            except Exception as error:
+                self._fail(self.requests.get(group), error)
+        work = {self.requests[group]: chunks for group, chunks in step.chunks.items() if group in self.requests}
+        if work:
+            self._guess(self._run_apart_on_failure(work))
+        self.is_idle = not step.chunks
+        return self.take_replies()
+
+    def take_replies(self) -> list[tuple[Request, Reply]]:
+        replies = self._replies
+        self._replies = []
+        return replies
+
+    def _run_apart_on_failure(self, work: Work) -> list[Request]:
+        """Returns the requests that got logits or a token.
+
+        A failed pass has written nothing that was committed, so each request can try again alone. Then only one that
+        is at fault fails, such as one whose memory cannot be allocated.
+        """
+        try:
+            deliveries = self._run(work)
+        except Exception as error:
+            if len(work) == 1:
+                self._fail(next(iter(work)), error)
+                return []
+            return [each for request in work for each in self._run_apart_on_failure({request: work[request]})]
+        for request, chunks in work.items():
+            self.scheduler.commit(request.group, chunks)
+        for request, deliver in deliveries.items():
+            self._attempt(request, deliver)
+        return list(deliveries)
+
+    def _run(self, work: Work) -> dict[Request, Callable[[], None]]:
+        """One forward pass. The requests that need only a token go first, and the backend chooses it."""
+        choices: dict[Request, Choice] = {}
+        for request, chunks in work.items():
+            choice = request.choice() if any(chunk.logit_indices for chunk in chunks.values()) else None
+            if choice and self.backend.can_choose(choice):
+                choices[request] = choice
+        others = [request for request in work if request not in choices]
+        batch = Batch.pack([chunk for request in (*choices, *others) for chunk in work[request].values()])
+        tokens, rows = self.backend.run(batch, list(choices.values()))
+
+        deliveries: dict[Request, Callable[[], None]] = {}
+        for request, token in zip(choices, tokens, strict=True):
+            deliveries[request] = partial(request.accept, token)
+        for request in others:
+            logits = {}
+            for sequence, chunk in work[request].items():
+                if chunk.logit_indices:
+                    logits[sequence] = rows[: len(chunk.logit_indices)]
+                    rows = rows[len(chunk.logit_indices) :]
+            if logits:
+                deliveries[request] = partial(request.advance, logits, self.scheduler)
+        return deliveries
+
+    def _guess(self, advanced: list[Request]) -> None:
+        """Speculative decoding: each guesser answers all of its requests at once."""
+        askers: dict[Guesser, list[Request]] = {}
+        for request in advanced:
+            if request.guesser and not request.done:
+                askers.setdefault(request.guesser, []).append(request)
+        for guesser, requests in askers.items():
+            questions = [request.question() for request in requests]
+            try:
+                for question, guesses in zip(questions, guesser.guess(questions), strict=True):
+                    question.token_ids.extend(guesses)
+            except Exception as error:
+                for request in requests:
+                    self.abort(request, error)
+
+    def _fail(self, request: Request | None, error: Exception) -> None:
+        """For a failure in the backend, after which the request's pages are not worth keeping."""
+        if request is not None:
+            self.scheduler.release(request.group, keep_pages=False)
+            self.abort(request, error)
+
+    def _attempt(self, request: Request, action: Callable[[], None]) -> None:
+        """Whatever it raises is that request's alone, and goes to its caller."""
+        try:
+            action()
+        except BaseException as error:  # a caller's own function may raise anything
+            request.finish(error)
+        for reply in request.replies:
+            if isinstance(reply, MemoryError):
+                reply = TwostrokeError("there is no memory left for this request. Ask for less, or lower max_batch.")
+            self._replies.append((request, reply))
+        request.replies.clear()
+        if request.done:
+            self.scheduler.release(request.group)
+            del self.requests[request.group]

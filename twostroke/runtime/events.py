@@ -1,0 +1,52 @@
+"""What a request tells its caller."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+Alternatives = dict[int, float]  # the likeliest tokens' log-probabilities, the best first
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int  # of the prompt's, which prefix reuse spared computing
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str | None  # None when the bundle has no tokenizer
+    token_ids: list[int]  # the new ones, with the end token if one was produced
+    finish_reason: FinishReason
+    logprobs: list[float] | None = None  # the model's own, for each new token, if they were asked for
+    score: float | None = None  # a beam's, as transformers' sequences_scores
+    top_logprobs: list[Alternatives] | None = None
+    usage: Usage | None = field(default=None, compare=False)  # what was cached depends on earlier calls
+
+
+@dataclass(frozen=True)
+class Event:
+    """One new token of a stream."""
+
+    token_id: int
+    text: str  # what this token makes final, which may be nothing, or more than its own
+    logprob: float | None = None
+    top_logprobs: Alternatives | None = None
+    finish_reason: FinishReason | None = None  # on the last event
+    usage: Usage | None = None  # on the last event
+
+
+@dataclass(frozen=True)
+class Score:
+    token_ids: list[int]  # the prompt's
+    logprobs: list[float]  # of each token after the first
+    top_logprobs: list[Alternatives] | None = None
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The request has ended, or has done all that its caller has asked so far. Its caller may now read it."""
+
+
+Reply = Event | Ready | BaseException

@@ -1,0 +1,45 @@
+"""What the scheduler knows of a request."""
+
+from array import array
+from dataclasses import dataclass, field, replace
+
+
+@dataclass(eq=False)
+class TokenSequence:
+    """Tokens, of which the first `cached` are in the KV cache. Appending a token gives the scheduler work."""
+
+    token_ids: list[int]
+    logits_from: int  # tokens from this index on want logits
+    salt: bytes | None  # it shares prefixes with the sequences of the same salt. None: with none.
+    cached: int = 0
+    pages: "array[int]" = field(default_factory=lambda: array("i"))  # its line of the page table, kept between steps
+
+    @classmethod
+    def of_prompt(cls, prompt: list[int], salt: bytes | None) -> "TokenSequence":
+        """One that wants the logits of its last token."""
+        return cls(list(prompt), len(prompt) - 1, salt)
+
+    @property
+    def pending(self) -> int:
+        return len(self.token_ids) - self.cached
+
+    def fork(self) -> "TokenSequence":
+        return replace(self, token_ids=list(self.token_ids), pages=self.pages[:])
+
+
+@dataclass(eq=False)
+class Group:
+    """One request's sequences. They start together, and are set aside together."""
+
+    sequences: list[TokenSequence]
+    max_tokens: int  # that any of them will cache
+    slots: int = 1  # of max_batch: the most sequences that it has at one time
+    shared_prompt: int = 0  # tokens that all of its sequences have from one fork. If set aside, it starts from them.
+    caller: object = field(default_factory=object)  # the groups of one call take turns with other calls', as one
+    ticket: int = 0  # the order in which groups came to the front of their caller's queue
+    reused_tokens: int | None = None  # what it found in the cache when it first started
+
+    @property
+    def has_work(self) -> bool:
+        """A running one that its caller drives has none between the caller's steps."""
+        return any(sequence.pending for sequence in self.sequences)
