@@ -66,12 +66,17 @@ def reference(layer, rows, rotates=False):
     return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(q.shape[1], -1)
 
 
+def pages(layer, count):
+    return [np.full((count, layer.kv_heads, 16 * layer.head_size), np.nan, np.float32) for _ in "kv"]
+
+
 def step(session, cache, sequences, starts, stops, **changes):
     binding, wanted = session.io_binding(), {each.name for each in session.get_inputs()}
     spans = list(zip(sequences, starts, stops, strict=True))
     feed = {name: np.concatenate([rows[name][a:b] for rows, a, b in spans]) for name in wanted & sequences[0].keys()}
     feed = {name: rows[None] if name in ("cos", "sin") else rows for name, rows in feed.items()}
     feed |= {"cached_lengths": np.int32(starts), "query_offsets": np.int32(np.cumsum([0, *np.subtract(stops, starts)]))}
+    feed["page_table"] = np.arange(len(cache[0]), dtype=np.int32)[::-1].reshape(-1, len(spans)).T.copy()
     for name, array in (feed := feed | changes).items():
         binding.bind_cpu_input(name, array)
     binding.bind_output("out0")
@@ -94,12 +99,24 @@ def test_prompts_and_decoding_together_over_a_cache_full_of_nan(tmp_path, name):
     ]
     sequences = [whole(layer, each[-1], seed) for seed, each in enumerate(cuts)]
     expected = [reference(layer, rows, rotates) for rows in sequences]
-    cache = [np.full((3, layer.kv_heads, 530, layer.head_size), np.nan, np.float32) for _ in "kv"]
+    cache = pages(layer, 3 * 34)
     steps = np.transpose(cuts)
     found = [step(session, cache, sequences, starts, stops) for starts, stops in pairwise(steps)]
     for index, own in enumerate(expected):
         assert_close(np.concatenate([each[index] for each in found]), own, 5e-5 if name == "widest" else 5e-6)
-    assert np.isnan(cache[0][0, :, 66:]).all()
+    assert np.isfinite(cache[0]).sum() == (66 + 530 + 301) * layer.kv_heads * layer.head_size
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_an_answer_is_the_same_to_the_bit_however_its_sequence_was_cut(tmp_path, name):
+    layer, length = LAYERS[name], 600
+    session = sketched(tmp_path, layer, rotates=layer.head_size % 32 == 0).session(threads=2)
+    rows, answers = whole(layer, length, 0), []
+    for cuts in [0, length], range(length + 1), [0, 3, 70, 71, 255, 258, 513, length]:
+        cache = pages(layer, 38)
+        answers.append(np.concatenate([step(session, cache, [rows], [a], [b])[0] for a, b in pairwise(cuts)]))
+    np.testing.assert_array_equal(answers[1], answers[0])
+    np.testing.assert_array_equal(answers[2], answers[0])
 
 
 @pytest.mark.parametrize("layer", [AttentionLayer(3, 3, 32, 0.3, causal=False), LAYERS["window"]])
@@ -119,8 +136,11 @@ def test_packed_texts_without_a_cache_stay_apart(tmp_path, layer):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"cached_lengths": [0, 6]}, "does not fit in the cache"),
+        ({"cached_lengths": [0, 14]}, "does not fit in the cache"),
         ({"cached_lengths": [-1, 0]}, "does not fit in the cache"),
+        ({"page_table": [[0], [2]]}, "outside the cache"),
+        ({"page_table": [[-1], [0]]}, "outside the cache"),
+        ({"page_table": [[0]]}, "a row for each sequence"),
         ({"cached_lengths": [0]}, "a length for each sequence"),
         ({"query_offsets": [0, 3, 7]}, "a row for each token"),
         ({"query_offsets": [0, 7, 6]}, "must rise from 0"),
@@ -128,8 +148,8 @@ def test_packed_texts_without_a_cache_stay_apart(tmp_path, layer):
 )
 def test_indices_are_checked_before_the_cache_is_written(tmp_path, changes, cause):
     layer = LAYERS["heads"]
-    cache, rows = [np.zeros((2, 2, 8, 64), np.float32) for _ in "kv"], whole(layer, 3, 0)
+    cache, rows = pages(layer, 2), whole(layer, 3, 0)
     changes = {name: np.int32(values) for name, values in changes.items()}
     with pytest.raises(RuntimeError, match=cause):
         step(sketched(tmp_path, layer).session(), cache, [rows, rows], [0, 0], [3, 3], **changes)
-    assert not cache[0].any()
+    assert np.isnan(cache[0]).all()

@@ -115,6 +115,10 @@ class Backend(Protocol):
     @property
     def page_count(self) -> int: ...
 
+    @property
+    def keeps_idle_pages(self) -> bool:
+        """Whether old prefixes may fill all of its pages, or only about as many as its load has needed."""
+
     def can_choose(self, choice: Choice) -> bool:
         """Whether `run` takes this choice. If not, the caller asks for the logits."""
 

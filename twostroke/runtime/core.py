@@ -21,7 +21,8 @@ Work = dict[Request, dict[TokenSequence, Chunk]]
 class Core:
     def __init__(self, backend: Backend, limits: Limits) -> None:
         self.backend = backend
-        self.scheduler = Scheduler(PageAllocator(backend.page_count, backend.page_size), limits)
+        pages = PageAllocator(backend.page_count, backend.page_size, backend.keeps_idle_pages)
+        self.scheduler = Scheduler(pages, limits)
         self.requests: dict[Group, Request] = {}
         self.is_idle = True  # whether the last step found nothing to do
         self._replies: list[tuple[Request, Reply]] = []

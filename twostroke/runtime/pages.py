@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 Key = bytes  # a hash of a salt and of all the tokens up to the end of a page
+_ALWAYS_KEPT = 4096  # tokens of idle pages, if there is room
 _MOST_COMPARED = 64  # pages that might hold the start of a prompt's last page
 
 
@@ -21,11 +22,12 @@ class _Content:
 
 
 class PageAllocator:
-    """A page is held, idle or free. An idle page keeps its content until no free one is left."""
+    """A page is held, idle or free. An idle page keeps its content until another is needed."""
 
-    def __init__(self, page_count: int, page_size: int) -> None:
+    def __init__(self, page_count: int, page_size: int, keeps_idle_pages: bool = True) -> None:
         self.page_count = page_count
         self.page_size = page_size
+        self._worth_touching = page_count if keeps_idle_pages else self.pages_for(_ALWAYS_KEPT)
         self._holders: list[int] = []  # for each page that was ever handed out
         self._free: list[int] = []  # a heap: the lowest goes first, so that a backend's memory grows with the load
         self._idle: dict[int, None] = {}  # the least recently used first
@@ -47,11 +49,15 @@ class PageAllocator:
     def holders(self, page: int) -> int:
         return self._holders[page]
 
+    def expect(self, pages: int) -> None:
+        """From now on it keeps idle pages until it has touched this many."""
+        self._worth_touching = max(self._worth_touching, pages)
+
     def allocate(self) -> int:
         assert self.available, "the scheduler makes room before it allocates"
         if self._free:
             page = heapq.heappop(self._free)
-        elif len(self._holders) < self.page_count:
+        elif not self._idle or len(self._holders) < min(self._worth_touching, self.page_count):
             page = len(self._holders)
             self._holders.append(0)
         else:

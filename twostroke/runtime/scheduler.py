@@ -258,6 +258,7 @@ class Scheduler:
         """Gives the sequence pages of its own for all of its pending tokens."""
         if not sequence.pending:
             return
+        self.pages.expect(self._limits.max_batch * self.pages.pages_for(len(sequence.token_ids)))
         index, filled = divmod(sequence.cached, self.pages.page_size)
         if filled:
             page = sequence.pages[index]

@@ -11,11 +11,13 @@ from twostroke.bundle import names
 from twostroke.bundle.manifest import Bundle
 from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.backends.onnxruntime.cache import DenseCache, PagedCache
-from twostroke.runtime.backends.onnxruntime.kernels import NEVER_PADS
 from twostroke.runtime.backends.onnxruntime.memory import DeviceMemory, HostMemory
+from twostroke.runtime.backends.onnxruntime.page_pool import PagePool
 from twostroke.runtime.backends.onnxruntime.session import failure, open_session, shared_weights
 from twostroke.runtime.batch import Batch, Limits, Outputs, PageCopy
 from twostroke.runtime.sampling import Choice, choose
+
+Cache = DenseCache | PagedCache | PagePool
 
 _MOST_PADDING = 1024  # tokens. More would cost more than a second pass over the weights.
 
@@ -35,8 +37,15 @@ class OnnxRuntimeBackend:
         self._logits = np.empty((1, manifest.vocab_size), np.float32)
         files = (names.PREFILL, names.DECODE) if both_graphs else (names.PREFILL,)
         with self._memory.active():
-            self.cache = (PagedCache if manifest.page_size else DenseCache)(manifest, limits, self._memory)
             self._graphs = [_Graph(open_session(bundle, file, threads, gpu, shared)) for file in files]
+            self.cache: Cache
+            if manifest.page_size:
+                self.cache = PagedCache(manifest, limits, self._memory)
+            elif names.PAGE_TABLE in self._graphs[0].inputs:  # its attention is our kernel
+                self.cache = PagePool(manifest, limits)
+            else:
+                self.cache = DenseCache(manifest, limits, self._memory)
+        self.keeps_idle_pages = gpu is not None or limits.cache_bytes is not None
         self.page_size = self.cache.page_size
         self.page_count = self.cache.page_count
 
@@ -69,7 +78,7 @@ class OnnxRuntimeBackend:
     def _groups(self, batch: Batch) -> list[list[int]]:
         """The sequences that go through one run together. onnxruntime's attention pads each to the longest."""
         tokens, sequences = len(batch.token_ids), list(range(len(batch.cached_lengths)))
-        if tokens == len(sequences) or self._graphs[0].never_pads:
+        if tokens == len(sequences) or isinstance(self.cache, PagePool):
             return [sequences]
         lengths, groups = batch.query_lengths.tolist(), list[list[int]]()
         for index in sorted(sequences, key=lambda index: -lengths[index]):
@@ -97,14 +106,11 @@ class _Graph:
     def __init__(self, session: ort.InferenceSession) -> None:
         self._session = session
         self.inputs = {value.name for value in session.get_inputs()}
-        self.never_pads = NEVER_PADS in session.get_modelmeta().custom_metadata_map
         self._binding = session.io_binding()
         self._bound: tuple[int, range] | None = None
         self._arrays: dict[str, NDArray[Any]] = {}  # what the names other than the cache's are bound to
 
-    def run(
-        self, inputs: dict[str, NDArray[np.int32]], cache: DenseCache | PagedCache, rows: range, logits: NDArray[Any]
-    ) -> None:
+    def run(self, inputs: dict[str, NDArray[np.int32]], cache: Cache, rows: range, logits: NDArray[Any]) -> None:
         binding, memory = self._binding, cache.memory
         if self._bound != (cache.moves, rows):
             self._bound = None

@@ -17,7 +17,7 @@ class DenseCache:
     def __init__(self, manifest: Manifest, limits: Limits, memory: Memory) -> None:
         self.memory = memory
         self.page_size = limits.max_length
-        self.page_count = _page_count(manifest, limits, self.page_size, memory)
+        self.page_count = count_pages(manifest, limits, self.page_size, memory)
         self.moves = 0  # how often a tensor has been replaced
         self._capacity = 64
         self.tensors: list[Any] = [  # each layer's keys, then its values. The last row is for swapping two others.
@@ -85,7 +85,7 @@ class PagedCache:
         assert manifest.page_size is not None
         self.memory = memory
         self.page_size = manifest.page_size
-        self.page_count = _page_count(manifest, limits, self.page_size, memory)
+        self.page_count = count_pages(manifest, limits, self.page_size, memory)
         self.moves = 0
         self.tensors: list[Any] = [
             memory.zeros((1, self.page_size, layer.kv_heads, layer.head_size))
@@ -111,7 +111,7 @@ class PagedCache:
                 self.tensors[index] = new
 
 
-def _page_count(manifest: Manifest, limits: Limits, page_size: int, memory: Memory) -> int:
+def count_pages(manifest: Manifest, limits: Limits, page_size: int, memory: Memory) -> int:
     wanted = limits.max_batch * -(-limits.max_length // page_size)
     if limits.cache_bytes is None:
         return wanted

@@ -13,6 +13,7 @@ from twostroke.errors import TwostrokeError
 from twostroke.runtime.backends.gpu import Device, Gpu
 
 Shape = tuple[int, ...]
+_MAP_NORESERVE = 0x4000  # Python names it from 3.13
 _ONNX_TYPES = {"fp32": 1, "fp16": 10, "bf16": 16}
 
 
@@ -26,9 +27,11 @@ class HostMemory:
     def zeros(self, shape: Shape) -> NDArray[np.float32]:
         """They take memory only where they are written. numpy's own would take it 2 MB at a time."""
         try:
-            memory = mmap.mmap(-1, 4 * prod(shape), flags=mmap.MAP_PRIVATE)
+            memory = mmap.mmap(-1, 4 * prod(shape), flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
         except (OSError, OverflowError) as error:
-            raise TwostrokeError("there is no memory left for the KV cache. Lower max_batch or max_length.") from error
+            raise TwostrokeError(
+                "there is no memory left for the KV cache. Lower max_batch, max_length or cache_bytes."
+            ) from error
         if hasattr(mmap, "MADV_NOHUGEPAGE"):
             memory.madvise(mmap.MADV_NOHUGEPAGE)
         return np.frombuffer(memory, np.float32).reshape(shape)

@@ -44,6 +44,7 @@ class TensorRTBackend:
             device.close()
             raise
         self.page_size = manifest.page_size or 0
+        self.keeps_idle_pages = True
         self.page_count = self.pool.limit - 1
 
     def can_choose(self, choice: Choice) -> bool:

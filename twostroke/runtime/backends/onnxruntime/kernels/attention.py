@@ -1,46 +1,75 @@
-"""Attention on packed tokens, in place of onnxruntime's and the gathers that pad and unpad them."""
+"""Attention on packed tokens and a paged cache, in place of onnxruntime's and the gathers that pad and unpad them."""
+
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from twostroke.bundle import names
+from twostroke.runtime.backends.onnxruntime.kernels import PAGE_SIZE
 from twostroke.runtime.backends.onnxruntime.kernels.nodes import only_reader, producer, substitute
 
 _MAX_HEAD_SIZE = 256
+_PAST = slice(3, 5)  # among GroupQueryAttention's inputs
 
 
-def fuse_attention(node: ir.Node) -> None:
+class _Match(NamedTuple):
+    node: ir.Node
+    unpad: ir.Node
+    attributes: dict[str, Any]
+
+
+def fuse_attention(graph: ir.Graph) -> None:
+    """A cache is paged in every layer or in none. So one cached layer that the kernel cannot take keeps them all."""
+    nodes = [node for node in graph if node.op_type in ("GroupQueryAttention", "MultiHeadAttention")]
+    matches = [match for match in map(_match, nodes) if match]
+    given = {value.name: value for value in graph.inputs}
+    indices = [given.get(names.QUERY_OFFSETS)]
+    if names.CACHED_LENGTHS in given:
+        if len(matches) < len(nodes):
+            return
+        graph.inputs.append(ir.val(names.PAGE_TABLE, ir.DataType.INT32, ["sequences", "pages a sequence"]))
+        indices += [given[names.CACHED_LENGTHS], graph.inputs[-1]]
+    for node, unpad, attributes in matches:
+        operands = [*_heads(node), *indices]
+        outputs = [unpad.outputs[0]]
+        if names.CACHED_LENGTHS in given:
+            operands += node.inputs[_PAST]
+            outputs += node.outputs[1:]
+            for cache in filter(None, (*node.inputs[_PAST], *node.outputs[1:])):
+                cache.shape = ir.Shape(["pages", attributes["kv_heads"], PAGE_SIZE * attributes["head_size"]])
+        substitute([node, unpad], "Attention", [*operands, *_rope_tables(node)], attributes, outputs)
+
+
+def _match(node: ir.Node) -> _Match | None:
     """The node is as `export.lowering` writes it for the cpu target."""
-    if node.op_type not in ("GroupQueryAttention", "MultiHeadAttention") or node.graph is None:
-        return
-    given, settings = {value.name: value for value in node.graph.inputs}, node.attributes
-    inputs, causal = dict(enumerate(node.inputs)), node.op_type == "GroupQueryAttention"
+    settings = node.attributes
     unpad = only_reader(node.outputs[0], "GatherND")
-    packed = [_source(inputs[index] or inputs[0], "Gather") for index in range(3)]
-    if unpad is None or None in packed or (shape := unpad.outputs[0].shape) is None:
-        return
-    heads, rotates = settings["num_heads"].as_int(), settings.get_int("do_rotary")
+    if unpad is None or None in (*_heads(node), *_rope_tables(node)) or (shape := unpad.outputs[0].shape) is None:
+        return None
+    heads = settings["num_heads"].as_int()
     head_size = shape[-1] // heads if isinstance(shape[-1], int) else 0
-    if not 0 < head_size <= _MAX_HEAD_SIZE or head_size % (32 if rotates else 16):
-        return
-
-    operands, outputs = [*packed, given[names.QUERY_OFFSETS]], [unpad.outputs[0]]
-    if causal and inputs[3] is not None:
-        operands += [given[names.CACHED_LENGTHS], inputs[3], inputs[4]]
-        outputs += node.outputs[1:]
-    if rotates:
-        operands += [_source(inputs[index], "Pad") for index in (7, 8)]
+    if not 0 < head_size <= _MAX_HEAD_SIZE or head_size % (32 if _rope_tables(node) else 16):
+        return None
     attributes = {
         "heads": heads,
         "kv_heads": settings.get_int("kv_num_heads", heads),
         "head_size": head_size,
         "window": max(settings.get_int("local_window_size", 0), 0),
-        "causal": int(causal),
-        "joined": int(inputs[1] is None),
+        "causal": int(node.op_type == "GroupQueryAttention"),
+        "joined": int(node.inputs[1] is None),
         "scale": settings["scale"].as_float(),
         "softcap": settings.get_float("softcap", 0.0),
     }
-    if None not in operands:
-        substitute([node, unpad], "Attention", operands, attributes, outputs)
+    return _Match(node, unpad, attributes)
+
+
+def _heads(node: ir.Node) -> list[ir.Value | None]:
+    """The packed queries, keys and values, which may be one tensor."""
+    return [_source(value or node.inputs[0], "Gather") for value in node.inputs[:3]]
+
+
+def _rope_tables(node: ir.Node) -> list[ir.Value | None]:
+    return [_source(value, "Pad") for value in node.inputs[7:9]] if node.attributes.get_int("do_rotary") else []
 
 
 def _source(value: ir.Value | None, op_type: str) -> ir.Value | None:

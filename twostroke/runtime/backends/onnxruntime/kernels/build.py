@@ -13,7 +13,10 @@ from twostroke.user_cache import cached_file, fingerprint
 Instructions = tuple[str, ...]  # as /proc/cpuinfo names them
 
 HERE = Path(__file__).parent
-FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-Wl,-z,nodelete")
+FLAGS = (
+    *("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-Wl,-z,nodelete"),
+    "-ffp-contract=off",  # or the compiler could round one formula in two ways, for a prompt and for a decoded token
+)
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 INSTRUCTION_SETS: dict[Instructions, str] = {  # the fastest first

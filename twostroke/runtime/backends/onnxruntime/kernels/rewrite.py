@@ -4,7 +4,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from twostroke.runtime.backends.onnxruntime.kernels import DOMAIN, NEVER_PADS
+from twostroke.runtime.backends.onnxruntime.kernels import DOMAIN
 from twostroke.runtime.backends.onnxruntime.kernels.attention import fuse_attention
 from twostroke.runtime.backends.onnxruntime.kernels.linear import fuse_linear
 from twostroke.runtime.backends.onnxruntime.kernels.lookup import fuse_lookup
@@ -15,10 +15,9 @@ def rewritten(graph: bytes) -> bytes:
     if DOMAIN in model.opset_imports or any(node.domain == DOMAIN for node in model.graph.all_nodes()):
         raise ValueError(f"it has nodes of {DOMAIN}, which no export writes")
     model.opset_imports[DOMAIN] = 1
-    for fuse in fuse_attention, fuse_linear, fuse_lookup:
+    fuse_attention(model.graph)
+    for fuse in fuse_linear, fuse_lookup:
         for node in model.graph:
             fuse(node)
     ir.passes.Sequential(common.RemoveUnusedNodesPass(), common.ClearMetadataAndDocStringPass())(model)
-    if not any(node.op_type == "GroupQueryAttention" for node in model.graph):
-        model.metadata_props[NEVER_PADS] = "true"
     return bytes(ir.to_proto(model).SerializeToString())

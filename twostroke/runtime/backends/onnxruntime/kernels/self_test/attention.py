@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from twostroke.runtime.backends.onnxruntime.kernels import PAGE_SIZE
 from twostroke.runtime.backends.onnxruntime.kernels.self_test.harness import Array, Test, compare, normal, run_operator
 
 # Where each of three sequences' chunks end: around the edges of vectors, panels, blocks and spans of keys.
@@ -16,7 +17,7 @@ _CUTS = (
     (0, 255, 256, 257, 258, 290, 511, 512, 513, 530),
     (0, 33, 34, 97, 98, 100, 103, 104, 300, 301),
 )
-_PAST_KEY, _PAST_VALUE = 5, 6  # among the inputs
+_PAST_KEY, _PAST_VALUE = 6, 7  # among the inputs
 
 
 class _Layer(NamedTuple):
@@ -53,14 +54,16 @@ def tests() -> Iterator[Test]:
 def _test_cached(layer: _Layer, rotates: bool, library: Path) -> None:
     """Prompts' chunks and decoded tokens side by side, over a cache that starts full of NaN."""
     sequences = [_sequence(layer, cuts[-1]) for cuts in _CUTS]
-    shape = (len(_CUTS), layer.kv_heads, max(map(max, _CUTS)), layer.head_size)
+    width = -(-max(map(max, _CUTS)) // PAGE_SIZE)
+    page_table = np.random.default_rng(0).permutation(len(_CUTS) * width).astype(np.int32).reshape(-1, width)
+    shape = (page_table.size, layer.kv_heads, PAGE_SIZE * layer.head_size)
     cache = [np.full(shape, np.nan, np.float32) for _ in "kv"]
     steps = list(pairwise(np.transpose(_CUTS).astype(np.int32)))
     feeds = []
     for starts, stops in steps:
         packed = _Sequence(*(_pack(list(tensors), starts, stops) for tensors in zip(*sequences, strict=True)))
         tables = [packed.cosines, packed.sines] if rotates else []
-        feeds.append([*_inputs(layer, packed, stops - starts), starts.copy(), *cache, *tables])
+        feeds.append([*_inputs(layer, packed, stops - starts), starts.copy(), page_table, *cache, *tables])
     results = run_operator(library, "Attention", layer._asdict(), feeds, in_place=(_PAST_KEY, _PAST_VALUE))
     expected = [_attend(layer, sequence, rotates) for sequence in sequences]
     for found, (starts, stops) in zip(results, steps, strict=True):

@@ -25,8 +25,8 @@ class Attention {
     int64_t spans = 0;
     for (int sequence = 0; sequence < batch.sequences; ++sequence)
       for (int head = 0; head < kv_heads_; ++head)
-        if (const int64_t fresh = batch.fresh(sequence); fresh == 1)
-          for (int64_t key = first_key(batch.cached(sequence)); key <= batch.cached(sequence); key += SPAN)
+        if (const int64_t fresh = batch.fresh(sequence); fresh == 1 && batch.cache[0])
+          for (int64_t key = first_key(batch.cached(sequence)); key <= batch.cached(sequence); key = span_end(key))
             tasks.push_back({sequence, head, key, spans++});
         else
           for (int64_t query = (divide_up(fresh * group, PANEL) - 1) * PANEL; query >= 0; query -= PANEL)
@@ -40,32 +40,35 @@ class Attention {
       float* own = &queries[task.span * group * size_];
       for (int64_t i = 0; i < group; ++i)
         read_query(batch, batch.offsets[task.sequence], task.head * group + i, own + i * size_);
-      const int64_t end = std::min(task.start + SPAN, batch.cached(task.sequence) + 1);
-      attend_few(head_of(batch, task), own, group, task.start, end, &partials[task.span * group]);
+      const int64_t length = batch.cached(task.sequence) + 1;
+      const PagedHead head = paged_head(batch, task.sequence, task.head);
+      const FewQueries few(head, own, group, length);
+      few.attend_span(task.start, std::min(span_end(task.start), length), &partials[task.span * group]);
     });
 
     for (const Task& task : tasks) {
       const int64_t position = batch.cached(task.sequence);
       if (task.span < 0 || task.start != first_key(position)) continue;
       float* out = batch.out + (batch.offsets[task.sequence] * heads_ + task.head * group) * size_;
-      const int64_t count = divide_up(position + 1 - task.start, SPAN);
+      const int64_t count = position / SPAN - task.start / SPAN + 1;
       for (int64_t i = 0; i < group; ++i) merge(&partials[task.span * group + i], count, group, size_, out + i * size_);
     }
   }
 
  private:
-  enum Input { QUERY, KEY, VALUE, OFFSETS, CACHED_LENGTHS, PAST_KEY, PAST_VALUE, COSINES, SINES };
-  static constexpr int64_t SPAN = 256, WRITTEN_TOGETHER = 16;
+  enum Input { QUERY, KEY, VALUE, OFFSETS, CACHED_LENGTHS, PAGE_TABLE, PAST_KEY, PAST_VALUE, COSINES, SINES };
+  static constexpr int64_t WRITTEN_TOGETHER = 16;
 
   struct Batch {
-    int64_t tokens, sequences, capacity;
+    int64_t tokens, sequences, table_width;
     struct {
       const float* data;
       int64_t stride;
     } rows[3];                                // the new queries, keys and values
     const int32_t *offsets, *cached_lengths;  // [sequences + 1], and [sequences] or null
+    const int32_t* page_table;                // [sequences, table_width], or null
     const float *cosines, *sines;             // [tokens, head_size / 2], or null
-    float *cache[2], *out;                    // [sequences, kv_heads, capacity, head_size], or null
+    float *cache[2], *out;                    // [pages, kv_heads, PAGE * head_size], or null
 
     int64_t fresh(int sequence) const { return offsets[sequence + 1] - offsets[sequence]; }
     int64_t cached(int sequence) const { return cached_lengths ? cached_lengths[sequence] : 0; }
@@ -99,17 +102,26 @@ class Attention {
     const Tensor<int32_t> cached = run.input<int32_t>(CACHED_LENGTHS);
     require(causal_ && cached.size == batch.sequences, "cached_lengths must have a length for each sequence");
     batch.cached_lengths = cached.data;
+    const Tensor<int32_t> table = run.input<int32_t>(PAGE_TABLE);
+    require(table.rank == 2 && table.shape[0] == batch.sequences && table.shape[1] < (1 << 30) / PAGE,
+            "page_table must have a row for each sequence");
+    batch.page_table = table.data, batch.table_width = table.shape[1];
+    int64_t pages = INT32_MAX;
     for (int kind : {0, 1}) {
       const Tensor<float> past = run.input(PAST_KEY + kind);
-      require(past.rank == 4 && past.shape[0] == batch.sequences && past.shape[1] == kv_heads_ &&
-                  past.shape[3] == size_ && past.shape[2] < 1 << 30 && (!kind || past.shape[2] == batch.capacity),
+      require(past.rank == 3 && past.shape[1] == kv_heads_ && past.shape[2] == PAGE * size_,
               "the cache has the wrong shape");
-      batch.capacity = past.shape[2], batch.cache[kind] = run.output(1 + kind, past.shape, 4);
+      pages = std::min(pages, past.shape[0]);
+      batch.cache[kind] = run.output(1 + kind, past.shape, 3);
       require(batch.cache[kind] == past.data, "the past and the present must be bound to one buffer");
     }
-    for (int sequence = 0; sequence < batch.sequences; ++sequence)
-      require(batch.cached(sequence) >= 0 && batch.cached(sequence) + batch.fresh(sequence) <= batch.capacity,
-              "a sequence does not fit in the cache");
+    for (int sequence = 0; sequence < batch.sequences; ++sequence) {
+      const int64_t used = divide_up(batch.cached(sequence) + batch.fresh(sequence), PAGE);
+      require(batch.cached(sequence) >= 0 && used <= batch.table_width, "a sequence does not fit in the cache");
+      const int32_t* const own = table.data + sequence * batch.table_width;
+      require(std::all_of(own, own + used, [pages](int32_t page) { return 0 <= page && page < pages; }),
+              "page_table names a page outside the cache");
+    }
     if (run.input_count() <= COSINES) return batch;
 
     const Tensor<float> cosines = run.input(COSINES), sines = run.input(SINES);
@@ -121,14 +133,17 @@ class Attention {
 
   int64_t first_key(int64_t position) const { return window_ ? std::max<int64_t>(position + 1 - window_, 0) : 0; }
 
-  Head head_of(const Batch& batch, const Task& task) const {
-    if (batch.cache[0]) {
-      const int64_t start = (task.sequence * kv_heads_ + task.head) * batch.capacity * size_;
-      return {batch.cache[0] + start, batch.cache[1] + start, size_, size_, int(size_), softcap_};
-    }
-    const int64_t token = batch.offsets[task.sequence];
-    return {row(batch, KEY, token, task.head), row(batch, VALUE, token, task.head), batch.rows[KEY].stride,
-            batch.rows[VALUE].stride, int(size_), softcap_};
+  static int64_t span_end(int64_t key) { return key / SPAN * SPAN + SPAN; }
+
+  PagedHead paged_head(const Batch& batch, int sequence, int64_t head) const {
+    const int64_t start = head * PAGE * size_;
+    return {{int(size_), softcap_}, batch.cache[0] + start, batch.cache[1] + start,
+            batch.page_table + sequence * batch.table_width, kv_heads_ * PAGE * size_};
+  }
+
+  PackedHead packed_head(const Batch& batch, int sequence, int64_t head) const {
+    const int64_t token = batch.offsets[sequence];
+    return {{int(size_), softcap_}, row(batch, KEY, token, head), row(batch, VALUE, token, head), batch.rows[KEY].stride};
   }
 
   const float* row(const Batch& batch, Input kind, int64_t token, int64_t head) const {
@@ -143,8 +158,8 @@ class Attention {
       for (int64_t i = 0; i < half; i += LANES) {
         const Floats cosine = load(batch.cosines + token * half + i), sine = load(batch.sines + token * half + i);
         const Floats low = load(from + i), high = load(from + half + i);
-        store(to + i, (low * cosine - high * sine) * factor);
-        store(to + half + i, (high * cosine + low * sine) * factor);
+        store(to + i, fma(low, cosine, -high * sine) * factor);
+        store(to + half + i, fma(high, cosine, low * sine) * factor);
       }
   }
 
@@ -158,9 +173,11 @@ class Attention {
       const int sequence = std::upper_bound(batch.offsets, batch.offsets + batch.sequences, token) - batch.offsets - 1;
       const int64_t position = batch.cached(sequence) + token - batch.offsets[sequence];
       for (int64_t head = 0; head < kv_heads_; ++head) {
-        const int64_t slot = ((sequence * kv_heads_ + head) * batch.capacity + position) * size_;
-        rotate(batch, token, row(batch, KEY, token, head), 1, batch.cache[0] + slot);
-        std::memcpy(batch.cache[1] + slot, row(batch, VALUE, token, head), 4 * size_);
+        const PagedHead cache = paged_head(batch, sequence, head);
+        float key[MAX_HEAD_SIZE], *const column = cache.key(position);
+        rotate(batch, token, row(batch, KEY, token, head), 1, key);
+        for (int64_t i = 0; i < size_; ++i) column[i * PAGE] = key[i];
+        std::memcpy(cache.value(position), row(batch, VALUE, token, head), 4 * size_);
       }
     }
   }
@@ -187,7 +204,8 @@ class Attention {
         transpose(square);
         UNROLL for (int j = 0; j < LANES; ++j) many.queries[i + j][half] = square[j];
       }
-    many.attend(head_of(batch, task));
+    if (batch.cache[0]) many.attend(paged_head(batch, task.sequence, task.head));
+    else many.attend(packed_head(batch, task.sequence, task.head));
     for (int half : {0, 1})
       for (int i = 0; i < size_; i += LANES) {
         UNROLL for (int j = 0; j < LANES; ++j) square[j] = many.outputs[i + j][half];

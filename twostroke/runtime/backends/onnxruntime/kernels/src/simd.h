@@ -74,13 +74,6 @@ INLINE float total(Floats x) { return reduce(x, plus); }
 INLINE int total(Ints x) { return total(WIDE(cvtepi32_ps)(Register(x))); }  // exact up to 2^24
 INLINE float largest(Floats x) { return reduce(x, larger); }
 
-// Lane i of the result is the total of vector i. The vectors are overwritten.
-INLINE Floats totals(Floats (&vectors)[LANES]) {
-  UNROLL for (int count = LANES / 2; count; count /= 2)
-    UNROLL for (int i = 0; i < count; ++i) vectors[i] = fold(vectors[2 * i], vectors[2 * i + 1], plus);
-  return vectors[0];
-}
-
 INLINE void transpose(Floats (&rows)[LANES]) {
   UNROLL for (int count = LANES; count > 1; count /= 2) {
     Floats next[LANES];
