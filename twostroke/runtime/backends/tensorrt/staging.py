@@ -40,7 +40,7 @@ class Staging:
         self.addresses[names.PAGE_TABLE] = device.allocate(self._table.nbytes)
         self._seen = device.pinned((max_batch, -(-vocab_size // 32)), np.uint32)
         self.seen_address = device.allocate(self._seen.nbytes)
-        self._addends = device.pinned((max_batch, MAX_BIASED), ADDEND)
+        self._addends = device.pinned((max_batch, MAX_BIASED), np.uint64).view(ADDEND)
         self.addends_address = device.allocate(self._addends.nbytes)
         # For each row of `seen` on the GPU: the history that it stands for, and how many of its tokens.
         self._histories: list[tuple[list[int] | None, int]] = [(None, 0)] * max_batch
