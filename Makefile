@@ -48,6 +48,7 @@ bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.callers
 	$(BIN)/python -m benchmarks.encoders
 	$(BIN)/python -m benchmarks.quality
 

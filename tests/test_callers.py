@@ -76,7 +76,7 @@ def test_a_request_that_was_set_aside_gives_the_same_tokens(exported, reuse, opt
     roomy = twostroke.load(path, "onnxruntime", threads=1)
     tight = twostroke.load(path, "onnxruntime", threads=1, cache_bytes=8 * 16 * TOKEN_BYTES, prefix_reuse=reuse)
     scheduler = tight._engine.core.scheduler
-    with mock.patch.object(scheduler, "_set_aside", wraps=scheduler._set_aside) as set_aside:
+    with mock.patch.object(scheduler, "set_aside", wraps=scheduler.set_aside) as set_aside:
         found = tight.generate(prompts, **lengths(40), **options)
     assert set_aside.called
     assert [each.token_ids for each in found] == [

@@ -25,6 +25,7 @@ class Core:
         self.scheduler = Scheduler(pages, limits)
         self.requests: dict[Group, Request] = {}
         self.is_idle = True  # whether the last step found nothing to do
+        self._failures = 0
         self._replies: list[tuple[Request, Reply]] = []
 
     def add(self, request: Request) -> None:
@@ -52,7 +53,7 @@ class Core:
                 self._fail(self.requests.get(group), error)
         work = {self.requests[group]: chunks for group, chunks in step.chunks.items() if group in self.requests}
         if work:
-            self._guess(self._run_apart_on_failure(work))
+            self._guess(self._advance(work))
         self.is_idle = not step.chunks
         return self.take_replies()
 
@@ -61,24 +62,31 @@ class Core:
         self._replies = []
         return replies
 
-    def _run_apart_on_failure(self, work: Work) -> list[Request]:
-        """Returns the requests that got logits or a token.
-
-        A failed pass has written nothing that was committed, so each request can try again alone. Then only one that
-        is at fault fails, such as one whose memory cannot be allocated.
-        """
+    def _advance(self, work: Work) -> list[Request]:
+        """Returns the requests that got logits or a token."""
         try:
             deliveries = self._run(work)
         except Exception as error:
-            if len(work) == 1:
-                self._fail(next(iter(work)), error)
-                return []
-            return [each for request in work for each in self._run_apart_on_failure({request: work[request]})]
+            if len(work) > 1:
+                return self._advance_apart(work)
+            self._fail(next(iter(work)), error)
+            return []
         for request, chunks in work.items():
             self.scheduler.commit(request.group, chunks)
         for request, deliver in deliveries.items():
             self._attempt(request, deliver)
         return list(deliveries)
+
+    def _advance_apart(self, work: Work) -> list[Request]:
+        """After a failed pass, which committed nothing. Each request tries again alone, so only one at fault fails."""
+        advanced = []
+        failures = self._failures
+        for request, chunks in work.items():
+            if self._failures == failures:
+                advanced += self._advance({request: chunks})
+            elif request.group in self.scheduler.running and not request.group.sequences[0].cached:
+                self.scheduler.set_aside(request.group)  # its pages lie past the failed one's. It will get others.
+        return advanced
 
     def _run(self, work: Work) -> dict[Request, Callable[[], None]]:
         """One forward pass. The requests that need only a token go first, and the backend chooses it."""
@@ -120,9 +128,11 @@ class Core:
                     self.abort(request, error)
 
     def _fail(self, request: Request | None, error: Exception) -> None:
-        """For a failure in the backend, after which the request's pages are not worth keeping."""
+        """For a failure in the backend, whose memory may be short. The pages that it already has are then used first."""
+        self._failures += 1
         if request is not None:
-            self.scheduler.release(request.group, keep_pages=False)
+            self.scheduler.release(request.group)
+            self.scheduler.pages.forget_idle()
             self.abort(request, error)
 
     def _attempt(self, request: Request, action: Callable[[], None]) -> None:

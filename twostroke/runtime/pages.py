@@ -115,6 +115,11 @@ class PageAllocator:
             self._by_previous.remove(content.previous, page)
             del self._contents[page]
 
+    def forget_idle(self) -> None:
+        idle = list(self._idle)
+        self.share(idle)
+        self.release(idle, keep=False)
+
     def longest_prefix(self, token_ids: list[int], salt: bytes) -> tuple[list[int], int]:
         """The pages that hold the most of these tokens' start under this salt, and how many tokens that is."""
         pages: list[int] = []

@@ -88,7 +88,7 @@ class Scheduler:
         """Permutes, drops and forks the group's sequences. Forks share their pages until one of them writes."""
         if len(parents) > group.slots:
             if group in self.running and len(parents) - group.slots > self._free_slots():
-                self._set_aside(group)
+                self.set_aside(group)
             group.slots = len(parents)
         old = group.sequences
         dropped = set(old)
@@ -115,13 +115,13 @@ class Scheduler:
         if filled and self.pages.holders(sequence.pages[-1]) == 1:
             self.pages.cut(sequence.pages[-1], filled)
 
-    def release(self, group: Group, keep_pages: bool = True) -> None:
+    def release(self, group: Group) -> None:
         if group in self.running:
             self.running.remove(group)
         elif group in self.waiting:
             self.waiting.remove(group)
         for sequence in group.sequences:
-            self.pages.release(sequence.pages, keep_pages)
+            self.pages.release(sequence.pages)
             del sequence.pages[:]
         self._may_admit = True
 
@@ -131,7 +131,7 @@ class Scheduler:
         """Gives a running group the pages for its new tokens, at the cost of others or of itself."""
         for sequence in group.sequences:
             while group in self.running and self._missing_pages(sequence) > self.pages.available:
-                self._set_aside(self._by_dispensability()[0])
+                self.set_aside(self._by_dispensability()[0])
             if group not in self.running:
                 return
             self._make_writable(group, sequence, step)
@@ -141,7 +141,7 @@ class Scheduler:
         groups = Counter(group.caller for group in self.running)
         return sorted(self.running, key=lambda group: (group.has_work, -groups[group.caller], -group.ticket))
 
-    def _set_aside(self, group: Group) -> None:
+    def set_aside(self, group: Group) -> None:
         had_work = group.has_work
         self.release(group)
         for sequence in group.sequences:
@@ -171,7 +171,7 @@ class Scheduler:
                 continue
             self.waiting.remove(group)
             while not self._fits(group, prefixes, []):
-                self._set_aside(yielding.pop(0))
+                self.set_aside(yielding.pop(0))
             self._start(group, prefixes, step)
             return True
         return False

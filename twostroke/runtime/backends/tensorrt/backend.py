@@ -13,7 +13,7 @@ from twostroke.runtime.backends.gpu import Device, Gpu
 from twostroke.runtime.backends.tensorrt.execution import Executor
 from twostroke.runtime.backends.tensorrt.library import load_tensorrt
 from twostroke.runtime.backends.tensorrt.pool import Pool
-from twostroke.runtime.backends.tensorrt.staging import BIAS_COUNTS, CHOICES, MAX_BIASED, Staging
+from twostroke.runtime.backends.tensorrt.staging import CHOICES, MAX_BIASED, Staging
 from twostroke.runtime.backends.tensorrt.store import Engines
 from twostroke.runtime.batch import Batch, Limits, Outputs, PageCopy
 from twostroke.runtime.sampling import Choice
@@ -106,7 +106,7 @@ class TensorRTBackend:
             addresses={**staging.addresses, **self.pool.bindings(), names.LOGITS: self._logits_address},
         )
         if choices:
-            bias = (staging.addresses[BIAS_COUNTS], staging.addends_address, choices, self._manifest.vocab_size)
+            bias = (staging.bias_counts_address, staging.addends_address, choices, self._manifest.vocab_size)
             self._kernels.launch(Bias(self._logits_address, *bias, MAX_BIASED), self._device.stream)
             buffers = (staging.addresses[CHOICES], staging.seen_address, self._tokens_address, self._workspace)
             call = Sample(self._logits_address, *buffers, choices, self._manifest.vocab_size)

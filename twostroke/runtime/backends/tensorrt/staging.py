@@ -13,19 +13,19 @@ from twostroke.runtime.backends.tensorrt.pool import FILLER_PAGE
 from twostroke.runtime.batch import Batch
 from twostroke.runtime.sampling import Choice
 
-CHOICES, BIAS_COUNTS = "choices", "bias counts"
+CHOICES = "choices"
 MAX_BIASED = 4096  # tokens of one row
 _ALIGNMENT = 256  # of TensorRT's input addresses
 _GREEDY = (0, 0, 0, 0.0, 1.0, 0.0, 1.0, -1, [-1] * MAX_BANNED)
 
 
 class Staging:
-    """One block goes up at every step. The page table and the penalty's token sets go up only where they change."""
+    """One block goes up at every step. The page table and the penalties' tables go up only where they change."""
 
     def __init__(self, device: Device, max_tokens: int, max_batch: int, table_width: int, vocab_size: int) -> None:
         self._device, self._vocab_size = device, vocab_size
         sizes = {names.INPUT_IDS: max_tokens, names.POSITION_IDS: max_tokens, names.LOGIT_INDICES: max_tokens}
-        sizes |= {names.QUERY_OFFSETS: max_batch + 1, names.CACHED_LENGTHS: max_batch, BIAS_COUNTS: max_batch}
+        sizes |= {names.QUERY_OFFSETS: max_batch + 1, names.CACHED_LENGTHS: max_batch}
         sizes[CHOICES] = max_batch * CHOICE.itemsize // 4
         starts = np.cumsum([0, *(-(-4 * size // _ALIGNMENT) * _ALIGNMENT for size in sizes.values())]).tolist()
         self._block = device.pinned(starts[-1] // 4, np.int32)
@@ -40,6 +40,9 @@ class Staging:
         self.addresses[names.PAGE_TABLE] = device.allocate(self._table.nbytes)
         self._seen = device.pinned((max_batch, -(-vocab_size // 32)), np.uint32)
         self.seen_address = device.allocate(self._seen.nbytes)
+        self._bias_counts = device.pinned(max_batch, np.int32)
+        self.bias_counts_address = device.allocate(self._bias_counts.nbytes)
+        self._bias_counts.fill(-1)  # not known
         self._addends = device.pinned((max_batch, MAX_BIASED), np.uint64).view(ADDEND)
         self.addends_address = device.allocate(self._addends.nbytes)
         # For each row of `seen` on the GPU: the history that it stands for, and how many of its tokens.
@@ -66,7 +69,10 @@ class Staging:
             self._device.upload(self.addresses[names.PAGE_TABLE] + row * self._table.strides[0], staged)
 
         self._choices[len(choices) :] = _GREEDY
-        self._arrays[BIAS_COUNTS].fill(0)
+        counts = [len(each.bias) for each in choices] + [0] * (len(self._bias_counts) - len(choices))
+        if counts != self._bias_counts.tolist():
+            self._bias_counts[:] = counts
+            self._device.upload(self.bias_counts_address, self._bias_counts)
         for row, each in enumerate(choices):
             if each.bias:
                 self._write_bias(row, each.bias)
@@ -88,10 +94,10 @@ class Staging:
     def forget(self) -> None:
         """After a failed step, nothing is known about what is on the GPU."""
         self._table.fill(-1)
+        self._bias_counts.fill(-1)
         self._histories = [(None, 0)] * len(self._histories)
 
     def _write_bias(self, row: int, bias: Mapping[int, float]) -> None:
-        self._arrays[BIAS_COUNTS][row] = len(bias)
         addends = self._addends[row, : len(bias)]
         addends["token"] = list(bias)
         addends["value"] = list(bias.values())
