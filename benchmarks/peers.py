@@ -87,7 +87,7 @@ def chart(ratios):
 
 def main(models):
     from benchmarks.quality import read_texts
-    from twostroke.parity.loss import text_losses
+    from twostroke.checker.loss import text_losses
 
     rows, ratios, notes = [], defaultdict(lambda: defaultdict(list)), []
     for model in models:

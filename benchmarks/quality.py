@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 from benchmarks.engines import bundle_of
 from benchmarks.harness import MODELS, print_table
 from twostroke.bundle.manifest import Bundle
-from twostroke.export.quantize.samples import Sample
-from twostroke.parity.loss import measure_loss
+from twostroke.checker.loss import measure_loss
+from twostroke.exporter.quantize.samples import Sample
 from twostroke.runtime.placement import Placement
 
 TEXTS = Path(__file__).with_name("texts")

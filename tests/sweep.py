@@ -20,7 +20,7 @@ import twostroke
 from tests.tiny import VOCAB, tiny_model
 from twostroke.errors import summary
 from twostroke.export import export_model
-from twostroke.export.source import quiet
+from twostroke.exporter.source import quiet
 
 DOCS = Path(__file__).parent.parent / "docs" / "models.md"
 MARK = "<!-- `make sweep` writes what follows. -->\n"

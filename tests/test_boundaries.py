@@ -7,10 +7,10 @@ import pytest
 
 import twostroke
 from tests.tiny import tiny_model
+from twostroke.checker.decoding import _plan
 from twostroke.export import export_model
-from twostroke.export.cases import choose_cases
+from twostroke.exporter.cases import choose_cases
 from twostroke.parity import check
-from twostroke.parity.decoding import _plan
 from twostroke.runtime.backends.onnxruntime.backend import OnnxRuntimeBackend
 from twostroke.runtime.backends.onnxruntime.kernels.build import HERE
 from twostroke.runtime.backends.onnxruntime.memory import HostMemory

@@ -13,7 +13,7 @@ from tests.helpers import assert_close, stored_weight, tokens
 from tests.tiny import LENGTH, randomised, tiny_config
 from twostroke import RequestError
 from twostroke.export import export_model
-from twostroke.export.source import load_model
+from twostroke.exporter.source import load_model
 from twostroke.parity import check
 
 MINILM, CHINESE = "sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-chinese"

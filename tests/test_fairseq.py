@@ -14,8 +14,8 @@ import torch
 import twostroke
 from tests.helpers import torch_logits
 from twostroke.export import export_model
-from twostroke.export.source import load_model
-from twostroke.export.text_files import load_text_model
+from twostroke.exporter.source import load_model
+from twostroke.exporter.text_files import load_text_model
 
 DATA = Path(__file__).parent / "data"
 

@@ -38,7 +38,7 @@ def test_matches_torch_at_the_full_length(exported, name, target, dtype):
         for start, result in zip((3, 50), model.generate([prompt[:3], prompt[:50]], **options), strict=True):
             assert result.token_ids == torch_generate(family(name), prompt[:start], **options)
     else:
-        from twostroke.export.source import load_model
+        from twostroke.exporter.source import load_model
 
         torch_error = abs(torch_logits(load_model(family(name), dtype), prompt) - expected).mean()
         assert abs(model.forward(prompt) - expected).mean() < 1.5 * torch_error

@@ -8,7 +8,7 @@ import transformers as hf
 from tests.sentence_models import WIDTH, config, exported, save_embedder
 from tests.tiny import tiny_config, tiny_model
 from twostroke import UnsupportedModelError
-from twostroke.export.source import load_model
+from twostroke.exporter.source import load_model
 
 
 class Scorer(hf.BertPreTrainedModel):

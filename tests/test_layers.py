@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_leaves
 import twostroke
 from tests.layers import LAYERS, Call, make, rows
 from twostroke import UnsupportedModelError
-from twostroke.export import export_module, stand_ins
+from twostroke.export import export_module
+from twostroke.exporter import stand_ins
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
 
@@ -73,7 +74,7 @@ def test_a_length_that_a_loop_fixes_is_pointed_out(tmp_path, capsys):
 def test_what_the_conversion_assumes_of_a_size_is_checked(tmp_path, monkeypatch):
     """torch converts this pooling to the example's windows, and the usual trials are left out."""
     monkeypatch.setattr(stand_ins, "_STAND_INS", {})
-    monkeypatch.setattr("twostroke.export.module_shapes.Shapes.trials", lambda _: [{}])
+    monkeypatch.setattr("twostroke.exporter.module_shapes.Shapes.trials", lambda _: [{}])
     with pytest.raises(twostroke.TwostrokeError, match=r"do not give torch's answers|could not run the graph"):
         export_module(nn.AdaptiveAvgPool2d(2), {"input": torch.randn(2, 3, 8, 8)}, tmp_path, "cpu")
 

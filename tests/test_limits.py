@@ -17,7 +17,7 @@ from tests.helpers import lengths
 from tests.test_encoders import MINILM
 from twostroke import BundleError, RequestError
 from twostroke.bundle.manifest import TextSettings
-from twostroke.export.text_files import load_text_model
+from twostroke.exporter.text_files import load_text_model
 from twostroke.text import codec as codec_module
 from twostroke.text import template
 from twostroke.text.codec import CHUNK, Codec

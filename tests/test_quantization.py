@@ -17,13 +17,13 @@ from tests.test_parity import swap_keys_and_values
 from tests.tiny import LENGTH, randomised, tiny_config, tiny_model
 from twostroke import UnsupportedModelError
 from twostroke.bundle.manifest import Bundle, Quantization, Stretch
+from twostroke.checker.loss import Losses, text_losses
 from twostroke.export import export_model
-from twostroke.export.quantize import rounding
-from twostroke.export.quantize.budget import choose_for_8_bits
-from twostroke.export.quantize.calibrate import calibrate
-from twostroke.export.quantize.samples import choose_samples
+from twostroke.exporter.quantize import rounding
+from twostroke.exporter.quantize.budget import choose_for_8_bits
+from twostroke.exporter.quantize.calibrate import calibrate
+from twostroke.exporter.quantize.samples import choose_samples
 from twostroke.parity import check
-from twostroke.parity.loss import Losses, text_losses
 
 UNSEEN = (quality.TEXTS / "mixed.txt").read_text(encoding="utf-8")
 SHORT = (quality.TEXTS / "story.txt").read_text(encoding="utf-8")[-1400:]  # barely 320 tokens

@@ -6,7 +6,8 @@ from transformers import T5Config, T5ForConditionalGeneration
 
 from tests.tiny import tiny_model
 from twostroke import UnsupportedModelError
-from twostroke.export import export_model, probe
+from twostroke.export import export_model
+from twostroke.exporter import probe
 
 
 def assert_refused(model, tmp_path, words, **options):

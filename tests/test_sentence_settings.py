@@ -25,7 +25,7 @@ from tests.sentence_models import (
 )
 from twostroke import RequestError, TwostrokeError, UnsupportedModelError
 from twostroke.bundle.manifest import Activation, Pooling, PoolingMode
-from twostroke.export.sentence_files import read_sentence_files
+from twostroke.exporter.sentence_files import read_sentence_files
 from twostroke.parity import check
 from twostroke.runtime.pooling import ACTIVATIONS, pool
 

@@ -15,7 +15,7 @@ from tests.helpers import GPT2, SMOLLM2, edit_json, reseal
 from tests.tiny import tiny_model
 from twostroke import RequestError, TwostrokeError, UnsupportedModelError
 from twostroke.export import export_model
-from twostroke.export.text_files import load_text_model
+from twostroke.exporter.text_files import load_text_model
 from twostroke.parity import check
 from twostroke.text.codec import Codec
 from twostroke.text.stream import TextStream

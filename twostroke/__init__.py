@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from twostroke.errors import BundleError, RequestError, TwostrokeError, UnsupportedModelError
 
 if TYPE_CHECKING:
+    from twostroke.checker.figures import compare
     from twostroke.deploy import build, load
-    from twostroke.parity.figures import compare
     from twostroke.runtime.encoder import Encoder
     from twostroke.runtime.events import Event, Result, Score
     from twostroke.runtime.model import Model
@@ -35,7 +35,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that the kernels can be built and checked with numpy alone.
 _HOMES = {
-    "compare": "parity.figures",
+    "compare": "checker.figures",
     "Encoder": "runtime.encoder",
     "Module": "runtime.module",
     "build": "deploy",

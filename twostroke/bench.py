@@ -112,7 +112,7 @@ def _transformers(model: Model, source: str | None, threads: int) -> Generate:
     with needs_export_extra():
         import torch
 
-        from twostroke.export.source import load_model, quiet
+        from twostroke.exporter.source import load_model, quiet
     if model.gpu and not torch.cuda.is_available():
         raise TwostrokeError("this torch has no GPU.")
     torch.set_num_threads(threads)

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
@@ -10,10 +10,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-import msgspec
-
 from twostroke.bundle import names
-from twostroke.bundle.integrity import ReplacedError, changed_files, pinned, verify
+from twostroke.bundle.integrity import ReplacedError, pinned, verify
 from twostroke.bundle.manifest import Bundle
 from twostroke.errors import TwostrokeError, UnavailableError
 from twostroke.progress import Progress
@@ -24,11 +22,10 @@ from twostroke.runtime.encoder import Encoder
 from twostroke.runtime.model import Model
 from twostroke.runtime.module import Module
 from twostroke.runtime.placement import Placement, choose_device
-from twostroke.runtime.prompts import Prompt, describe_capacity, is_integer
-from twostroke.user_cache import cached_file, file_digest, fingerprint, sha256_of
+from twostroke.runtime.prompts import describe_capacity, is_integer
+from twostroke.user_cache import cached_file, file_digest, fingerprint
 
 if TYPE_CHECKING:
-    from twostroke.parity.report import Report
     from twostroke.runtime.backends.tensorrt.store import Engines
 
 PathLike = str | os.PathLike[str]
@@ -62,7 +59,7 @@ def load(
     while True:
         with suppress(ReplacedError), pinned(path) as bundle:
             verify(bundle)
-            placement, limits = _place(bundle, backend, device, engines, max_batch, max_length)
+            placement, limits = place(bundle, backend, device, engines, max_batch, max_length)
             if placement.gpu:
                 _check_once(placement, Progress())
             limits = Limits(limits.max_batch, limits.max_length, cache_bytes, prefix_reuse)
@@ -130,56 +127,7 @@ def build(
     return Path(out or built.path)
 
 
-def check_parity(
-    path: PathLike,
-    against: Any = None,
-    backend: str | None = None,
-    *,
-    prompts: Sequence[Prompt] = (),
-    report: PathLike | None = None,
-    save_outputs: PathLike | None = None,
-    device: str | int | None = None,
-    engines: PathLike | None = None,
-) -> "Report":
-    """Compares a bundle with the outputs that it keeps from torch.
-
-    Args:
-        against: A hub id, a folder, or a loaded model or module to run instead. A failure then names the module.
-        prompts: With `against`, compare on these in place of the bundle's own sequences.
-        report: An HTML file to write.
-        save_outputs: A JSON file to write both sides' tensors to, in Polygraphy's format.
-    """
-    from twostroke.parity.comparison import Comparison
-    from twostroke.parity.page import render
-    from twostroke.parity.text import compare_text
-
-    prompts = [prompts] if isinstance(prompts, str) else prompts
-    with pinned(path) as bundle:
-        if bundle.manifest.task == "generation":
-            bundle.generation_config()  # a bundle that cannot be loaded does not pass
-        placement, _ = _place(bundle, backend, device, engines, None, None, checked=False)
-        comparison = Comparison(placement, against, prompts)
-        result = comparison.report()
-        text = compare_text(bundle, against, prompts)
-        changed = changed_files(bundle, sha256_of)
-    result = msgspec.structs.replace(
-        result,
-        passed=result.passed and not changed and not text.differences,
-        weights_intact=names.WEIGHTS not in changed,
-        changed_files=tuple(changed),
-        text=text,
-    )
-    try:
-        if report is not None:
-            Path(report).expanduser().write_text(render(result), encoding="utf-8")
-        if save_outputs is not None:
-            comparison.save(Path(save_outputs).expanduser())
-    except OSError as error:
-        raise TwostrokeError(f"cannot write {error.filename}: {error.strerror}.\n{result}") from error
-    return result
-
-
-def _place(
+def place(
     bundle: Bundle,
     backend: str | None,
     device: str | int | None,
@@ -188,6 +136,7 @@ def _place(
     max_length: int | None,
     checked: bool = True,
 ) -> tuple[Placement, Limits]:
+    """Chooses the device, and finds or builds the engines if it needs any."""
     limits = _limits(bundle, max_batch, max_length)
     backend, gpu = choose_device(bundle, backend, device)
     if backend == "onnxruntime" or gpu is None:
@@ -233,8 +182,8 @@ def _check_once(placement: Placement, progress: Progress) -> None:
     """Raises unless this code, on this kind of GPU, has given torch's logits."""
 
     def check(record: Path) -> None:
-        from twostroke.parity.comparison import Comparison
-        from twostroke.parity.decoding import check_token_choice
+        from twostroke.checker.comparison import Comparison
+        from twostroke.checker.decoding import check_token_choice
 
         progress(f"checking {placement.name} against torch")
         report = Comparison(placement).report()

@@ -6,8 +6,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnx_ir.passes.common import ShapeInferencePass
 
-from twostroke.export.ops import Ops, tensor_value
-from twostroke.export.weights import write_weights
+from twostroke.exporter.ops import Ops, tensor_value
+from twostroke.exporter.weights import write_weights
 from twostroke.runtime.backends.onnxruntime.kernels.library import with_kernels
 
 

@@ -10,8 +10,8 @@ import pytest
 from tests.cpu.graphs import Sketch, normal
 from tests.helpers import assert_close
 from twostroke.bundle.manifest import AttentionLayer
-from twostroke.export.attention import OPAQUE_ATTENTION
-from twostroke.export.lowering import dense_attention, uncached_attention
+from twostroke.exporter.attention import OPAQUE_ATTENTION
+from twostroke.exporter.lowering import dense_attention, uncached_attention
 
 pytestmark = pytest.mark.usefixtures("instructions")
 

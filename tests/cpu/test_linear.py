@@ -8,8 +8,8 @@ import torch
 
 from tests.cpu.graphs import Sketch, normal
 from tests.helpers import assert_close
-from twostroke.export.quantize import rounding
-from twostroke.export.quantize.forms import Matrix
+from twostroke.exporter.quantize import rounding
+from twostroke.exporter.quantize.forms import Matrix
 
 pytestmark = pytest.mark.usefixtures("instructions")
 ROWS = [*range(1, 14), 25, 301]  # every height of a tile, and several groups of them

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.gpu.attention_cases import CASES, GPU_CASES, LONG_CASES, Case, Problem, decode, narrow, widen
 from benchmarks.gpu.devices import WrongResultError
 from twostroke.errors import TwostrokeError
-from twostroke.export.lowering.paged_attention import definition
+from twostroke.exporter.lowering.paged_attention import definition
 
 DTYPES = ["fp32", "fp16", "bf16"]
 

@@ -18,7 +18,7 @@ from twostroke.text.chat import Conversation
 
 
 def export(arguments: argparse.Namespace) -> int:
-    from twostroke.pipeline import export_model
+    from twostroke.export import export_model
 
     out = arguments.out or Path("bundles", Path(arguments.model).resolve().name)
     options = {

@@ -41,7 +41,7 @@ def fuse_attention(graph: ir.Graph) -> None:
 
 
 def _match(node: ir.Node) -> _Match | None:
-    """The node is as `export.lowering` writes it for the cpu target."""
+    """The node is as `exporter.lowering` writes it for the cpu target."""
     settings = node.attributes
     unpad = only_reader(node.outputs[0], "GatherND")
     if unpad is None or None in (*_heads(node), *_rope_tables(node)) or (shape := unpad.outputs[0].shape) is None:

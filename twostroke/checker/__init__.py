@@ -1,0 +1,1 @@
+"""Runs a bundle beside torch, measures the difference and finds where it starts."""

@@ -1,0 +1,78 @@
+"""An encoder's or a module's trial: each of the reference's calls is one step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+from twostroke.bundle import names
+from twostroke.bundle.index_checks import is_check
+from twostroke.bundle.packing import Tokens, pack, unpack
+from twostroke.bundle.reference import Calls, Tensors
+from twostroke.checker.figures import Pair
+from twostroke.checker.report import DivergingToken
+from twostroke.checker.runners import Side
+from twostroke.checker.taps import Observation, Tapped, observe
+from twostroke.errors import TwostrokeError
+from twostroke.runtime.placement import Placement
+from twostroke.runtime.prompts import PromptReader, for_each
+
+
+class CallingTrial:
+    def __init__(self, placement: Placement, model: Any, prompts: Sequence[Any]) -> None:
+        bundle, manifest = placement.bundle, placement.bundle.manifest
+        self._placement, self._model = placement, model
+        read = PromptReader(bundle, manifest.max_length)
+        calls = Calls.load(bundle.file(names.REFERENCE))
+        if model is not None:
+            from twostroke.exporter.eager import record_calls
+            from twostroke.exporter.source import TORCH_DTYPES
+
+            if prompts and not manifest.encoding:
+                raise TwostrokeError("a module takes no prompts. Give export_module check_inputs instead.")
+            own = [
+                pack([Tokens(ids, [0] * len(ids))], manifest.encoding)
+                for ids in for_each(prompts, read)
+                if manifest.encoding
+            ]
+            calls = record_calls(model, TORCH_DTYPES[manifest.dtype], self._run_torch(), own or calls.inputs)
+            if calls.outputs[0].keys() != {name for name in manifest.outputs if not is_check(name)}:
+                raise TwostrokeError("the model's outputs are not the bundle's, so it is not its source.")
+        spec = placement.engines.spec if placement.engines else None
+        fitting = [
+            index
+            for index, feed in enumerate(calls.inputs)
+            if not (spec and spec.misfit(manifest, {name: array.shape for name, array in feed.items()}))
+        ]
+        if not fitting:
+            raise TwostrokeError("these engines are too small to be checked. Raise max_batch or max_length.")
+        self._inputs = [calls.inputs[index] for index in fitting]
+        self.expected, self.torch_errors = [calls.outputs[index] for index in fitting], calls.torch_errors
+        sequences = [each.ids for feed in self._inputs for each in unpack(feed)] if read.tokenizer else []
+        self.prompts = [read.need_codec("show text").decode(list(ids)) for ids in sequences]
+
+    def sides(self) -> dict[str, Side]:
+        return {"as served": self._running}
+
+    def is_logits(self, output: str) -> bool:
+        return "logits" in output
+
+    def diverging_tokens(self, pairs: Sequence[Pair]) -> list[DivergingToken]:
+        return []
+
+    def look_inside(self, step: int, output: str) -> tuple[list[Observation], Tapped]:
+        bundle, feed = self._placement.bundle, self._inputs[step]
+        if encoding := bundle.manifest.encoding:  # torch runs one sequence at a time
+            feed = pack([max(unpack(feed), key=lambda each: len(each.ids))], encoding)
+        run = self._run_torch()
+        return observe(self._model, lambda model: run(model, feed)), Tapped(bundle, names.MODEL, feed)
+
+    def _run_torch(self) -> Callable[[Any, Tensors], Tensors]:
+        from twostroke.exporter.encoder import run_unpacked
+        from twostroke.exporter.module import run_named
+
+        return run_unpacked if self._placement.bundle.manifest.encoding else run_named
+
+    @contextmanager
+    def _running(self) -> Iterator[Callable[[int], Tensors]]:
+        with closing(self._placement.open_graph()) as graph:
+            yield lambda step: graph.run(self._inputs[step], list(self.expected[step]))

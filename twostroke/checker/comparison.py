@@ -1,0 +1,132 @@
+"""Runs a bundle beside torch, and lets Polygraphy's comparator give the verdict."""
+
+import os
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from polygraphy.comparator import Comparator, SimpleCompareFunc
+from polygraphy.logger import G_LOGGER
+
+from twostroke.bundle.manifest import Manifest
+from twostroke.checker.calling import CallingTrial
+from twostroke.checker.decoding import DecodingTrial
+from twostroke.checker.figures import FP32_TOLERANCE, MASK_TOLERANCE, Pair, allowance, measure
+from twostroke.checker.report import Divergence, Report
+from twostroke.checker.runners import Side, StepRunner, feed
+from twostroke.checker.taps import explain
+from twostroke.errors import TwostrokeError, needs_export_extra, summary
+from twostroke.runtime.placement import Placement
+
+GPU_MARGIN = 3  # times torch's own worst error in the bundle's dtype
+_LISTED = 20
+
+
+class Comparison:
+    """With the outputs that the bundle keeps from torch, or with those of the live model `against`."""
+
+    def __init__(self, placement: Placement, against: Any = None, prompts: Sequence[Any] = ()) -> None:
+        manifest = placement.bundle.manifest
+        if prompts and against is None:
+            raise TwostrokeError("prompts of your own need the model to run them. Name it with --against.")
+        self._placement, self._is_live = placement, against is not None
+        self._has_own_prompts = bool(prompts)
+        self._against = "the bundle's torch outputs"
+        kind = DecodingTrial if manifest.task == "generation" else CallingTrial
+        if against is None:
+            self._trial = kind(placement, None, ())
+        else:
+            self._against = str(against) if isinstance(against, str | os.PathLike) else type(against).__name__
+            model = _live_model(manifest, against)
+            try:
+                self._trial = kind(placement, model, prompts)
+            except (IndexError, RuntimeError, TypeError) as error:
+                raise TwostrokeError(
+                    f"the model fails on the bundle's inputs ({summary(error)}). Is it the bundle's source, with the "
+                    "same vocabulary and length?"
+                ) from error
+        expected = self._trial.expected
+        sides: dict[str, Side] = {"torch": lambda: nullcontext(expected.__getitem__), **self._trial.sides()}
+        with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
+            runners = [StepRunner(name, side) for name, side in sides.items()]
+            self._results = Comparator.run(runners, data_loader=list(map(feed, range(len(expected)))))
+
+    def save(self, file: Path) -> None:
+        """Both sides' tensors, for `polygraphy run --load-outputs` and `RunResults.load`."""
+        with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
+            file.write_text(self._results.to_json())
+
+    def report(self) -> Report:
+        trial, errors = self._trial, self._trial.torch_errors
+        tolerance = FP32_TOLERANCE + float(GPU_MARGIN * errors.max() if self._placement.gpu else np.median(errors))
+        most_on_average = np.inf
+        if quantized := self._placement.bundle.manifest.quantization:
+            # Other sequences or kernels round differently, so single elements may be well past those of the export.
+            most_on_average = tolerance / 4 + (3 if self._has_own_prompts else 1.3) * quantized.mean_rel_error
+            tolerance += (4 if self._has_own_prompts else 2) * quantized.max_rel_error
+        pairs = [
+            Pair(step, name, expected, found[step][name], trial.is_logits(name))
+            for _, found in list(self._results)[1:]
+            for step, outputs in enumerate(trial.expected)
+            for name, expected in outputs.items()
+        ]
+        figures, worst = measure(pairs, tolerance)
+        failures = self._failures(tolerance)
+        if figures.worst and not failures and figures.mean_rel_error > most_on_average:
+            failures = [(figures.worst.step, figures.worst.output)]
+        step, output = min(failures, key=lambda each: each[0], default=(0, next(iter(trial.expected[0]))))
+        layer, module, by_layer = None, None, dict[str, float]()
+        if self._is_live:
+            # A fault may be small beside a hidden state's scale, which a few huge features set.
+            layer, module, by_layer = explain(*trial.look_inside(step, output), tolerance / 4)
+        by_output = {(each.step, each.output): each for each in sorted(worst, key=lambda each: each.rel_error)}
+        by_step = [
+            [each.rel_error for (at, _), each in by_output.items() if at == i] for i in range(len(trial.expected))
+        ]
+        return Report(
+            **{**msgspec.structs.asdict(figures), "passed": figures.passed and not failures},
+            backend=self._placement.name,
+            against=self._against,
+            outputs=sum(map(len, trial.expected)),
+            steps=len(trial.expected),
+            first_divergence=Divergence(step, layer, module) if failures else None,
+            error_by_step=[max(each, default=0.0) for each in by_step],
+            error_by_layer=by_layer,
+            worst_elements=sorted(by_output.values(), key=lambda each: -each.rel_error)[:_LISTED],
+            diverging_tokens=trial.diverging_tokens(pairs)[:_LISTED],
+            prompts=trial.prompts,
+        )
+
+    def _failures(self, tolerance: float) -> list[tuple[int, str]]:
+        def judge(found: Any, expected: Any) -> Any:
+            allowed = {name: allowance(array, tolerance) for name, array in expected.items()}
+            compare = SimpleCompareFunc(atol=allowed, rtol=MASK_TOLERANCE, infinities_compare_equal=True)
+            return compare(found, expected) if allowed else {}
+
+        with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):
+            comparisons = [(index, 0) for index in range(1, len(self._results))]
+            (accuracy,) = Comparator.compare_accuracy(self._results, comparisons=comparisons, compare_func=judge)
+        runs = [run for _, run in accuracy.items()]
+        return [
+            (step, name) for run in runs for step, verdicts in enumerate(run) for name, ok in verdicts.items() if not ok
+        ]
+
+
+def _live_model(manifest: Manifest, source: Any) -> Any:
+    with needs_export_extra():
+        import torch
+
+        from twostroke.exporter.module import Named
+        from twostroke.exporter.source import TORCH_DTYPES, load_model, quiet
+    if manifest.task == "module":
+        if not isinstance(source, torch.nn.Module):
+            raise TwostrokeError("a module is compared from Python: twostroke.parity.check(bundle, against=module).")
+        return Named(source, list(manifest.inputs), TORCH_DTYPES[manifest.dtype])
+    with quiet():
+        model = load_model(source, manifest.dtype, headless=bool(manifest.encoding and not manifest.encoding.head))
+    if model.can_generate() != (manifest.task == "generation"):
+        raise TwostrokeError("only one of the model and the bundle generates, so it is not the bundle's source.")
+    return model

@@ -1,0 +1,193 @@
+"""A decoder's trial: teacher forcing through the reference's sequences. Each row of logits is one output."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from twostroke.bundle import names
+from twostroke.bundle.reference import Case, Reference, Tensors
+from twostroke.checker.figures import Pair
+from twostroke.checker.report import DivergingToken
+from twostroke.checker.runners import Side
+from twostroke.checker.taps import Observation, Tapped, observe
+from twostroke.errors import TwostrokeError
+from twostroke.runtime.batch import Backend, Batch, Chunk, Limits
+from twostroke.runtime.placement import Placement
+from twostroke.runtime.prompts import PromptReader, for_each
+from twostroke.runtime.sampling import Choice, candidates, constrain
+
+_FORCED = 16  # of a caller's prompt, this many tokens are decode steps
+_PAGES_REACHED = 640  # more than any backend's pool of pages starts with, so that it grows
+
+
+class Span(NamedTuple):
+    """The tokens of one case that one step feeds."""
+
+    case: int
+    start: int
+    stop: int
+
+
+class DecodingTrial:
+    def __init__(self, placement: Placement, model: Any, prompts: Sequence[Any]) -> None:
+        bundle = placement.bundle
+        self._placement, self._model = placement, model
+        self._read = PromptReader(bundle, bundle.manifest.max_length)
+        reference = Reference.load(bundle.file(names.REFERENCE))
+        if model is not None:
+            from twostroke.exporter.eager import record_reference
+
+            reference = record_reference(model, list(map(_case, for_each(prompts, self._read))) or reference.cases)
+            if reference.logits[0].shape[1] != bundle.manifest.vocab_size:
+                raise TwostrokeError("the model's vocabulary is not the bundle's, so it is not its source.")
+        self._cases, self.torch_errors = reference.cases, reference.torch_errors
+        self._limits = Limits(min(len(self._cases), 8), max(len(case.token_ids) for case in self._cases))
+        if placement.engines:
+            spec = placement.engines.spec
+            self._limits = Limits(
+                min(self._limits.max_batch, spec.max_batch), min(self._limits.max_length, spec.max_length)
+            )
+        self._steps = _plan(self._cases, self._limits)
+        self._rows = {
+            _name(i, token): (i, int(token)) for i, case in enumerate(self._cases) for token in case.logit_indices
+        }
+        logits = dict(zip(self._rows, (row for each in reference.logits for row in each), strict=True))
+        self.expected = [{name: logits[name] for span in step for name in self._compared(span)} for step in self._steps]
+        self.prompts = [self._text(case.token_ids) for case in self._cases]
+
+    def sides(self) -> dict[str, Side]:
+        return {name: partial(self._running, way) for name, way in self._placement.ways_to_open(self._limits).items()}
+
+    def is_logits(self, output: str) -> bool:
+        return True
+
+    def diverging_tokens(self, pairs: Sequence[Pair]) -> list[DivergingToken]:
+        found = {}
+        for pair in pairs:
+            best = [self._text([int(side.argmax())]) for side in (pair.expected, pair.found)]
+            if pair.expected.argmax() != pair.found.argmax():
+                case, token = self._rows[pair.output]
+                found[pair.output] = DivergingToken(
+                    pair.step, self._text(self._cases[case].token_ids[: token + 1][-12:]), *best
+                )
+        return sorted(found.values(), key=lambda each: each.step)
+
+    def look_inside(self, step: int, output: str) -> tuple[list[Observation], Tapped]:
+        """Both sides' tensors for that output's sequence alone, in the graph that the step ran."""
+        from twostroke.exporter.eager import run_case
+
+        manifest, index = self._placement.bundle.manifest, self._rows[output][0]
+        (span,), case = (each for each in self._steps[step] if each.case == index), self._cases[index]
+        whole = Case(
+            case.token_ids[: span.stop], case.position_ids[: span.stop], 0, np.arange(span.stop, dtype=np.int32)
+        )
+        observations = observe(self._model, partial(run_case, case=whole), span.stop, slice(span.start, None))
+
+        pages, page_size = -(-span.stop // (manifest.page_size or span.stop)), manifest.page_size
+        cache: Tensors = {
+            name: np.zeros(
+                (pages, page_size, x.kv_heads, x.head_size) if page_size else (1, x.kv_heads, span.stop, x.head_size),
+                np.float32,
+            )
+            for layer, x in enumerate(manifest.layers)
+            for name in names.past(layer)
+        }
+        decodes = all(each.stop - each.start == 1 and self._compared(each) for each in self._steps[step])
+        ran = names.DECODE if decodes else names.PREFILL
+        for start, stop, file in (0, span.start, names.PREFILL), (span.start, span.stop, ran):
+            if stop > start:
+                chunk = Chunk(case.token_ids[start:stop].tolist(), start, range(pages), range(stop - start))
+                batch = replace(Batch.pack([chunk]), position_ids=case.position_ids[start:stop])
+                tapped = Tapped(self._placement.bundle, file, batch.inputs() | cache)
+                cache = {name: tapped.values[name.replace("past", "present")] for name in cache}
+        return observations, tapped
+
+    @contextmanager
+    def _running(self, open_backend: Callable[[], Backend]) -> Iterator[Callable[[int], Tensors]]:
+        with closing(open_backend()) as backend:
+            yield partial(self._run, backend)
+
+    def _run(self, backend: Backend, step: int) -> Tensors:
+        chunks, positions, lanes = [], [], self._limits.max_batch
+        most_pages = -(-self._limits.max_length // backend.page_size)
+        # The cases take pages in turn, so that none has two that are adjacent.
+        stride = max(lanes, min(backend.page_count, _PAGES_REACHED) // most_pages)
+        for span in self._steps[step]:
+            case = self._cases[span.case]
+            pages = range(span.case % lanes, stride * -(-span.stop // backend.page_size), stride)
+            wanted = [self._rows[name][1] - span.start for name in self._compared(span)]
+            chunks.append(Chunk(case.token_ids[span.start : span.stop].tolist(), span.start, pages, wanted))
+            positions.append(case.position_ids[span.start : span.stop])
+        logits = backend.run(replace(Batch.pack(chunks), position_ids=np.concatenate(positions))).logits
+        return dict(zip(self.expected[step], logits.copy(), strict=True))
+
+    def _compared(self, span: Span) -> list[str]:
+        return [
+            _name(span.case, token) for token in self._cases[span.case].logit_indices if span.start <= token < span.stop
+        ]
+
+    def _text(self, token_ids: Any) -> str:
+        tokenizer, ids = self._read.tokenizer, list(map(int, token_ids))
+        return tokenizer.decode(ids, skip_special_tokens=False) if tokenizer else " ".join(map(str, ids))
+
+
+def check_token_choice(placement: Placement) -> None:
+    """A backend that chooses tokens where its logits are must choose among the host's candidates."""
+    batch = Batch.pack([Chunk([0], 0, [0], [0])])
+    with closing(placement.open(Limits(max_batch=1, max_length=1))) as backend:
+        logits = backend.run(batch).logits[0].copy()
+        history = [int(logits.argmax())]
+        greedy = Choice(history), Choice(history, repetition_penalty=9.0, banned=[1]), Choice(history, bias={1: 1e4})
+        for choice in *greedy, *(Choice(history, seed, temperature=2.0, top_k=40, top_p=0.6) for seed in range(4)):
+            constrain(scores := logits.copy(), choice)
+            # With a margin for rounding.
+            kept, _ = candidates(scores, choice.temperature or 1, choice.top_k or 1, choice.top_p + 0.01, 0)
+            if backend.run(batch, [choice]).tokens[0] not in kept:
+                raise TwostrokeError(f"{placement.name} chooses other tokens than the host does, so it is not used.")
+
+
+def _plan(cases: list[Case], limits: Limits) -> list[list[Span]]:
+    """Each case joins a step after the one before it, so that fresh prompts run beside cached ones and decoding."""
+    lanes = [deque[Span]() for _ in range(limits.max_batch)]
+    for index, case in enumerate(cases):
+        lanes[index % limits.max_batch] += [Span(index, start, stop) for start, stop in pairwise(_cuts(case, limits))]
+    steps: list[list[Span]] = []
+    while any(lanes):
+        step = []
+        room = limits.step_tokens
+        for lane in filter(None, lanes[: len(steps) + 1]):
+            tokens = lane[0].stop - lane[0].start
+            prompt_tokens = tokens if tokens > 1 else 0  # a step has room for one more token of each sequence
+            if prompt_tokens <= room:
+                room -= prompt_tokens
+                step.append(lane.popleft())
+        steps.append(step)
+    return steps
+
+
+def _cuts(case: Case, limits: Limits) -> list[int]:
+    """Where its chunks begin and end: the prompt in full steps, or in two if it fills none, then a token at a time."""
+    rows = [int(row) for row in case.logit_indices if row < limits.max_length]
+    first_decoded = min(int(case.prompt_length) - 1, rows[-1])  # so that a case which is cut short still decodes
+    if first_decoded >= limits.step_tokens:
+        chunks = list(range(0, first_decoded, limits.step_tokens))
+    else:
+        chunks = [0, 2 * (first_decoded + 1) // 3]
+    return sorted({*chunks, *range(first_decoded, rows[-1] + 2)})
+
+
+def _case(token_ids: list[int]) -> Case:
+    length = len(token_ids)
+    prompt = max(length - _FORCED, (length + 1) // 2)
+    rows = np.union1d(np.linspace(0, prompt - 1, 16).astype(int), np.arange(prompt - 1, length))
+    return Case(np.array(token_ids, np.int32), np.arange(length, dtype=np.int32), prompt, rows.astype(np.int32))
+
+
+def _name(case: int, token: int) -> str:
+    return f"sequence {case}, token {token}"

@@ -1,0 +1,89 @@
+"""The outcome of comparing a bundle with torch."""
+
+import msgspec
+
+from twostroke.checker.figures import Element, Figures
+
+
+class Divergence(msgspec.Struct, frozen=True):
+    step: int
+    layer: int | None = None  # the block's index, from 0
+    module: str | None = None  # its path in the torch model
+
+    def __str__(self) -> str:
+        parts = f"step {self.step}", self.layer is not None and f"block {self.layer}", self.module
+        return ", ".join(part for part in parts if part)
+
+
+class DivergingToken(msgspec.Struct, frozen=True):
+    """Where the bundle's best next token is not torch's. Tokens are text if there is a tokenizer, and otherwise ids."""
+
+    step: int
+    context: str
+    expected: str
+    found: str
+
+
+class TextReport(msgspec.Struct, frozen=True):
+    """How the bundle's token ids and text compare with a transformers tokenizer's."""
+
+    against: str = ""
+    cases: int = 0
+    differences: list[str] = []
+
+    def __str__(self) -> str:
+        if not self.differences:
+            return f"{self.cases} cases equal {self.against}"
+        return f"{len(self.differences)} of {self.cases} cases differ from {self.against}: {self.differences[0]}"
+
+
+class Report(Figures, frozen=True, kw_only=True):
+    backend: str
+    against: str
+    outputs: int
+    steps: int
+    weights_intact: bool = True
+    changed_files: tuple[str, ...] = ()
+    text: TextReport = TextReport()
+    first_divergence: Divergence | None
+    error_by_step: list[float]  # the largest relative error
+    error_by_layer: dict[str, float]  # by block, at the first divergence or else at the first step; needs `against`
+    worst_elements: list[Element]
+    diverging_tokens: list[DivergingToken]
+    prompts: list[str]
+
+    def headline(self) -> str:
+        return (
+            f"{self.outputs} outputs over {self.steps} steps are within {self.max_rel_error:.1e} of torch's "
+            f"(tolerance {self.tolerance:.1e})"
+        )
+
+    def title(self) -> str:
+        verdict = "PASSED" if self.passed else "FAILED"
+        return (
+            f"parity {verdict}: {self.backend} against {self.against}, {self.outputs} outputs over {self.steps} steps"
+        )
+
+    def lines(self) -> dict[str, str]:
+        worst, first = self.worst, self.first_divergence
+        unexplained = " (--against the model names the module)" * bool(first and not self.error_by_layer)
+        lines = {
+            "first divergence": first and f"{first}{unexplained}",
+            "files": bool(self.changed_files)
+            and f"{', '.join(self.changed_files)} changed since the export. Copy the bundle again, or export it again.",
+            "text": bool(self.text.cases) and str(self.text),
+            "shape": self.shape_mismatch,
+            "absolute error": f"max {self.max_abs_error:.2e}, mean {self.mean_abs_error:.2e}",
+            "relative error": f"max {self.max_rel_error:.2e}, mean {self.mean_rel_error:.2e}",
+            "tolerance": f"{self.tolerance:.2e} of each output's largest value",
+            "mismatch ratio": f"{self.mismatch_ratio:.4%}",
+            "worst element": worst
+            and f"step {worst.step}, {worst.output} {list(worst.index)}: "
+            f"{worst.found:.7g} for torch's {worst.expected:.7g}",
+            "top-1 agreement": self.top1_agreement is not None and f"{self.top1_agreement:.1%}",
+            "KL": self.max_kl is not None and f"max {self.max_kl:.2e}, mean {self.mean_kl:.2e}",
+        }
+        return {name: text for name, text in lines.items() if isinstance(text, str)}
+
+    def __str__(self) -> str:
+        return "\n".join([self.title(), *(f"  {name:<17}{text}" for name, text in self.lines().items())])

@@ -1,0 +1,187 @@
+"""Export as a whole: write a bundle, check it against torch, and only then publish it."""
+
+import gc
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args
+
+import msgspec
+
+from twostroke.bundle.integrity import seal
+from twostroke.bundle.manifest import Bundle, DType, Manifest, Quantization, Scheme, Target
+from twostroke.bundle.publish import check_bundle_replaceable, publishing
+from twostroke.doctor import best_target
+from twostroke.errors import BundleError, TwostrokeError, UnsupportedModelError, needs_export_extra
+from twostroke.progress import Progress
+from twostroke.runtime.placement import Placement
+from twostroke.text_file import read_text
+
+if TYPE_CHECKING:
+    import torch
+
+    from twostroke.exporter.module_shapes import StatedAxes
+    from twostroke.exporter.quantize.calibrate import Calibration
+    from twostroke.exporter.source import Source
+
+__all__ = ["export_model", "export_module"]
+
+MAX_LOSS = {"generation": {"int8": 0.01, "int4": 0.15}, "encoding": {"int8": 0.005, "int4": 0.05}}
+
+
+def export_model(
+    source: "Source",
+    out: str | os.PathLike[str],
+    target: Target | None = None,
+    *,
+    dtype: DType | None = None,
+    tokenizer: object = None,
+    quantize: Scheme | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    max_loss: float | None = None,
+    force: bool = False,
+    progress: bool = True,
+) -> Path:
+    """Exports a decoder or an encoder to a bundle, and returns the bundle's path.
+
+    Args:
+        source: A hub id, a folder, or a transformers model, which is left as it was.
+        target: "cpu", "cuda" or "tensorrt". The default is the best that this machine can run.
+        dtype: "fp32", "fp16" or "bf16". The default is fp32 on the CPU, and on a GPU fp16, or bf16 if the model is.
+        tokenizer: A loaded tokenizer, a hub id, a folder, or False for none. The default goes by the model's name.
+        quantize: "int8" or "int4". The loss is measured, printed and kept in the manifest.
+        calibration: A UTF-8 text file like what the model will read, in place of the built-in text.
+        max_loss: Publish nothing past this mean KL, or for an encoder this cosine distance, or past twice as much
+            over any 128 tokens. See MAX_LOSS.
+        force: Whether to replace a bundle that is already at `out`.
+        progress: Whether to report each stage on standard error.
+    """
+    say = Progress(progress)
+    target = _checked_target(target, dtype, say)
+    if (target, dtype) == ("cuda", "fp32"):
+        raise TwostrokeError("onnxruntime has no fp32 attention for CUDA. Choose fp16 or bf16, or the tensorrt target.")
+
+    if quantize not in (None, *get_args(Scheme)):
+        raise TwostrokeError(f"there is no quantization {quantize!r}. Choose int8 or int4.")
+    if (calibration is not None or max_loss is not None) and not quantize:
+        raise TwostrokeError("calibration and max_loss are for quantization. Add --quantize, or leave them out.")
+    if max_loss is not None and not (isinstance(max_loss, int | float) and max_loss > 0):
+        raise TwostrokeError(f"max_loss must be a number above 0, not {max_loss!r}.")
+    text = None if calibration is None else read_text(Path(calibration))
+
+    with _publishing(out := Path(out).expanduser(), force) as folder:
+        with needs_export_extra():
+            from twostroke.exporter import write
+        manifest, calibrated = write.write_model_bundle(source, tokenizer, target, dtype, folder, say, quantize, text)
+        outcome = _check(Bundle(folder, manifest), source, say)  # before quantizing, whose error would hide a fault
+        if quantize and calibrated:
+            manifest, size_ratio = write.quantize(manifest, quantize, calibrated, folder, say)
+            say("measuring the loss")
+            manifest, outcome = _judged(Bundle(folder, manifest), quantize, size_ratio, calibrated, max_loss)
+        seal(folder, manifest)  # last: without it, nothing loads
+    say(f"published {out}: {outcome}")
+    return out
+
+
+def export_module(
+    module: "torch.nn.Module",
+    inputs: Mapping[str, Any],
+    out: str | os.PathLike[str],
+    target: Target | None = None,
+    *,
+    dtype: DType | None = None,
+    dynamic_axes: "StatedAxes | None" = None,
+    check_inputs: Sequence[Mapping[str, Any]] = (),
+    force: bool = False,
+    progress: bool = True,
+) -> Path:
+    """Exports any torch module, in evaluation mode, and leaves it as it was. The rest is as for `export_model`.
+
+    Args:
+        inputs: Example tensors, by the names of `forward`'s arguments.
+        dynamic_axes: For each input, the axes that may vary, as [0, 1] or {0: "batch"}. The default is all that can.
+        check_inputs: More inputs to check the graph on, beside those that are made up from the example.
+    """
+    say = Progress(progress)
+    target = _checked_target(target, dtype, say)
+
+    with _publishing(out := Path(out).expanduser(), force) as folder:
+        with needs_export_extra():
+            from twostroke.exporter.write import write_module_bundle
+        manifest = write_module_bundle(module, inputs, dynamic_axes, check_inputs, target, dtype, folder, say)
+        outcome = _check(Bundle(folder, manifest), module, say)
+        seal(folder, manifest)
+    say(f"published {out}: {outcome}")
+    return out
+
+
+def _checked_target(target: Target | None, dtype: DType | None, say: Progress) -> Target:
+    for name, value, choices in ("target", target, get_args(Target)), ("dtype", dtype, get_args(DType)):
+        if value is not None and value not in choices:
+            raise TwostrokeError(f"there is no {name} {value!r}. Choose one of {', '.join(choices)}.")
+    if target is None:
+        target = best_target()
+        say(f"chose the target {target}, the best that this machine can run")
+    return target
+
+
+def _publishing(out: Path, force: bool) -> AbstractContextManager[Path]:
+    return publishing(out, lambda existing: check_bundle_replaceable(existing, force))
+
+
+def _check(bundle: Bundle, source: object, say: Progress) -> str:
+    from twostroke.checker.comparison import Comparison
+    from twostroke.checker.text import compare_text
+
+    gc.collect()  # the torch model's cycles: its memory is needed now
+    say("checking the bundle against torch")
+    refusal = f"cannot export {bundle.manifest.model_type}"
+    try:
+        report = Comparison(Placement(bundle)).report()
+        if not report.passed:
+            report = Comparison(Placement(bundle), against=source).report()  # which names the module at fault
+            raise UnsupportedModelError(f"{refusal}: its graphs do not give torch's answers.\n{report}")
+    except BundleError as error:
+        raise UnsupportedModelError(f"{refusal}: onnxruntime rejects its graph ({error.__cause__}).") from error
+    text = compare_text(bundle)
+    if text.differences:
+        raise UnsupportedModelError(f"{refusal}: its saved tokenizer does not give transformers' answers. {text}.")
+    return report.headline()
+
+
+def _judged(
+    bundle: Bundle, scheme: Scheme, size_ratio: float, calibrated: "Calibration", max_loss: float | None
+) -> tuple[Manifest, str]:
+    from twostroke.checker.comparison import Comparison
+    from twostroke.checker.loss import measure_loss
+
+    losses = measure_loss(Placement(bundle), calibrated.held_out, calibrated.answers)
+    worst = losses.worst_stretch()
+    on_own_text = losses.first(calibrated.own_tokens)
+    if on_own_text.mean > losses.mean:  # the built-in text that makes up a short one must not flatter it
+        losses = on_own_text
+    loss = losses.mean
+    perplexity = losses.perplexity_ratio
+    if perplexity is None:
+        figures = f"mean cosine distance {loss:.5f}"
+    else:
+        figures = f"mean KL {loss:.4f} and {perplexity:.3f} times torch's perplexity"
+    outcome = (
+        f"{scheme} takes {size_ratio:.3f} of the fp32 bytes, with {figures} on held-out text. "
+        f"Its worst stretch, positions {worst.first:,} to {worst.last:,}, has a loss of {worst.loss:.4f}"
+    )
+    limit = max_loss or MAX_LOSS[bundle.manifest.task][scheme]
+    remedy = f"Use {'int8 or ' * (scheme == 'int4')}a calibration text of your own, or raise --max-loss (max_loss=)."
+    if not loss <= limit:
+        raise UnsupportedModelError(
+            f"{outcome}. The mean is past the limit of {limit}, so nothing was published. {remedy}"
+        )
+    if not worst.loss <= 2 * limit:
+        raise UnsupportedModelError(
+            f"{outcome}. That is past the limit for a stretch, twice the mean's {limit}, so nothing was published. "
+            f"{remedy}"
+        )
+    report = Comparison(Placement(bundle)).report()
+    record = Quantization(scheme, size_ratio, loss, perplexity, report.max_rel_error, report.mean_rel_error, worst)
+    return msgspec.structs.replace(bundle.manifest, quantization=record), outcome

@@ -1,0 +1,109 @@
+"""What every kind of export does between the trace and the files."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from twostroke.bundle.manifest import AttentionLayer, DType, Target
+from twostroke.bundle.widen import widen
+from twostroke.errors import UnsupportedModelError, summary
+from twostroke.exporter.lowering import experts
+from twostroke.exporter.lowering.cache_io import attention_nodes
+from twostroke.exporter.lowering.paged_attention import HEAD_SIZES
+from twostroke.exporter.passes import projections, rotary, rows
+from twostroke.exporter.trace import module_of
+from twostroke.exporter.weights import write_weights
+from twostroke.progress import Progress
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    target: Target
+    dtype: DType
+    progress: Progress
+
+    @property
+    def opset(self) -> int:
+        """23 has fused RMS norm and RoPE, which onnxruntime has kernels for. TensorRT fuses the plain ops by itself."""
+        return 22 if self.target == "tensorrt" else 23
+
+    def check_layers(self, layers: tuple[AttentionLayer, ...]) -> None:
+        if self.target == "tensorrt" and (odd := {layer.head_size for layer in layers} - set(HEAD_SIZES)):
+            raise UnsupportedModelError(f"its head size is {min(odd)}, and the tensorrt target takes {HEAD_SIZES}")
+
+
+def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cached: bool = True) -> None:
+    """Speeds the trace up and writes its weights, which all of its lowerings share."""
+    job.progress(f"writing the graphs for {job.target}, in {job.dtype}")
+    if len(attention_nodes(traced.graph)) != len(layers):
+        raise UnsupportedModelError("it computes attention that its outputs do not depend on")
+    _keep_only_module_names(traced)
+    passes: list[Callable[[ir.Graph], None]] = [
+        projections.absorb_transposes,
+        rows.cancel_transposes,
+        rows.drop_batch_axis,
+        rows.select_rows_early,
+        rows.collapse_reshapes,
+        projections.fuse_biases,
+    ]
+    if job.target == "cpu" and cached:
+        passes.insert(0, partial(rotary.fold_rotary, layers=layers))
+    if job.target != "tensorrt" and cached:  # TensorRT merges sibling products by itself
+        passes.append(projections.merge_projections)
+    if job.target != "tensorrt":
+        passes.append(experts.lower_fused)
+    _tidy(traced)
+    for each in passes:
+        each(traced.graph)
+        traced.graph.sort()
+        common.RemoveUnusedNodesPass()(traced)
+    write_weights(traced.graph, job.folder)
+
+
+def save(model: ir.Model, file: str, job: Job) -> None:
+    _tidy(model)
+    if not model.functions:
+        model.opset_imports.pop("twostroke", None)
+    if job.target == "cpu":
+        widen(model)
+    ir.save(model, job.folder / file)
+    try:
+        onnx.checker.check_model(job.folder / file)
+    except onnx.checker.ValidationError as error:
+        raise UnsupportedModelError(f"its graph is not valid ONNX ({summary(error)})") from error
+
+
+def name_axes(graph: ir.Graph, axis: str, *tensors: str) -> None:
+    """Names the first axis of those of the graph's inputs and outputs."""
+    for value in (*graph.inputs, *graph.outputs):
+        if value.name in tensors and value.shape is not None:
+            value.shape = ir.Shape([axis, *value.shape[1:]])
+
+
+def _keep_only_module_names(model: ir.Model) -> None:
+    """torch records stack traces, which hold paths of the exporting machine."""
+    modules = {node: module_of(node) for node in model.graph.all_nodes()}
+    common.ClearMetadataAndDocStringPass()(model)
+    for value in (*model.graph.inputs, *model.graph.initializers.values()):
+        value.metadata_props.clear()
+    for node, module in modules.items():
+        node.metadata_props["module"] = module
+        for value in node.outputs:
+            value.metadata_props.clear()
+    model.producer_name, model.producer_version = "twostroke", None
+
+
+def _tidy(model: ir.Model) -> None:
+    model.graph.sort()
+    ir.passes.Sequential(
+        common.IdentityEliminationPass(),
+        common.RemoveUnusedNodesPass(),
+        common.CommonSubexpressionEliminationPass(),
+        common.NameFixPass(),
+    )(model)

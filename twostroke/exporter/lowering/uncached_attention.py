@@ -1,0 +1,43 @@
+"""Attention over packed sequences that have no cache."""
+
+import numpy as np
+import onnx_ir as ir
+
+from twostroke.bundle import names
+from twostroke.bundle.manifest import AttentionLayer, Target
+from twostroke.errors import UnsupportedModelError
+from twostroke.exporter.lowering import paged_attention
+from twostroke.exporter.lowering.cache_io import attention_nodes
+from twostroke.exporter.lowering.dense_attention import Padding
+from twostroke.exporter.ops import Ops, replace
+
+
+def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], target: Target) -> None:
+    graph = model.graph
+    (offsets,) = (value for value in graph.inputs if value.name == names.QUERY_OFFSETS)
+    if target == "tensorrt":
+        function = paged_attention.definition("packed_attention")
+        model.functions[function.identifier()] = function
+        for node, index in attention_nodes(graph):
+            paged_attention.replace_with_plugin(graph, node, layers[index], [offsets])
+        return
+
+    padding = Padding(Ops(graph), offsets)
+    for node, index in attention_nodes(graph):
+        layer, ops = layers[index], Ops(graph, node)
+        heads = [padding.pad(ops, each) for each in node.inputs]
+        attributes = {"num_heads": layer.heads, "scale": layer.scale}
+        if layer.causal:  # the padding is on the right, where no real token looks
+            attributes |= {"kv_num_heads": layer.kv_heads, "local_window_size": layer.window or -1}
+            attributes |= {"softcap": layer.softcap or 0.0}
+            longest = ops.ReduceMax(padding.lengths, keepdims=0)
+            inputs = [*heads, None, None, ops.Sub(padding.lengths, np.int32(1)), longest]
+            output = ops.node("GroupQueryAttention", inputs, attributes, "com.microsoft", outputs=3)[0]
+        elif layer.kv_heads == layer.heads and not layer.softcap:
+            attributes |= {"mask_filter_value": -3e38}  # the default, -10000, is within reach of real scores
+            output = ops.node("MultiHeadAttention", [*heads, None, padding.lengths], attributes, "com.microsoft")[0]
+        else:
+            raise UnsupportedModelError(
+                "only the tensorrt target has grouped or softcapped attention that is not causal"
+            )
+        replace(node, padding.unpad(ops, output))

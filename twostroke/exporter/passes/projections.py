@@ -1,0 +1,94 @@
+"""Gives each matrix product its weight in the layout that it reads, and makes few, large products."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from twostroke.exporter.ops import Ops, dims, nodes_of, replace
+from twostroke.exporter.weights import derive, reader
+
+_PLAIN_GEMM = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
+_STRIP = 64  # rows that stay in the CPU's cache as they are transposed
+
+
+def absorb_transposes(graph: ir.Graph) -> None:
+    """No graph transposes a weight at run time, which a runtime would fold into a second copy."""
+    for node in nodes_of(graph, "Transpose"):
+        weight, transposed = node.inputs[0], node.outputs[0]
+        if weight is None or not weight.is_initializer() or len(dims(weight)) != 2:
+            continue
+        if list(node.attributes.get_ints("perm", [1, 0])) != [1, 0]:
+            continue
+        if len(weight.uses()) == 1:
+            make = partial(_transposed, reader(weight))
+            replace(node, derive(graph, f"{weight.name}.T", weight, dims(weight)[::-1], make))
+            continue
+        for product, index in list(transposed.uses()):  # a tied head, which shares the embedding's rows
+            if product.op_type == "MatMul" and index == 1:
+                ops, (outputs, width) = Ops(graph, product), dims(weight)
+                rows = ops.Gemm(flat := ops.Reshape(product.inputs[0], [-1, width]), weight, transB=1)
+                if len(counts := [size for size in (product.outputs[0].shape or ())[:-1] if size != 1]) == 1:
+                    for value, columns in (flat, width), (rows, outputs):  # so that both reshapes can be collapsed
+                        value.type, value.shape = weight.type, ir.Shape([*counts, columns])
+                shape = ops.Concat(ops.Shape(product.inputs[0], end=-1), [outputs], axis=0)
+                replace(product, ops.Reshape(rows, shape))
+
+
+def fuse_biases(graph: ir.Graph) -> None:
+    for product in nodes_of(graph, "MatMul"):
+        (rows, weight), output = product.inputs, product.outputs[0]
+        if len(output.uses()) != 1 or output.shape is None or len(output.shape) != 2 or not _is_own(weight):
+            continue
+        ((add, index),) = output.uses()
+        if add.op_type == "Add" and _is_own(bias := add.inputs[1 - index]) and dims(bias) == dims(weight)[1:]:
+            replace(add, Ops(graph, product).Gemm(rows, weight, bias))
+            graph.remove(product, safe=True)
+
+
+def merge_projections(graph: ir.Graph) -> None:
+    """Products of the same rows, such as Q, K and V, become one product and a Split."""
+    siblings: dict[object, list[ir.Node]] = defaultdict(list)
+    for node in graph:
+        plain = all(attribute.value == _PLAIN_GEMM.get(name) for name, attribute in node.attributes.items())
+        if node.op_type in ("MatMul", "Gemm") and plain and all(map(_is_own, node.inputs[1:])):
+            shapes = [dims(each) for each in node.inputs[1:]]
+            if len(shapes[0]) == 2 and shapes[1:] in ([], [shapes[0][1:]]):
+                siblings[node.inputs[0], len(shapes)].append(node)
+    for products in siblings.values():
+        if len(products) > 1:
+            ops, first = Ops(graph, products[0]), products[0]
+            weights = [_joined(graph, parts) for parts in zip(*(each.inputs[1:] for each in products), strict=True)]
+            (merged,) = ops.node(first.op_type, [first.inputs[0], *weights], {})
+            widths = [dims(each.inputs[1])[1] for each in products]
+            if (shape := first.outputs[0].shape) is not None:
+                merged.type, merged.shape = first.outputs[0].type, ir.Shape([*shape[:-1], sum(widths)])
+            parts = ops.node("Split", [merged, widths], {"axis": -1}, outputs=len(products))
+            product = merged.producer()
+            assert product is not None
+            # So that parity can tell which module gave which columns.
+            owners = [each.metadata_props.get("module", "") for each in products]
+            product.metadata_props["columns"] = json.dumps(list(zip(owners, widths, strict=True)))
+            for product, part in zip(products, parts, strict=True):
+                replace(product, part)
+
+
+def _is_own(weight: ir.Value | None) -> bool:
+    return weight is not None and weight.is_initializer() and len(weight.uses()) == 1
+
+
+def _joined(graph: ir.Graph, parts: tuple[ir.Value, ...]) -> ir.Value:
+    readers = [reader(part) for part in parts]
+    shape = [*dims(parts[0])[:-1], sum(dims(part)[-1] for part in parts)]
+    return derive(graph, f"{parts[0].name}.merged", parts[0], shape, lambda: np.hstack([read() for read in readers]))
+
+
+def _transposed(read: Callable[[], np.ndarray]) -> np.ndarray:
+    matrix = read()
+    result = np.empty(matrix.shape[::-1], matrix.dtype)
+    for start in range(0, len(matrix), _STRIP):
+        result[:, start : start + _STRIP] = matrix[start : start + _STRIP].T
+    return result

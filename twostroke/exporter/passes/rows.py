@@ -1,0 +1,151 @@
+"""Puts the graph in terms of [tokens, width] rows, and computes no row that nobody reads."""
+
+import onnx_ir as ir
+
+from twostroke.bundle import names
+from twostroke.exporter.ops import Ops, dims, nodes_of, replace
+
+_ELEMENTWISE = {
+    *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Reciprocal", "Cast"),
+    *("Relu", "Gelu", "Erf", "Tanh", "Sigmoid", "Sin", "Cos"),
+}
+_ALONG_AN_AXIS = {"LayerNormalization", "RMSNormalization", "Split"}
+_RESHAPES = {"Reshape", "Squeeze", "Unsqueeze", "Identity"}
+
+
+def cancel_transposes(graph: ir.Graph) -> None:
+    for node in nodes_of(graph, "Transpose"):
+        inner = producer(node.inputs[0], "Transpose")
+        if inner and "perm" in inner.attributes and "perm" in node.attributes:
+            first, second = inner.attributes["perm"].as_ints(), node.attributes["perm"].as_ints()
+            if [first[axis] for axis in second] == sorted(first) and inner.inputs[0] is not None:
+                replace(node, inner.inputs[0])
+
+
+def drop_batch_axis(graph: ir.Graph) -> None:
+    """One of the trace's two leading axes is always 1. Without it, most reshapes go too."""
+    for node in list(graph):
+        ops = Ops(graph, node)
+        if (operands := _row_operands(node, rank=3)) is not None:
+            for index, value in operands.items():
+                rows = _as_rows(value) or _shaped(ops.Reshape(value, [-1, _width(value, 3)]), like=value)
+                node.replace_input_with(index, rows)
+            if "axis" in node.attributes:
+                node.attributes.add(ir.AttrInt64("axis", -1))
+            for output in node.outputs:
+                readers = list(output.uses())
+                batched = ops.Unsqueeze(output, [dims(output).index(1)])
+                batched.type, batched.shape = output.type, output.shape
+                _shaped(output, like=batched)
+                for reader, index in readers:
+                    reader.replace_input_with(index, batched)
+
+
+def collapse_reshapes(graph: ir.Graph) -> None:
+    for node in *nodes_of(graph, "Reshape"), *nodes_of(graph, "Squeeze"):
+        output, source = node.outputs[0], node.inputs[0]
+        if _width(output, 2) and (rows := _as_rows(output)) is not output and rows is not None:
+            replace(node, rows)
+        elif node.attributes.get_int("allowzero"):  # so its shape does not refer to its input's
+            while source is not None and (inner := source.producer()) and inner.op_type in _RESHAPES:
+                source = inner.inputs[0]
+            node.replace_input_with(0, source)
+
+
+def select_rows_early(graph: ir.Graph) -> None:
+    """Only the rows that want logits go through the last block's MLP."""
+    for gather in nodes_of(graph, "Gather"):
+        if (
+            _picks_logit_rows(gather)
+            and _width(gather.inputs[0], 3)
+            and (rows := _as_rows(gather.inputs[0])) is not None
+        ):
+            ops = Ops(graph, gather)
+            picked = _shaped(ops.Gather(rows, gather.inputs[1]), like=gather.outputs[0])
+            replace(gather, ops.Unsqueeze(picked, [0]))
+            _hoist(graph, picked)
+
+
+def producer(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    node = value.producer() if value is not None else None
+    return node if node is not None and node.op_type == op_type else None
+
+
+def _hoist(graph: ir.Graph, picked: ir.Value) -> None:
+    """Moves a Gather of rows above every row-wise node that feeds nothing else."""
+    gather = producer(picked, "Gather")
+    assert gather is not None
+    assert picked.shape is not None
+    graph.sort()
+    collapse_reshapes(graph)
+    _remove_dead_reshapes(graph)
+    moved = {gather: {0: gather.inputs[0]}}
+    for node in reversed(graph):
+        readers = {reader for output in node.outputs for reader in output.consumers()}
+        if readers and readers <= moved.keys() and (operands := _row_operands(node, rank=2)) is not None:
+            moved[node] = dict(operands)
+    for node, inputs in moved.items():
+        for index, value in inputs.items():
+            if value is not None and value.producer() not in moved:
+                rows = Ops(graph, node).Gather(value, gather.inputs[1])
+                rows.type, rows.shape = value.type, ir.Shape([picked.shape[0], _width(value, 2)])
+                node.replace_input_with(index, rows)
+        for output in node.outputs:
+            output.shape = ir.Shape([picked.shape[0], _width(output, 2)])
+    assert gather.inputs[0] is not None
+    replace(gather, gather.inputs[0])
+
+
+def _remove_dead_reshapes(graph: ir.Graph) -> None:
+    for node in reversed(graph):
+        if node.op_type in _RESHAPES and not node.outputs[0].uses() and not node.outputs[0].is_graph_output():
+            graph.remove(node, safe=True)
+
+
+def _picks_logit_rows(gather: ir.Node) -> bool:
+    indices = gather.inputs[1]
+    while source := producer(indices, "Cast") or producer(indices, "Reshape"):
+        indices = source.inputs[0]
+    return indices is not None and indices.name == names.LOGIT_INDICES and gather.attributes.get_int("axis") == 1
+
+
+def _row_operands(node: ir.Node, rank: int) -> dict[int, ir.Value] | None:
+    """The inputs that have a row for each token, if each row of the node's output depends on its own row alone."""
+    if node.domain or not all(_width(output, rank) and not output.is_graph_output() for output in node.outputs):
+        return None
+    inputs = {index: value for index, value in enumerate(node.inputs) if value is not None}
+    if node.op_type in ("MatMul", "Gemm"):
+        weight = inputs.pop(1)
+        fits = weight.is_initializer() and len(weight.shape or ()) == 2 and not node.attributes.get_int("transA")
+    else:
+        fits = node.op_type in _ALONG_AN_AXIS and node.attributes.get_int("axis") in (-1, rank - 1)
+        fits |= node.op_type in _ELEMENTWISE
+    rows = {index: value for index, value in inputs.items() if _width(value, rank)}
+    fits &= len({(*value.shape[:-1],) for value in (*rows.values(), *node.outputs) if value.shape}) == 1
+    shared = all(value.shape is not None and len(value.shape) <= 1 for i, value in inputs.items() if i not in rows)
+    return rows if fits and shared and (0 in rows or node.op_type in _ELEMENTWISE) else None
+
+
+def _width(value: ir.Value | None, rank: int) -> int:
+    """The width of [tokens, width], or at rank 3 of that with an axis of 1 before the last. 0 for any other shape."""
+    if value is None or value.shape is None or len(value.shape) != rank:
+        return 0
+    *leading, width = value.shape
+    fixed = [size for size in leading if isinstance(size, int)]
+    return width if fixed == [1] * (rank - 2) and isinstance(width, int) else 0
+
+
+def _as_rows(value: ir.Value | None) -> ir.Value | None:
+    """The earliest [tokens, width] tensor of which this one is only a reshape."""
+    width, found = _width(value, 2) or _width(value, 3), None
+    while value is not None:
+        found = value if _width(value, 2) == width else found
+        node = value.producer()
+        value = node.inputs[0] if node is not None and node.op_type in _RESHAPES else None
+    return found
+
+
+def _shaped(rows: ir.Value, like: ir.Value) -> ir.Value:
+    assert like.shape is not None
+    rows.type, rows.shape = like.type, ir.Shape([like.shape[1 if like.shape[0] == 1 else 0], like.shape[2]])
+    return rows

@@ -1,0 +1,66 @@
+"""How a rounded matrix is stored and multiplied on each target."""
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from twostroke.bundle.manifest import Target
+from twostroke.exporter.ops import Ops
+from twostroke.exporter.quantize.rounding import Grid, Rounded
+
+Arrays = dict[str, np.ndarray]
+
+
+def grid_for(target: Target, bits: int, width: int) -> Grid | None:
+    """None if the target has no kernel for this many inputs."""
+    # TensorRT takes 8 bits with one scale for each output, and only positive scales.
+    blocks = [64, 32] if target != "tensorrt" else [64] if bits == 4 else [width]
+    return next((Grid(bits, block, target != "tensorrt") for block in blocks if width % block == 0), None)
+
+
+class Matrix:
+    """A rounded matrix's tensors, by name, and the nodes that read them."""
+
+    def __init__(self, name: str, rounded: Rounded, target: Target, dtype: ir.DataType) -> None:
+        self._name, self._grid, self._dtype, self._is_fused = name, rounded.grid, dtype, target != "tensorrt"
+        self._width, self._outputs = rounded.levels.shape
+        levels, scales = rounded.levels.numpy(), rounded.scales.numpy().astype(dtype.numpy())
+        if self._is_fused:
+            levels = (levels.T.astype(np.int16) + 2 ** (self._grid.bits - 1)).astype(np.uint8)
+            levels = levels[:, 0::2] | levels[:, 1::2] << 4 if self._grid.bits == 4 else levels
+            levels, scales = levels.reshape(self._outputs, len(scales), -1), scales.T
+        elif self._grid.bits == 4:
+            levels = levels.astype(ml_dtypes.int4)
+        else:
+            levels, scales = levels.T, scales[0]
+        self.arrays: Arrays = {
+            f"{name}.levels": np.ascontiguousarray(levels),
+            f"{name}.scales": np.ascontiguousarray(scales),
+        }
+
+    def multiply(self, ops: Ops, rows: ir.Value, stored: dict[str, ir.Value]) -> ir.Value:
+        grid, levels, scales = self._grid, stored[f"{self._name}.levels"], stored[f"{self._name}.scales"]
+        if self._is_fused:
+            # At accuracy level 4 the CPU rounds each block of each row to 8 bits, so no row affects another.
+            attributes = {"K": self._width, "N": self._outputs, "bits": grid.bits, "block_size": grid.block}
+            attributes["accuracy_level"] = 4
+            return ops.node("MatMulNBits", [rows, levels, scales], attributes, "com.microsoft")[0]
+        if grid.bits == 4:
+            return ops.MatMul(rows, ops.DequantizeLinear(levels, scales, axis=0, block_size=grid.block))
+        return ops.MatMul(rows, ops.Transpose(ops.DequantizeLinear(levels, scales, axis=0), perm=[1, 0]))
+
+    def look_up(self, ops: Ops, ids: ir.Value, stored: dict[str, ir.Value]) -> ir.Value:
+        """An embedding: the weights of these outputs."""
+        levels, scales = stored[f"{self._name}.levels"], stored[f"{self._name}.scales"]
+        if not self._is_fused:  # TensorRT lets nothing but DequantizeLinear read them
+            return ops.Gather(ops.DequantizeLinear(levels, scales, axis=0), ids)
+        levels = ops.Cast(ops.Gather(levels, ids), to=self._dtype)
+        if self._grid.bits == 4:  # two to a byte, the first in its low half
+            sixteen = np.array(16, self._dtype.numpy())
+            high = ops.Floor(ops.Div(levels, sixteen))
+            pairs = (ops.Unsqueeze(each, [-1]) for each in (ops.Sub(levels, ops.Mul(high, sixteen)), high))
+            shape = ops.Concat(ops.Shape(ids), [-1, self._grid.block], axis=0)
+            levels = ops.Reshape(ops.Concat(*pairs, axis=-1), shape)
+        levels = ops.Sub(levels, np.array(2 ** (self._grid.bits - 1), self._dtype.numpy()))
+        rows = ops.Mul(levels, ops.Unsqueeze(ops.Gather(scales, ids), [-1]))
+        return ops.Reshape(rows, ops.Concat(ops.Shape(ids), [self._width], axis=0))

@@ -1,0 +1,181 @@
+"""Traces a torch module into ONNX."""
+
+import contextlib
+import io
+import linecache
+import re
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+import torch
+from transformers import PreTrainedModel
+
+from twostroke.bundle.manifest import AttentionLayer
+from twostroke.errors import UnsupportedModelError, summary
+from twostroke.exporter.attention import opaque_attention, swap_attention
+from twostroke.exporter.eager import sharing_copy
+from twostroke.exporter.experts import swap_experts
+from twostroke.exporter.length import pin_rope
+from twostroke.progress import Progress
+
+_LIBRARIES = tuple(
+    f"{Path(file).parents[up]}/" for file, up in ((torch.__file__, 0), (__file__, 1), (contextlib.__file__, 0))
+)
+
+
+class Opaque(torch.nn.Module):
+    """The base of what is traced for a transformers model: the unmodified model, with attention and experts opaque."""
+
+    def __init__(self, model: PreTrainedModel, layers: tuple[AttentionLayer, ...]) -> None:
+        super().__init__()
+        self.model, self._layers = sharing_copy(model), layers
+        pin_rope(self.model)
+        swap_experts(self.model)
+        self.eval()
+
+    def swap_attention(self) -> None:
+        """To be called at the start of `forward`, which numbers the layers as it meets them."""
+        layers = enumerate(self._layers)
+
+        def attend(_module: object, *heads: Any, **named: Any) -> tuple[torch.Tensor, None]:
+            query, key, value = (*heads, *(named[name] for name in ("query", "key", "value") if name in named))[:3]
+            return opaque_attention(*next(layers), query, key, value), None
+
+        swap_attention(self.model, attend, lambda **_: None)
+
+
+def trace_packed(
+    traceable: Opaque, sizes: dict[str, int], outputs: Sequence[str], max_length: int, opset: int, progress: Progress
+) -> ir.Model:
+    """`sizes` names the int32 vectors that `forward` takes, and gives each a length to trace at."""
+    example = tuple(torch.zeros(size, dtype=torch.int32) for size in sizes.values())
+    progress("tracing")
+    program = capture(traceable, example, [{0: torch.export.Dim.DYNAMIC}] * len(sizes))
+    # A Python branch on the length leaves only its side of the branch in the trace, and a bound behind.
+    for bounds in program.range_constraints.values():
+        if bounds.lower > 3 or bounds.upper < max_length:
+            raise UnsupportedModelError(f"it takes another path outside lengths {bounds.lower} to {bounds.upper}")
+    model = to_onnx(program, list(sizes), outputs, opset, progress)
+    # A token's index in the packed batch means nothing. Some models use it only far beyond the probe's length.
+    for node in model.graph.all_nodes():
+        if node.op_type == "Range" and "aten.arange" in node.metadata_props.get("pkg.torch.onnx.fx_node", ""):
+            raise UnsupportedModelError(f"it counts positions itself, ignoring position_ids (in {module_of(node)})")
+    return model
+
+
+def capture(module: torch.nn.Module, example: tuple[Any, ...], shapes: Any) -> torch.export.ExportedProgram:
+    with _refusing_failures():
+        return torch.export.export(module, example, dynamic_shapes=shapes, strict=False)
+
+
+def to_onnx(
+    program: torch.export.ExportedProgram,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    opset: int,
+    progress: Progress,
+    translations: dict[Any, Any] | None = None,
+) -> ir.Model:
+    _select_rows_directly(program)
+    progress("converting to ONNX")
+    with _refusing_failures():
+        exported = torch.onnx.export(
+            program,
+            input_names=inputs,
+            output_names=outputs,
+            opset_version=opset,
+            custom_translation_table=translations,
+            optimize=False,
+            verbose=False,
+        )
+    assert exported is not None
+    progress("simplifying the graph")
+    with _refusing_failures(), _weights_hidden(exported.model.graph, set(program.graph_signature.parameters)):
+        exported.optimize()
+    return exported.model
+
+
+def module_of(node: ir.Node) -> str:
+    """The path of the torch module that a traced node came from, within the wrapper's `model`."""
+    scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes", "").split("'")[1::2]
+    return scopes[-2].partition(".")[2] if len(scopes) > 1 else ""
+
+
+def users_line(places: Sequence[tuple[str, int | None]]) -> str | None:
+    """The innermost of these files and lines that is not torch's, Python's or ours."""
+    for file, line in reversed(places):
+        in_a_library = file.startswith(_LIBRARIES[:2]) or (file.startswith(_LIBRARIES[2]) and "-packages" not in file)
+        if not in_a_library and not file.startswith(("<frozen", "<eval", "torch/")) and "sympy" not in file:
+            code = linecache.getline(file, line or 0).strip()
+            return f"{file}, line {line}" + (f" ({code})" if code else "")
+    return None
+
+
+def line_of(node: torch.fx.Node) -> str | None:
+    return users_line(_frames(node))
+
+
+def is_from_a_torch_layer(node: torch.fx.Node) -> bool:
+    frames = _frames(node)
+    return bool(frames) and frames[-1][0].startswith(_LIBRARIES[0])
+
+
+def _frames(node: torch.fx.Node) -> list[tuple[str, int]]:
+    frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
+    return [(file, int(line)) for file, line in frames]
+
+
+@contextlib.contextmanager
+def _refusing_failures() -> Iterator[None]:
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):  # torch prints the partial graph there
+            yield
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        place = users_line([(frame.filename, frame.lineno) for frame in traceback.extract_tb(cause.__traceback__)])
+        at = f" at {place}" if place else ""
+        if isinstance(cause, UnsupportedModelError):
+            raise UnsupportedModelError(f"{cause}. The call is{at}" if place else str(cause)) from error
+        if missing := re.search(r"No ONNX function found for <OpOverload\(op='(.*?)'", str(cause)):
+            raise UnsupportedModelError(
+                f"it uses {missing[1]}, which torch cannot convert to ONNX. Compute that with other operators"
+            ) from error
+        if re.search(r"data-dependent|\.numpy\(\) is not supported|data pointer", str(cause)):
+            raise UnsupportedModelError(
+                f"it reads a tensor's values into Python{at}, so no one graph holds it. Keep them in tensors: "
+                "torch.where for a branch, a mask or a gather for a loop, and no .item() or .numpy()"
+            ) from error
+        if "complex-valued" in str(cause):
+            raise UnsupportedModelError("it computes with complex numbers, which ONNX lacks") from error
+        raise UnsupportedModelError(f"torch cannot trace it{at} ({summary(cause)[:200]})") from error
+
+
+def _select_rows_directly(program: torch.export.ExportedProgram) -> None:
+    """`x[:, rows]` as one Gather. General indexing would convert to a GatherND between two transposes."""
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.index.Tensor):
+        tensor, (*leading, index) = node.args
+        rows = index.meta["val"] if index is not None else None
+        if not any(leading) and rows is not None and rows.ndim == 1 and rows.dtype == torch.int64:
+            node.target, node.args = torch.ops.aten.index_select.default, (tensor, len(leading), index)
+    program.graph_module.recompile()
+
+
+@contextlib.contextmanager
+def _weights_hidden(graph: ir.Graph, parameters: set[str]) -> Iterator[None]:
+    """The optimizer folds small weights and not large ones. Hidden, a test's model takes the path of a real one."""
+    hidden = {value: value.const_value for name, value in graph.initializers.items() if name in parameters}
+    for value in hidden:
+        del graph.initializers[value.name or ""]
+        value.const_value = None
+        graph.inputs.append(value)
+    yield
+    for value, tensor in hidden.items():
+        graph.inputs.remove(value)
+        if value.uses():
+            value.const_value = tensor
+            graph.register_initializer(value)

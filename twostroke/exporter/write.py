@@ -1,0 +1,113 @@
+"""Fills a folder with everything that a bundle holds, but for its manifest."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from twostroke.bundle import names
+from twostroke.bundle.integrity import file_sizes
+from twostroke.bundle.manifest import FORMAT, FORMAT_VERSION, DType, Manifest, Scheme, Target, write_json
+from twostroke.errors import TwostrokeError, UnsupportedModelError
+from twostroke.exporter.decoder import write_decoder
+from twostroke.exporter.encoder import write_encoder
+from twostroke.exporter.graphs import Job
+from twostroke.exporter.module import write_module
+from twostroke.exporter.module_shapes import StatedAxes
+from twostroke.exporter.quantize.calibrate import Calibration, calibrate
+from twostroke.exporter.quantize.rewrite import quantize_bundle
+from twostroke.exporter.source import Source, load_model, location, narrow_dtype, quiet, sentence_files_of
+from twostroke.exporter.text_files import generation_defaults, load_text_model
+from twostroke.progress import Progress
+
+_ONE_AT_A_TIME = threading.Lock()  # transformers' registries and torch's tracer are global
+
+
+def write_model_bundle(
+    source: Source,
+    tokenizer: object,
+    target: Target,
+    dtype: DType | None,
+    folder: Path,
+    progress: Progress,
+    scheme: Scheme | None,
+    calibration_text: str | None,
+) -> tuple[Manifest, Calibration | None]:
+    """The bundle is not quantized yet. With a scheme, this also takes from the model what `quantize` will need."""
+    with _ONE_AT_A_TIME, quiet():
+        progress("loading the model")
+        job = Job(folder, target, dtype or ("fp32" if target == "cpu" else narrow_dtype(source)), progress)
+        files = sentence_files_of(source)
+        model = load_model(source, job.dtype, progress, headless=files.pooling is not None)
+        if model.can_generate():
+            write_json(folder / names.GENERATION_CONFIG, generation_defaults(source, model))
+        if text := load_text_model(source, model, tokenizer):
+            text.save(folder)
+        elif tokenizer is False:
+            progress("the bundle will have no tokenizer, and take token ids only")
+        else:
+            progress.warn("found no tokenizer, so the bundle will take token ids only. Name one with --tokenizer.")
+        calibration = None
+        with _naming(model.config.model_type):
+            if scheme:
+                progress("calibrating" if text else "calibrating on random tokens, for want of a tokenizer")
+                calibration = calibrate(model, text.tokenizer if text else None, calibration_text, scheme == "int4")
+            fields = write_decoder(model, text, job) if model.can_generate() else write_encoder(model, text, files, job)
+        fields["hub_id"] = source if isinstance(source, str) and not Path(location(source)).exists() else None
+        if text:
+            fields["text"] = text.settings
+        return _manifest(model.config.model_type, job, fields), calibration
+
+
+def quantize(
+    manifest: Manifest, scheme: Scheme, calibration: Calibration, folder: Path, progress: Progress
+) -> tuple[Manifest, float]:
+    """The bundle's new manifest, and its weights' size as a share of fp32's."""
+    with _ONE_AT_A_TIME, quiet(), _naming(manifest.model_type):
+        job = Job(folder, manifest.target, manifest.dtype, progress)
+        size_ratio = quantize_bundle(manifest, scheme, calibration, job)
+    return msgspec.structs.replace(manifest, files=file_sizes(folder)), size_ratio
+
+
+def write_module_bundle(
+    module: torch.nn.Module,
+    inputs: Mapping[str, Any],
+    axes: StatedAxes | None,
+    more_inputs: Sequence[Mapping[str, Any]],
+    target: Target,
+    dtype: DType | None,
+    folder: Path,
+    progress: Progress,
+) -> Manifest:
+    if not isinstance(module, torch.nn.Module):
+        raise TwostrokeError(f"export_module takes a torch.nn.Module, not a {type(module).__name__}.")
+    job = Job(folder, target, dtype or ("fp32" if target == "cpu" else "fp16"), progress)
+    with _ONE_AT_A_TIME, quiet(), _naming(type(module).__name__):
+        return _manifest(type(module).__name__, job, write_module(module, inputs, axes, more_inputs, job))
+
+
+@contextmanager
+def _naming(model_type: str) -> Iterator[None]:
+    """The code below refuses with a clause."""
+    try:
+        yield
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(f"cannot export {model_type}: {error}.") from error
+
+
+def _manifest(model_type: str, job: Job, fields: dict[str, Any]) -> Manifest:
+    return Manifest(
+        format=FORMAT,
+        format_version=FORMAT_VERSION,
+        files=file_sizes(job.folder),
+        model_type=model_type,
+        target=job.target,
+        dtype=job.dtype,
+        versions={package: version(package) for package in ("twostroke", "torch", "transformers")},
+        **fields,
+    )
