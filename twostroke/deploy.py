@@ -8,7 +8,7 @@ from functools import partial
 from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, cast, get_args
 
 from twostroke.bundle import names
 from twostroke.bundle.integrity import ReplacedError, pinned, verify
@@ -30,6 +30,18 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 
+if TYPE_CHECKING:
+
+    class Loaded(Model, Encoder, Module):  # type: ignore[misc]  # their private methods share names
+        """Whichever of the three the bundle holds.
+
+        Only its files say which. So to a type checker it has the methods of all three, and may be assigned to any:
+        with a union, every call would need an isinstance first.
+        """
+
+else:
+    Loaded = Model | Encoder | Module
+
 
 def load(
     path: PathLike,
@@ -42,7 +54,7 @@ def load(
     device: str | int | None = None,
     engines: PathLike | None = None,
     prefix_reuse: bool = True,
-) -> Any:
+) -> Loaded:
     """Opens a bundle, as a Model that generates, an Encoder or a Module.
 
     Args:
@@ -66,7 +78,7 @@ def load(
             load_draft = partial(
                 load, backend=backend, max_batch=max_batch, threads=threads, device=device, prefix_reuse=prefix_reuse
             )
-            return _opened(placement, limits, threads, load_draft)
+            return cast(Loaded, _opened(placement, limits, threads, load_draft))
 
 
 def _opened(
