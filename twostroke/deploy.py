@@ -114,8 +114,9 @@ def build(
     if engines not in (None, *get_args(Layout)) or attention not in get_args(AttentionKind):
         raise TwostrokeError('engines is "split" or "shared", and attention is "plugin" or "native".')
     progress = Progress()
-    if (target := Bundle.open(path).manifest.target) != "tensorrt":
-        raise TwostrokeError(f"this is a {target} bundle. Export the model with --target tensorrt.")
+    target = Bundle.open(path).target
+    if target.backend != "tensorrt":
+        raise TwostrokeError(f"this is a {target.name} bundle. Export the model with --target tensorrt.")
     library, gpu, absence = load_tensorrt(), None, None
     try:
         gpu = find_gpu(device)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from importlib import metadata
 
-from twostroke.bundle.manifest import Target
+from twostroke.bundle.targets import TargetName
 from twostroke.errors import TwostrokeError, UnavailableError
 from twostroke.runtime.backends.gpu import find_gpu
 
@@ -13,8 +13,8 @@ _PACKAGES = (
 )
 
 
-def best_target() -> Target:
-    targets: tuple[Target, ...] = ("tensorrt", "cuda")
+def best_target() -> TargetName:
+    targets: tuple[TargetName, ...] = ("tensorrt", "cuda")
     return next((target for target in targets if all(_passes(need)[0] for need in _NEEDS[target])), "cpu")
 
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, get_args
 import msgspec
 
 from twostroke.bundle.integrity import seal
-from twostroke.bundle.manifest import Bundle, DType, Manifest, Quantization, Scheme, Target
+from twostroke.bundle.manifest import Bundle, DType, Manifest, Quantization, Scheme
 from twostroke.bundle.publish import check_bundle_replaceable, publishing
+from twostroke.bundle.targets import TARGETS, Target, TargetName
 from twostroke.doctor import best_target
 from twostroke.errors import BundleError, TwostrokeError, UnsupportedModelError, needs_export_extra
 from twostroke.progress import Progress
@@ -33,7 +34,7 @@ MAX_LOSS = {"generation": {"int8": 0.01, "int4": 0.15}, "encoding": {"int8": 0.0
 def export_model(
     source: "Source",
     out: str | os.PathLike[str],
-    target: Target | None = None,
+    target: TargetName | None = None,
     *,
     dtype: DType | None = None,
     tokenizer: object = None,
@@ -58,8 +59,8 @@ def export_model(
         progress: Whether to report each stage on standard error.
     """
     say = Progress(progress)
-    target = _checked_target(target, dtype, say)
-    if (target, dtype) == ("cuda", "fp32"):
+    chosen = _checked_target(target, dtype, say)
+    if dtype == "fp32" and not chosen.fp32_attention:
         raise TwostrokeError("onnxruntime has no fp32 attention for CUDA. Choose fp16 or bf16, or the tensorrt target.")
 
     if quantize not in (None, *get_args(Scheme)):
@@ -73,7 +74,7 @@ def export_model(
     with _publishing(out := Path(out).expanduser(), force) as folder:
         with needs_export_extra():
             from twostroke.exporter import write
-        manifest, calibrated = write.write_model_bundle(source, tokenizer, target, dtype, folder, say, quantize, text)
+        manifest, calibrated = write.write_model_bundle(source, tokenizer, chosen, dtype, folder, say, quantize, text)
         outcome = _check(Bundle(folder, manifest), source, say)  # before quantizing, whose error would hide a fault
         if quantize and calibrated:
             manifest, size_ratio = write.quantize(manifest, quantize, calibrated, folder, say)
@@ -88,7 +89,7 @@ def export_module(
     module: "torch.nn.Module",
     inputs: Mapping[str, Any],
     out: str | os.PathLike[str],
-    target: Target | None = None,
+    target: TargetName | None = None,
     *,
     dtype: DType | None = None,
     dynamic_axes: "StatedAxes | None" = None,
@@ -104,26 +105,26 @@ def export_module(
         check_inputs: More inputs to check the graph on, beside those that are made up from the example.
     """
     say = Progress(progress)
-    target = _checked_target(target, dtype, say)
+    chosen = _checked_target(target, dtype, say)
 
     with _publishing(out := Path(out).expanduser(), force) as folder:
         with needs_export_extra():
             from twostroke.exporter.write import write_module_bundle
-        manifest = write_module_bundle(module, inputs, dynamic_axes, check_inputs, target, dtype, folder, say)
+        manifest = write_module_bundle(module, inputs, dynamic_axes, check_inputs, chosen, dtype, folder, say)
         outcome = _check(Bundle(folder, manifest), module, say)
         seal(folder, manifest)
     say(f"published {out}: {outcome}")
     return out
 
 
-def _checked_target(target: Target | None, dtype: DType | None, say: Progress) -> Target:
-    for name, value, choices in ("target", target, get_args(Target)), ("dtype", dtype, get_args(DType)):
+def _checked_target(target: TargetName | None, dtype: DType | None, say: Progress) -> Target:
+    for name, value, choices in ("target", target, tuple(TARGETS)), ("dtype", dtype, get_args(DType)):
         if value is not None and value not in choices:
             raise TwostrokeError(f"there is no {name} {value!r}. Choose one of {', '.join(choices)}.")
     if target is None:
         target = best_target()
         say(f"chose the target {target}, the best that this machine can run")
-    return target
+    return TARGETS[target]
 
 
 def _publishing(out: Path, force: bool) -> AbstractContextManager[Path]:

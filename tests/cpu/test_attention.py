@@ -10,6 +10,7 @@ import pytest
 from tests.cpu.graphs import Sketch, normal
 from tests.helpers import assert_close
 from twostroke.bundle.manifest import AttentionLayer
+from twostroke.bundle.targets import CPU
 from twostroke.exporter.attention import OPAQUE_ATTENTION
 from twostroke.exporter.lowering import dense_attention, uncached_attention
 
@@ -37,7 +38,7 @@ def sketched(folder, layer, cached=True, rotates=False):
         dense_attention.lower(sketch.graph, (layer,), decode=False, ragged=True)
     else:
         sketch.input("query_offsets", "offsets", dtype=ir.DataType.INT32)
-        uncached_attention.lower(ir.Model(sketch.graph, ir_version=10), (layer,), "cpu")
+        uncached_attention.lower(ir.Model(sketch.graph, ir_version=10), (layer,), CPU)
     assert sketch.finish(result).op_types().count("Attention") == 1
     return sketch
 

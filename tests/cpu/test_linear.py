@@ -8,6 +8,7 @@ import torch
 
 from tests.cpu.graphs import Sketch, normal
 from tests.helpers import assert_close
+from twostroke.bundle.targets import CPU
 from twostroke.exporter.quantize import rounding
 from twostroke.exporter.quantize.forms import Matrix
 
@@ -29,7 +30,7 @@ def quantized(sketch, bits, block, dtype=ir.DataType.FLOAT, depth=192, columns=7
     levels[:, :2] = -half, half - 1
     scales = normal(depth // block, columns).astype(dtype.numpy()).astype(np.float32)
     grid = rounding.Grid(bits, block, signed_scales=True)
-    form = Matrix("m", rounding.Rounded(grid, torch.tensor(levels), torch.tensor(scales)), "cpu", dtype)
+    form = Matrix("m", rounding.Rounded(grid, torch.tensor(levels), torch.tensor(scales)), CPU, dtype)
     stored = {name: sketch.stored(array) for name, array in form.arrays.items()}
     outputs = [form.multiply(sketch.ops, sketch.input("x", "rows", depth), stored)]
     if tied:

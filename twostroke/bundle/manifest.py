@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 
 from twostroke.bundle import names
+from twostroke.bundle.targets import TARGETS, Target, TargetName
 from twostroke.errors import BundleError
 
 FORMAT = "twostroke"
 FORMAT_VERSION = 2
 
-Target = Literal["cpu", "cuda", "tensorrt"]
 DType = Literal["fp32", "fp16", "bf16"]
 Scheme = Literal["int8", "int4"]
 Head = Literal["sequence", "token", "span"]
@@ -128,7 +128,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
 class Manifest(Header, frozen=True, kw_only=True):
     task: Literal["generation", "encoding", "module"]
     model_type: str
-    target: Target
+    target: TargetName
     dtype: DType
     sha256: dict[str, str] = {}  # by file name
     versions: dict[str, str]
@@ -197,6 +197,10 @@ class Bundle:
         for name, size in manifest.files.items():
             _check_size(source / name, size, folder / name)
         return cls(folder, manifest)
+
+    @property
+    def target(self) -> Target:
+        return TARGETS[self.manifest.target]
 
     def file(self, name: str) -> Path:
         """Where to read one of its files."""

@@ -8,7 +8,8 @@ from typing import Any, get_args
 from msgspec import inspect
 
 import twostroke
-from twostroke.bundle.manifest import DType, Scheme, Target
+from twostroke.bundle.manifest import DType, Scheme
+from twostroke.bundle.targets import TARGETS
 from twostroke.cli import commands
 from twostroke.cli.embed import embed
 from twostroke.runtime.backends.tensorrt.spec import AttentionKind, Layout
@@ -36,7 +37,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     export = command("export", commands.export, "trace a model into a bundle, and check it against torch")
     export.add_argument("model", metavar="MODEL", help="a hub id or a folder")
     export.add_argument("-o", "--out", metavar="DIR", help="default: bundles/ and the model's name")
-    export.add_argument("--target", choices=get_args(Target), help="default: the best that this machine can run")
+    export.add_argument("--target", choices=list(TARGETS), help="default: the best that this machine can run")
     export.add_argument("--dtype", choices=get_args(DType), help="default: fp32 for cpu, otherwise 16 bits")
     export.add_argument("--tokenizer", help="a hub id or a folder; default: the model's")
     export.add_argument("--quantize", choices=get_args(Scheme), help="round the weights, and measure the loss")

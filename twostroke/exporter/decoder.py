@@ -35,18 +35,18 @@ def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> d
     record_reference(model, cases).save(job.folder / names.REFERENCE)
 
     sizes = {names.INPUT_IDS: 5, names.POSITION_IDS: 5, names.LOGIT_INDICES: 3}
-    traced = trace_packed(_Decoder(model, layers), sizes, [names.LOGITS], length.tokens, job.opset, job.progress)
+    traced = trace_packed(_Decoder(model, layers), sizes, [names.LOGITS], length.tokens, job.target.opset, job.progress)
     prepare(traced, layers, job)
     for file, decode in (names.PREFILL, False), (names.DECODE, True):
         graph = (lowered := traced.clone()).graph
         graph.name = Path(file).stem
         if decode:
             _give_logits_for_every_token(graph)
-        if job.target == "tensorrt":
-            paged_attention.lower(lowered, layers, decode)
+        if job.target.page_size:
+            paged_attention.lower(lowered, layers, job.target.page_size, decode)
             experts.lower_standard(graph, decode)
         else:
-            dense_attention.lower(graph, layers, decode, ragged=job.target == "cpu")
+            dense_attention.lower(graph, layers, decode, ragged=job.target.ragged)
         name_axes(graph, "sequences" if decode else "tokens", names.INPUT_IDS, names.POSITION_IDS)
         name_axes(graph, "sequences" if decode else "rows", names.LOGIT_INDICES, names.LOGITS)
         save(lowered, file, job)
@@ -55,7 +55,7 @@ def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> d
         "vocab_size": vocab_size,
         "max_length": length.tokens,
         "max_length_reason": length.reason,
-        "page_size": paged_attention.PAGE_SIZE if job.target == "tensorrt" else None,
+        "page_size": job.target.page_size,
         "layers": layers,
         "chat_templates": text.chat_templates if text else {},
         "special_tokens": text.special_tokens if text else {},

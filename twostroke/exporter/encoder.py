@@ -81,7 +81,7 @@ def write_encoder(model: PreTrainedModel, text: TextModel | None, files: Sentenc
 
     sizes = {names.INPUT_IDS: 7, names.POSITION_IDS: 7, names.QUERY_OFFSETS: 4}
     sizes |= {names.TOKEN_TYPE_IDS: 7} if encoding.token_types else {}
-    traced = trace_packed(_Encoder(model, layers), sizes, outputs, max_length, job.opset, job.progress)
+    traced = trace_packed(_Encoder(model, layers), sizes, outputs, max_length, job.target.opset, job.progress)
     prepare(traced, layers, job, cached=False)
     graph = traced.graph
     uncached_attention.lower(traced, layers, job.target)

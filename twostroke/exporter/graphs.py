@@ -9,12 +9,12 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from twostroke.bundle.manifest import AttentionLayer, DType, Target
+from twostroke.bundle.manifest import AttentionLayer, DType
+from twostroke.bundle.targets import Target
 from twostroke.bundle.widen import widen
 from twostroke.errors import UnsupportedModelError, summary
 from twostroke.exporter.lowering import experts
 from twostroke.exporter.lowering.cache_io import attention_nodes
-from twostroke.exporter.lowering.paged_attention import HEAD_SIZES
 from twostroke.exporter.passes import projections, rotary, rows
 from twostroke.exporter.trace import module_of
 from twostroke.exporter.weights import write_weights
@@ -28,19 +28,20 @@ class Job:
     dtype: DType
     progress: Progress
 
-    @property
-    def opset(self) -> int:
-        """23 has fused RMS norm and RoPE, which onnxruntime has kernels for. TensorRT fuses the plain ops by itself."""
-        return 22 if self.target == "tensorrt" else 23
-
     def check_layers(self, layers: tuple[AttentionLayer, ...]) -> None:
-        if self.target == "tensorrt" and (odd := {layer.head_size for layer in layers} - set(HEAD_SIZES)):
-            raise UnsupportedModelError(f"its head size is {min(odd)}, and the tensorrt target takes {HEAD_SIZES}")
+        allowed = self.target.head_sizes
+        if allowed is None:
+            return
+        odd = [layer.head_size for layer in layers if layer.head_size not in allowed]
+        if odd:
+            raise UnsupportedModelError(
+                f"its head size is {min(odd)}, and the {self.target.name} target takes {allowed}"
+            )
 
 
 def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cached: bool = True) -> None:
     """Speeds the trace up and writes its weights, which all of its lowerings share."""
-    job.progress(f"writing the graphs for {job.target}, in {job.dtype}")
+    job.progress(f"writing the graphs for {job.target.name}, in {job.dtype}")
     if len(attention_nodes(traced.graph)) != len(layers):
         raise UnsupportedModelError("it computes attention that its outputs do not depend on")
     _keep_only_module_names(traced)
@@ -52,11 +53,11 @@ def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cach
         rows.collapse_reshapes,
         projections.fuse_biases,
     ]
-    if job.target == "cpu" and cached:
+    if job.target.rotates_in_attention and cached:
         passes.insert(0, partial(rotary.fold_rotary, layers=layers))
-    if job.target != "tensorrt" and cached:  # TensorRT merges sibling products by itself
+    if job.target.merges_products and cached:
         passes.append(projections.merge_projections)
-    if job.target != "tensorrt":
+    if job.target.fused_operators:
         passes.append(experts.lower_fused)
     _tidy(traced)
     for each in passes:
@@ -70,7 +71,7 @@ def save(model: ir.Model, file: str, job: Job) -> None:
     _tidy(model)
     if not model.functions:
         model.opset_imports.pop("twostroke", None)
-    if job.target == "cpu":
+    if not job.target.on_gpu:
         widen(model)
     ir.save(model, job.folder / file)
     try:

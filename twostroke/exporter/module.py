@@ -165,9 +165,9 @@ def write_module(
 
 def _converted(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str], job: Job) -> ir.Model:
     mark_indices(program)
-    traced = to_onnx(program, inputs, outputs, job.opset, job.progress, TRANSLATIONS)
+    traced = to_onnx(program, inputs, outputs, job.target.opset, job.progress, TRANSLATIONS)
     broadcast_angles(traced.graph)
-    lower_index_checks(traced, on_gpu=job.target != "cpu")
+    lower_index_checks(traced, on_gpu=job.target.on_gpu)
     return traced
 
 

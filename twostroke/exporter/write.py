@@ -12,7 +12,8 @@ import torch
 
 from twostroke.bundle import names
 from twostroke.bundle.integrity import file_sizes
-from twostroke.bundle.manifest import FORMAT, FORMAT_VERSION, DType, Manifest, Scheme, Target, write_json
+from twostroke.bundle.manifest import FORMAT, FORMAT_VERSION, DType, Manifest, Scheme, write_json
+from twostroke.bundle.targets import TARGETS, Target
 from twostroke.errors import TwostrokeError, UnsupportedModelError
 from twostroke.exporter.decoder import write_decoder
 from twostroke.exporter.encoder import write_encoder
@@ -41,7 +42,7 @@ def write_model_bundle(
     """The bundle is not quantized yet. With a scheme, this also takes from the model what `quantize` will need."""
     with _ONE_AT_A_TIME, quiet():
         progress("loading the model")
-        job = Job(folder, target, dtype or ("fp32" if target == "cpu" else narrow_dtype(source)), progress)
+        job = Job(folder, target, dtype or (narrow_dtype(source) if target.on_gpu else "fp32"), progress)
         files = sentence_files_of(source)
         model = load_model(source, job.dtype, progress, headless=files.pooling is not None)
         if model.can_generate():
@@ -69,7 +70,7 @@ def quantize(
 ) -> tuple[Manifest, float]:
     """The bundle's new manifest, and its weights' size as a share of fp32's."""
     with _ONE_AT_A_TIME, quiet(), _naming(manifest.model_type):
-        job = Job(folder, manifest.target, manifest.dtype, progress)
+        job = Job(folder, TARGETS[manifest.target], manifest.dtype, progress)
         size_ratio = quantize_bundle(manifest, scheme, calibration, job)
     return msgspec.structs.replace(manifest, files=file_sizes(folder)), size_ratio
 
@@ -86,7 +87,7 @@ def write_module_bundle(
 ) -> Manifest:
     if not isinstance(module, torch.nn.Module):
         raise TwostrokeError(f"export_module takes a torch.nn.Module, not a {type(module).__name__}.")
-    job = Job(folder, target, dtype or ("fp32" if target == "cpu" else "fp16"), progress)
+    job = Job(folder, target, dtype or ("fp16" if target.on_gpu else "fp32"), progress)
     with _ONE_AT_A_TIME, quiet(), _naming(type(module).__name__):
         return _manifest(type(module).__name__, job, write_module(module, inputs, axes, more_inputs, job))
 
@@ -106,7 +107,7 @@ def _manifest(model_type: str, job: Job, fields: dict[str, Any]) -> Manifest:
         format_version=FORMAT_VERSION,
         files=file_sizes(job.folder),
         model_type=model_type,
-        target=job.target,
+        target=job.target.name,
         dtype=job.dtype,
         versions={package: version(package) for package in ("twostroke", "torch", "transformers")},
         **fields,

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.targets import BackendName
 from twostroke.errors import TwostrokeError, UnavailableError
 from twostroke.runtime.backends.gpu import Gpu, find_gpu
 from twostroke.runtime.batch import Backend, Limits
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
     from twostroke.runtime.backends.tensorrt.store import Engines
 
-BACKENDS = ("onnxruntime", "tensorrt")
+BACKENDS = get_args(BackendName)
 
 
 @dataclass(frozen=True)
@@ -61,21 +62,22 @@ class Placement:
     @property
     def _is_stand_in(self) -> bool:
         """Whether the CPU runs graphs that were made for a GPU."""
-        return not self.gpu and self.bundle.manifest.target != "cpu"
+        return not self.gpu and self.bundle.target.on_gpu
 
 
 def choose_device(bundle: Bundle, backend: str | None, device: str | int | None) -> tuple[str, Gpu | None]:
-    target = bundle.manifest.target
-    backend = backend or ("tensorrt" if target == "tensorrt" else "onnxruntime")
+    target = bundle.target
+    backend = backend or target.backend
     if backend not in BACKENDS:
         raise TwostrokeError(f"there is no backend {backend!r}. Choose {' or '.join(BACKENDS)}.")
-    if backend == "tensorrt" and (target != "tensorrt" or device == "cpu"):
+    uses_gpu = target.on_gpu and backend == target.backend and device != "cpu"
+    if backend == "tensorrt" and not uses_gpu:
         raise TwostrokeError(
             "the tensorrt backend needs a GPU, and a bundle that was exported for the tensorrt target."
         )
-    if backend == "onnxruntime" and (target != "cuda" or device == "cpu"):
+    if not uses_gpu:
         if device not in (None, "cpu"):
-            raise TwostrokeError(f"onnxruntime runs a {target} bundle on the CPU, not on device {device!r}.")
+            raise TwostrokeError(f"onnxruntime runs a {target.name} bundle on the CPU, not on device {device!r}.")
         return backend, None
     try:
         if backend == "onnxruntime":
@@ -85,6 +87,6 @@ def choose_device(bundle: Bundle, backend: str | None, device: str | int | None)
         return backend, find_gpu(device)
     except UnavailableError as error:
         raise UnavailableError(
-            f"this {target} bundle was not run: {error} To run it on the CPU instead, slowly, pass "
+            f"this {target.name} bundle was not run: {error} To run it on the CPU instead, slowly, pass "
             '--backend onnxruntime --device cpu (backend="onnxruntime", device="cpu").'
         ) from error

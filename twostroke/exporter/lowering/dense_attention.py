@@ -18,7 +18,7 @@ _INPUTS = (
 
 
 def lower(graph: ir.Graph, layers: tuple[AttentionLayer, ...], decode: bool, ragged: bool) -> None:
-    """Unless `ragged`, a run takes one sequence, or one token for each: only the CPU's kernel is known to take more."""
+    """Unless `ragged`, a run takes one sequence, or one token for each."""
     ops, ragged = Ops(graph), ragged and not decode
     offsets = add_index_input(graph, names.QUERY_OFFSETS, "sequences + 1") if ragged else None
     cached = add_index_input(graph, names.CACHED_LENGTHS, "sequences")

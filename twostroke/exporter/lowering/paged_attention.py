@@ -10,9 +10,6 @@ from twostroke.bundle.manifest import AttentionLayer
 from twostroke.exporter.lowering.cache_io import add_cache, add_index_input, attention_nodes
 from twostroke.exporter.ops import Ops, replace
 
-PAGE_SIZE = 16
-HEAD_SIZES = (32, 64, 80, 96, 128, 256)  # those that the kernels are compiled for
-
 
 def definition(name: str = "paged_attention") -> ir.Function:
     """The op in standard ONNX: its specification, and what runs where the plugin is absent."""
@@ -20,7 +17,7 @@ def definition(name: str = "paged_attention") -> ir.Function:
     return ir.serde.deserialize_function(onnx.parser.parse_function(text))
 
 
-def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], decode: bool) -> None:
+def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], page_size: int, decode: bool) -> None:
     graph, function = model.graph, definition()
     model.functions[function.identifier()] = function
     offsets = None if decode else add_index_input(graph, names.QUERY_OFFSETS, "sequences + 1")
@@ -32,7 +29,7 @@ def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], decode: bool) -> 
 
     for node, index in attention_nodes(graph):
         layer = layers[index]
-        with add_cache(graph, node, index, "pages", PAGE_SIZE, layer.kv_heads, layer.head_size) as (past, present):
+        with add_cache(graph, node, index, "pages", page_size, layer.kv_heads, layer.head_size) as (past, present):
             present += replace_with_plugin(graph, node, layer, [offsets, *past, cached, page_table])
 
 

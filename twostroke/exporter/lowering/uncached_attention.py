@@ -4,7 +4,8 @@ import numpy as np
 import onnx_ir as ir
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import AttentionLayer, Target
+from twostroke.bundle.manifest import AttentionLayer
+from twostroke.bundle.targets import Target
 from twostroke.errors import UnsupportedModelError
 from twostroke.exporter.lowering import paged_attention
 from twostroke.exporter.lowering.cache_io import attention_nodes
@@ -15,7 +16,7 @@ from twostroke.exporter.ops import Ops, replace
 def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], target: Target) -> None:
     graph = model.graph
     (offsets,) = (value for value in graph.inputs if value.name == names.QUERY_OFFSETS)
-    if target == "tensorrt":
+    if not target.fused_operators:
         function = paged_attention.definition("packed_attention")
         model.functions[function.identifier()] = function
         for node, index in attention_nodes(graph):

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from twostroke.bundle.manifest import Target
+from twostroke.bundle.targets import Target
 from twostroke.exporter.ops import Ops
 from twostroke.exporter.quantize.rounding import Grid, Rounded
 
@@ -13,16 +13,24 @@ Arrays = dict[str, np.ndarray]
 
 def grid_for(target: Target, bits: int, width: int) -> Grid | None:
     """None if the target has no kernel for this many inputs."""
-    # TensorRT takes 8 bits with one scale for each output, and only positive scales.
-    blocks = [64, 32] if target != "tensorrt" else [64] if bits == 4 else [width]
-    return next((Grid(bits, block, target != "tensorrt") for block in blocks if width % block == 0), None)
+    if target.fused_operators:
+        blocks = [64, 32]
+    elif bits == 4:
+        blocks = [64]
+    else:
+        blocks = [width]  # TensorRT takes 8 bits with one scale for each output
+    signed_scales = target.fused_operators  # TensorRT takes only positive ones
+    return next((Grid(bits, block, signed_scales) for block in blocks if width % block == 0), None)
 
 
 class Matrix:
     """A rounded matrix's tensors, by name, and the nodes that read them."""
 
     def __init__(self, name: str, rounded: Rounded, target: Target, dtype: ir.DataType) -> None:
-        self._name, self._grid, self._dtype, self._is_fused = name, rounded.grid, dtype, target != "tensorrt"
+        self._name = name
+        self._grid = rounded.grid
+        self._dtype = dtype
+        self._is_fused = target.fused_operators
         self._width, self._outputs = rounded.levels.shape
         levels, scales = rounded.levels.numpy(), rounded.scales.numpy().astype(dtype.numpy())
         if self._is_fused:

@@ -158,7 +158,7 @@ def _choose_bits(weights: list[_Weight], calibration: Calibration, most_bytes: f
     losses = {}
     for weight in weights:
         grid = grid_for(job.target, 4, weight.width)
-        can_look_up = not weight.is_table or job.target != "tensorrt"
+        can_look_up = not weight.is_table or job.target.fused_operators
         if grid and can_look_up and weight.modules and set(weight.modules) <= calibration.weights.keys():
             matrix, inputs, _ = _problem(weight, calibration, job)
             _, errors = rounding.search_scales(matrix, grid, inputs.square().mean(0), torch.float32)

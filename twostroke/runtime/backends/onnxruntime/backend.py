@@ -31,7 +31,7 @@ class OnnxRuntimeBackend:
 
     def __init__(self, bundle: Bundle, limits: Limits, threads: int | None, gpu: Gpu | None, both_graphs: bool) -> None:
         manifest = bundle.manifest
-        self._is_ragged = manifest.target != "cuda"  # whether one run takes sequences of unequal new lengths
+        self._is_ragged = bundle.target.ragged
         self._memory = DeviceMemory(gpu, manifest.dtype) if gpu else HostMemory()
         shared = shared_weights(bundle) if both_graphs else None
         self._logits = np.empty((1, manifest.vocab_size), np.float32)

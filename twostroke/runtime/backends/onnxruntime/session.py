@@ -63,11 +63,11 @@ def open_session(
 
     start = _starter(options, providers, disabled)
     try:
-        if not gpu and manifest.target != "cpu" and manifest.dtype != "fp32":
+        if not gpu and bundle.target.on_gpu and manifest.dtype != "fp32":
             model = _serialized(_widened(bundle.file(file)))
         else:
             model = bundle.file(file).read_bytes()
-        if manifest.target == "cpu" and manifest.task != "module" and not shared:
+        if not bundle.target.on_gpu and manifest.task != "module" and not shared:
             model = with_kernels(model, bundle.file(names.WEIGHTS), options) or model
         if shared:
             session = weights.start_sharing(model, shared, options, start)
