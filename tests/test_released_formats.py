@@ -1,12 +1,15 @@
 """Bundles that a release wrote keep opening. `answers.json` holds what that release gave for them."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import twostroke
+from tests.helpers import edit_json
+from twostroke.bundle.manifest import Bundle, DecoderManifest, EncoderManifest, ModuleManifest, SavedPrompt
 from twostroke.parity import check
 
 FORMAT_1 = Path(__file__).parent / "data/format-1"
@@ -33,6 +36,42 @@ def test_an_encoder_answers_as_it_did():
     np.testing.assert_allclose(encoded.embeddings, ANSWERS["encoder"], atol=1e-5)
     with pytest.raises(twostroke.RequestError, match="Export it again"):
         encoder.embed("The Fox")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("decoder", DecoderManifest), ("encoder", EncoderManifest), ("module", ModuleManifest)]
+)
+def test_the_migration_gives_the_tasks_own_manifest_and_the_weights_digest(name, kind):
+    manifest = Bundle.open(FORMAT_1 / name).manifest
+    written = json.loads((FORMAT_1 / name / "manifest.json").read_text())
+    assert (type(manifest), manifest.task, manifest.format_version) == (kind, written["task"], 1)
+    assert manifest.sha256 == {"weights.bin": written["weights_sha256"]}
+
+
+def test_the_migration_makes_a_recipe_of_the_pooling_settings():
+    recipe = Bundle.open(FORMAT_1 / "encoder").manifest.encoding.recipe
+    assert (recipe.length, recipe.encode_cuts, recipe.lowercase) == (24, True, True)
+    assert recipe.prompts[recipe.default_prompt_name] == SavedPrompt("Q: ", 0)
+
+
+def test_an_encoder_without_pooling_cuts_no_text_unasked(tmp_path):
+    bundle = shutil.copytree(FORMAT_1 / "encoder", tmp_path / "bundle")
+    encoding = json.loads((bundle / "manifest.json").read_text())["encoding"]
+    edit_json(bundle / "manifest.json", encoding=encoding | {"pooling": None})
+    encoder = twostroke.load(bundle)
+    assert encoder.encode(["The Fox"]).embeddings is None
+    with pytest.raises(twostroke.RequestError, match="truncate=True"):
+        encoder.encode(["the lazy dog " * 99])
+    with pytest.raises(twostroke.RequestError, match="Export it again"):
+        encoder.embed("The Fox")
+
+
+@pytest.mark.parametrize("field", ["weights_sha256", "encoding", "task", "layers"])
+def test_a_damaged_field_is_named(tmp_path, field):
+    bundle = shutil.copytree(FORMAT_1 / "decoder", tmp_path / "bundle")
+    edit_json(bundle / "manifest.json", **{field: 7})
+    with pytest.raises(twostroke.BundleError, match=rf"manifest\.json.*{field}"):
+        twostroke.load(bundle)
 
 
 def test_a_module_answers_as_it_did():

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from twostroke.bundle import names
+from twostroke.bundle.manifest import DecoderManifest
 from twostroke.errors import RequestError, TwostrokeError, needs_export_extra
 from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import Device, Gpu
@@ -54,7 +55,9 @@ def benchmark(
 ) -> Timings:
     if length < 1 or new_tokens < 2:
         raise RequestError("timing needs a prompt of at least 1 token, and at least 2 new tokens.")
-    manifest, threads, progress = model.bundle.manifest, threads or usable_cores(), Progress()
+    manifest = model.bundle.manifest_as(DecoderManifest)
+    threads = threads or usable_cores()
+    progress = Progress()
     engines: list[Generate] = [
         lambda ids, count: model.generate(ids, max_new_tokens=count, min_new_tokens=count, **_PLAIN)
     ]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, cast, get_args
 
 from twostroke.bundle import names
 from twostroke.bundle.integrity import ReplacedError, pinned, verify
-from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.manifest import Bundle, DecoderManifest, EncoderManifest, ModuleManifest
 from twostroke.errors import TwostrokeError, UnavailableError
 from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import Gpu, find_gpu
@@ -86,11 +86,13 @@ def _opened(
 ) -> Model | Encoder | Module:
     bundle = placement.bundle
     model: Model | Encoder | Module
-    if bundle.manifest.task == "generation":
-        model = Model(bundle, placement.open(limits, threads), limits, load_draft, placement.gpu)
-    else:
-        graph = placement.open_graph(threads)
-        model = Encoder(bundle, graph, limits) if bundle.manifest.encoding else Module(bundle, graph)
+    match bundle.manifest:
+        case DecoderManifest():
+            model = Model(bundle, placement.open(limits, threads), limits, load_draft, placement.gpu)
+        case EncoderManifest():
+            model = Encoder(bundle, placement.open_graph(threads), limits)
+        case ModuleManifest():
+            model = Module(bundle, placement.open_graph(threads))
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)  # glibc would keep what parsing the graph and the tokenizer freed: some 30 MB
     return model
@@ -202,7 +204,7 @@ def _check_once(placement: Placement, progress: Progress) -> None:
         report = Comparison(placement).report()
         if not report.passed:
             raise TwostrokeError(f"{placement.name} does not give torch's answers, so it is not used.\n{report}")
-        if placement.bundle.manifest.task == "generation":
+        if isinstance(placement.bundle.manifest, DecoderManifest):
             check_token_choice(placement)
         progress(report.headline())
         record.write_text(str(report))
@@ -218,13 +220,13 @@ def _check_once(placement: Placement, progress: Progress) -> None:
 
 
 def _limits(bundle: Bundle, max_batch: int | None, max_length: int | None) -> Limits:
-    if bundle.manifest.task == "module":  # these bound only its engine's profile
+    manifest = bundle.manifest
+    if isinstance(manifest, ModuleManifest):  # these bound only its engine's profile
         return Limits(int(max_batch or 64), int(max_length or 512))
-    if max_length is not None and max_length > bundle.manifest.max_length:
-        raise TwostrokeError(f"max_length is {max_length:,}, and {describe_capacity(bundle)}. Lower max_length.")
-    return Limits(
-        int(max_batch or (64 if bundle.manifest.encoding else 8)), int(max_length or bundle.manifest.max_length)
-    )
+    if max_length is not None and max_length > manifest.max_length:
+        raise TwostrokeError(f"max_length is {max_length:,}, and {describe_capacity(manifest)}. Lower max_length.")
+    default_batch = 64 if isinstance(manifest, EncoderManifest) else 8
+    return Limits(int(max_batch or default_batch), int(max_length or manifest.max_length))
 
 
 def _check_counts(**counts: int | None) -> None:

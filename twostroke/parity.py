@@ -8,6 +8,7 @@ import msgspec
 
 from twostroke.bundle import names
 from twostroke.bundle.integrity import changed_files, pinned
+from twostroke.bundle.manifest import DecoderManifest
 from twostroke.checker.comparison import Comparison
 from twostroke.checker.figures import Figures, compare
 from twostroke.checker.page import render
@@ -42,7 +43,7 @@ def check(
     """
     prompts = [prompts] if isinstance(prompts, str) else prompts
     with pinned(path) as bundle:
-        if bundle.manifest.task == "generation":
+        if isinstance(bundle.manifest, DecoderManifest):
             bundle.generation_config()  # a bundle that cannot be loaded does not pass
         placement, _ = place(bundle, backend, device, engines, None, None, checked=False)
         comparison = Comparison(placement, against, prompts)

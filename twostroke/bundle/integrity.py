@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, Manifest, damaged, read_json, write_json
+from twostroke.bundle.manifest import Bundle, DecoderManifest, Manifest, damaged, read_json, write_json
 from twostroke.errors import BundleError
 from twostroke.user_cache import file_digest
 
@@ -97,7 +97,7 @@ def _open_from(folder: Path, source: Path, held: ExitStack) -> Bundle:
     bundle = Bundle.read(folder, source)
     for name in (names.MANIFEST, *bundle.manifest.files):
         bundle.held[name] = _hold(source / name, held, os.O_RDONLY, folder / name)
-    if bundle.manifest.task == "generation":
+    if isinstance(bundle.manifest, DecoderManifest):
         name = names.GENERATION_CONFIG
         bundle.held[name] = _hold(source / name, held, os.O_RDONLY, folder / name)
     return bundle

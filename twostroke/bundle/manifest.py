@@ -3,11 +3,11 @@
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 
-from twostroke.bundle import names
+from twostroke.bundle import format_1, names
 from twostroke.bundle.targets import TARGETS, Target, TargetName
 from twostroke.errors import BundleError
 
@@ -41,10 +41,6 @@ class Pooling(msgspec.Struct, frozen=True):
     modes: Annotated[tuple[PoolingMode, ...], msgspec.Meta(min_length=1)]  # their vectors are joined
     normalize: bool
     width: Count | None = None  # it cuts the vector to this many numbers
-    # Only in format 1, which has no recipe. Lower-casing is now part of the tokenizer.
-    length: Count | None = None
-    prefix: str = ""
-    lowercase: bool = False
 
 
 class SavedPrompt(msgspec.Struct, frozen=True):
@@ -59,6 +55,7 @@ class Recipe(msgspec.Struct, frozen=True):
     encode_cuts: bool = False  # whether `encode` does that too, unasked
     prompts: dict[str, SavedPrompt] = {}
     default_prompt_name: str | None = None
+    lowercase: bool = False  # before tokenizing. Export leaves it off, and makes it part of the tokenizer.
     activation: Activation = "Identity"  # of a sequence head's logits, by its name in torch.nn
     refusal: str | None = None  # why `embed` and `predict` cannot give sentence-transformers' answer, if they cannot
     default_pooling: PoolingMode = "mean"  # for `embed`, if the model names none
@@ -71,7 +68,7 @@ class Encoding(msgspec.Struct, frozen=True):
     padding_position: int | None  # see packing.positions
     pooling: Pooling | None
     truncation_side: Literal["left", "right"]
-    recipe: Recipe | None = None  # None in format 1
+    recipe: Recipe
 
 
 class TensorSpec(msgspec.Struct, frozen=True):
@@ -125,38 +122,57 @@ class Header(msgspec.Struct, frozen=True, kw_only=True):
     files: dict[str, int] = {}  # size in bytes, by name
 
 
-class Manifest(Header, frozen=True, kw_only=True):
-    task: Literal["generation", "encoding", "module"]
+class _AnyTask(Header, frozen=True, kw_only=True, tag_field="task"):
+    """Each task's manifest is a subclass. The file's `task` says which."""
+
+    graphs: ClassVar[tuple[str, ...]] = (names.MODEL,)
+
     model_type: str
     target: TargetName
     dtype: DType
     sha256: dict[str, str] = {}  # by file name
     versions: dict[str, str]
-    hub_id: str | None = None  # if that is where the model came from
-
-    # Generation and encoding
-    vocab_size: int = 0
-    max_length: int = 0
-    max_length_reason: str | None = None  # set when max_length is less than the model's config claims
-    layers: tuple[AttentionLayer, ...] = ()
     quantization: Quantization | None = None
 
+    @property
+    def task(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class TransformerManifest(_AnyTask, frozen=True, kw_only=True):
+    """What a decoder and an encoder have in common."""
+
+    hub_id: str | None = None  # if that is where the model came from
+    vocab_size: Count
+    max_length: Count
+    max_length_reason: str | None = None  # set when max_length is less than the model's config claims
+    layers: tuple[AttentionLayer, ...]
     text: TextSettings = TextSettings()
 
-    # Generation
-    page_size: Count | None = None  # None: a dense cache
-    chat_templates: dict[str, str] = {}
-    special_tokens: dict[str, str] = {}
 
-    # Encoding and modules
-    inputs: dict[str, TensorSpec] = {}
-    outputs: dict[str, TensorSpec] = {}
-    encoding: Encoding | None = None
-    axes: dict[str, Axis] = {}
+class DecoderManifest(TransformerManifest, frozen=True, kw_only=True, tag="generation"):
+    graphs: ClassVar[tuple[str, ...]] = (names.PREFILL, names.DECODE)
 
-    @property
-    def graphs(self) -> tuple[str, ...]:
-        return (names.PREFILL, names.DECODE) if self.task == "generation" else (names.MODEL,)
+    page_size: Count | None  # None: a dense cache
+    chat_templates: dict[str, str]
+    special_tokens: dict[str, str]
+
+
+class EncoderManifest(TransformerManifest, frozen=True, kw_only=True, tag="encoding"):
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    encoding: Encoding
+
+
+class ModuleManifest(_AnyTask, frozen=True, kw_only=True, tag="module"):
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    axes: dict[str, Axis]
+
+
+Manifest = DecoderManifest | EncoderManifest | ModuleManifest
+StatelessManifest = EncoderManifest | ModuleManifest  # one graph, with named inputs and outputs
+M = TypeVar("M", bound=_AnyTask)
 
 
 @dataclass(frozen=True)
@@ -190,10 +206,7 @@ class Bundle:
                 f"{folder} has bundle format version {header.format_version}, which is newer than this release "
                 f"reads ({FORMAT_VERSION}). Upgrade twostroke."
             )
-        manifest = read_json(source / names.MANIFEST, Manifest, folder / names.MANIFEST)
-        if manifest.format_version == 1:
-            weights = read_json(source / names.MANIFEST, _Format1, folder / names.MANIFEST).weights_sha256
-            manifest = msgspec.structs.replace(manifest, sha256={names.WEIGHTS: weights})
+        manifest = _read_manifest(source / names.MANIFEST, header, folder / names.MANIFEST)
         for name, size in manifest.files.items():
             _check_size(source / name, size, folder / name)
         return cls(folder, manifest)
@@ -202,18 +215,17 @@ class Bundle:
     def target(self) -> Target:
         return TARGETS[self.manifest.target]
 
+    def manifest_as(self, kind: type[M]) -> M:
+        """For code that runs only once the task is known."""
+        assert isinstance(self.manifest, kind)
+        return self.manifest
+
     def file(self, name: str) -> Path:
         """Where to read one of its files."""
         return self.held.get(name, self.path / name)
 
     def generation_config(self) -> dict[str, Any]:
         return read_json(self.file(names.GENERATION_CONFIG), dict[str, Any], self.path / names.GENERATION_CONFIG)
-
-
-class _Format1(msgspec.Struct, frozen=True):
-    """Its one digest."""
-
-    weights_sha256: str
 
 
 def read_header(folder: Path, source: Path | None = None) -> Header:
@@ -230,6 +242,17 @@ def read_header(folder: Path, source: Path | None = None) -> Header:
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise BundleError(f"{folder} is not a twostroke bundle: its {names.MANIFEST} is another tool's. {remedy}")
     return read_json(file, Header, folder / names.MANIFEST)
+
+
+def _read_manifest(file: Path, header: Header, shown: Path) -> Manifest:
+    fields = read_json(file, dict[str, Any], shown)
+    try:
+        if header.format_version == 1:
+            fields = format_1.migrate(fields)
+        manifest: Manifest = msgspec.convert(fields, Manifest)
+    except msgspec.ValidationError as error:
+        raise damaged(shown, str(error)) from error
+    return manifest
 
 
 def write_json(file: Path, value: object) -> None:

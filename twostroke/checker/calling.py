@@ -6,6 +6,7 @@ from typing import Any
 
 from twostroke.bundle import names
 from twostroke.bundle.index_checks import is_check
+from twostroke.bundle.manifest import EncoderManifest, StatelessManifest
 from twostroke.bundle.packing import Tokens, pack, unpack
 from twostroke.bundle.reference import Calls, Tensors
 from twostroke.checker.figures import Pair
@@ -21,19 +22,19 @@ class CallingTrial:
     def __init__(self, placement: Placement, model: Any, prompts: Sequence[Any]) -> None:
         bundle, manifest = placement.bundle, placement.bundle.manifest
         self._placement, self._model = placement, model
-        read = PromptReader(bundle, manifest.max_length)
+        assert isinstance(manifest, StatelessManifest)
+        self._encoding = manifest.encoding if isinstance(manifest, EncoderManifest) else None
+        read = PromptReader(bundle, manifest.max_length) if isinstance(manifest, EncoderManifest) else None
         calls = Calls.load(bundle.file(names.REFERENCE))
         if model is not None:
             from twostroke.exporter.eager import record_calls
             from twostroke.exporter.source import TORCH_DTYPES
 
-            if prompts and not manifest.encoding:
-                raise TwostrokeError("a module takes no prompts. Give export_module check_inputs instead.")
-            own = [
-                pack([Tokens(ids, [0] * len(ids))], manifest.encoding)
-                for ids in for_each(prompts, read)
-                if manifest.encoding
-            ]
+            own = []
+            if prompts:
+                if read is None or self._encoding is None:
+                    raise TwostrokeError("a module takes no prompts. Give export_module check_inputs instead.")
+                own = [pack([Tokens(ids, [0] * len(ids))], self._encoding) for ids in for_each(prompts, read)]
             calls = record_calls(model, TORCH_DTYPES[manifest.dtype], self._run_torch(), own or calls.inputs)
             if calls.outputs[0].keys() != {name for name in manifest.outputs if not is_check(name)}:
                 raise TwostrokeError("the model's outputs are not the bundle's, so it is not its source.")
@@ -47,8 +48,9 @@ class CallingTrial:
             raise TwostrokeError("these engines are too small to be checked. Raise max_batch or max_length.")
         self._inputs = [calls.inputs[index] for index in fitting]
         self.expected, self.torch_errors = [calls.outputs[index] for index in fitting], calls.torch_errors
-        sequences = [each.ids for feed in self._inputs for each in unpack(feed)] if read.tokenizer else []
-        self.prompts = [read.need_codec("show text").decode(list(ids)) for ids in sequences]
+        self.prompts: list[str] = []
+        if read and read.codec:
+            self.prompts = [read.codec.decode(list(each.ids)) for feed in self._inputs for each in unpack(feed)]
 
     def sides(self) -> dict[str, Side]:
         return {"as served": self._running}
@@ -61,8 +63,8 @@ class CallingTrial:
 
     def look_inside(self, step: int, output: str) -> tuple[list[Observation], Tapped]:
         bundle, feed = self._placement.bundle, self._inputs[step]
-        if encoding := bundle.manifest.encoding:  # torch runs one sequence at a time
-            feed = pack([max(unpack(feed), key=lambda each: len(each.ids))], encoding)
+        if self._encoding:  # torch runs one sequence at a time
+            feed = pack([max(unpack(feed), key=lambda each: len(each.ids))], self._encoding)
         run = self._run_torch()
         return observe(self._model, lambda model: run(model, feed)), Tapped(bundle, names.MODEL, feed)
 
@@ -70,7 +72,7 @@ class CallingTrial:
         from twostroke.exporter.encoder import run_unpacked
         from twostroke.exporter.module import run_named
 
-        return run_unpacked if self._placement.bundle.manifest.encoding else run_named
+        return run_unpacked if self._encoding else run_named
 
     @contextmanager
     def _running(self) -> Iterator[Callable[[int], Tensors]]:

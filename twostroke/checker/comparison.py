@@ -11,7 +11,7 @@ import numpy as np
 from polygraphy.comparator import Comparator, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
 
-from twostroke.bundle.manifest import Manifest
+from twostroke.bundle.manifest import DecoderManifest, EncoderManifest, Manifest, ModuleManifest
 from twostroke.checker.calling import CallingTrial
 from twostroke.checker.decoding import DecodingTrial
 from twostroke.checker.figures import FP32_TOLERANCE, MASK_TOLERANCE, Pair, allowance, measure
@@ -35,7 +35,7 @@ class Comparison:
         self._placement, self._is_live = placement, against is not None
         self._has_own_prompts = bool(prompts)
         self._against = "the bundle's torch outputs"
-        kind = DecodingTrial if manifest.task == "generation" else CallingTrial
+        kind = DecodingTrial if isinstance(manifest, DecoderManifest) else CallingTrial
         if against is None:
             self._trial = kind(placement, None, ())
         else:
@@ -121,12 +121,13 @@ def _live_model(manifest: Manifest, source: Any) -> Any:
 
         from twostroke.exporter.module import Named
         from twostroke.exporter.source import TORCH_DTYPES, load_model, quiet
-    if manifest.task == "module":
+    if isinstance(manifest, ModuleManifest):
         if not isinstance(source, torch.nn.Module):
             raise TwostrokeError("a module is compared from Python: twostroke.parity.check(bundle, against=module).")
         return Named(source, list(manifest.inputs), TORCH_DTYPES[manifest.dtype])
+    headless = isinstance(manifest, EncoderManifest) and not manifest.encoding.head
     with quiet():
-        model = load_model(source, manifest.dtype, headless=bool(manifest.encoding and not manifest.encoding.head))
-    if model.can_generate() != (manifest.task == "generation"):
+        model = load_model(source, manifest.dtype, headless=headless)
+    if model.can_generate() != isinstance(manifest, DecoderManifest):
         raise TwostrokeError("only one of the model and the bundle generates, so it is not the bundle's source.")
     return model

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from twostroke.bundle import names
+from twostroke.bundle.manifest import DecoderManifest
 from twostroke.bundle.reference import Case, Reference, Tensors
 from twostroke.checker.figures import Pair
 from twostroke.checker.report import DivergingToken
@@ -38,13 +39,14 @@ class DecodingTrial:
     def __init__(self, placement: Placement, model: Any, prompts: Sequence[Any]) -> None:
         bundle = placement.bundle
         self._placement, self._model = placement, model
-        self._read = PromptReader(bundle, bundle.manifest.max_length)
+        self._manifest = bundle.manifest_as(DecoderManifest)
+        self._read = PromptReader(bundle, self._manifest.max_length)
         reference = Reference.load(bundle.file(names.REFERENCE))
         if model is not None:
             from twostroke.exporter.eager import record_reference
 
             reference = record_reference(model, list(map(_case, for_each(prompts, self._read))) or reference.cases)
-            if reference.logits[0].shape[1] != bundle.manifest.vocab_size:
+            if reference.logits[0].shape[1] != self._manifest.vocab_size:
                 raise TwostrokeError("the model's vocabulary is not the bundle's, so it is not its source.")
         self._cases, self.torch_errors = reference.cases, reference.torch_errors
         self._limits = Limits(min(len(self._cases), 8), max(len(case.token_ids) for case in self._cases))
@@ -82,7 +84,8 @@ class DecodingTrial:
         """Both sides' tensors for that output's sequence alone, in the graph that the step ran."""
         from twostroke.exporter.eager import run_case
 
-        manifest, index = self._placement.bundle.manifest, self._rows[output][0]
+        manifest = self._manifest
+        index = self._rows[output][0]
         (span,), case = (each for each in self._steps[step] if each.case == index), self._cases[index]
         whole = Case(
             case.token_ids[: span.stop], case.position_ids[: span.stop], 0, np.arange(span.stop, dtype=np.int32)

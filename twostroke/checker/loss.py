@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Encoding, Stretch
+from twostroke.bundle.manifest import EncoderManifest, Encoding, Stretch
 from twostroke.bundle.packing import Tokens, pack
 from twostroke.checker.figures import kl_divergence
 from twostroke.runtime.batch import Backend, Batch, Chunk, Limits
@@ -55,8 +55,9 @@ class Losses:
 
 def measure_loss(placement: Placement, samples: Sequence["Sample"], answers: Sequence[Rows]) -> Losses:
     """`answers` are torch's, for each sample."""
-    if encoding := placement.bundle.manifest.encoding:
-        return _encoder_losses(placement, encoding, samples, answers)
+    manifest = placement.bundle.manifest
+    if isinstance(manifest, EncoderManifest):
+        return _encoder_losses(placement, manifest.encoding, samples, answers)
     longest = max(len(sample.ids) for sample in samples)
     parts = []
     with closing(placement.open(Limits(1, longest))) as backend:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, read_json
+from twostroke.bundle.manifest import Bundle, DecoderManifest, TransformerManifest, read_json
 from twostroke.checker.report import TextReport
 from twostroke.text.cases import TextCase, differences
 from twostroke.text.chat import ChatEncoder
@@ -12,11 +12,11 @@ from twostroke.text.codec import Codec
 
 
 def compare_text(bundle: Bundle, against: Any = None, prompts: Sequence[object] = ()) -> TextReport:
-    manifest = bundle.manifest
     codec = Codec.of(bundle)
     if codec is None:
         return TextReport()
-    chat = ChatEncoder(codec, manifest.chat_templates, manifest.special_tokens)
+    manifest = bundle.manifest_as(TransformerManifest)
+    chat = ChatEncoder.of(manifest, codec)
     cases: list[TextCase] = []
     references = []
     found = []
@@ -32,7 +32,7 @@ def compare_text(bundle: Bundle, against: Any = None, prompts: Sequence[object] 
             original = source_tokenizer(against)
             if original is not None:
                 texts = [prompt for prompt in prompts if isinstance(prompt, str)]
-                cases += record_cases(original, codec, chat if manifest.task == "generation" else None, texts)
+                cases += record_cases(original, codec, chat if isinstance(manifest, DecoderManifest) else None, texts)
                 references.append("those of the model's tokenizer")
                 if original.get_vocab() != codec.tokenizer.get_vocab():
                     found.append("the tokenizer has another vocabulary")

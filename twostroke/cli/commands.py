@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 import twostroke
-from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.manifest import Bundle, DecoderManifest, EncoderManifest
 from twostroke.cli.prompts_file import FilePrompt, read_prompt, read_prompts
 from twostroke.errors import RequestError
 from twostroke.runtime.events import Result
@@ -120,8 +120,9 @@ def parity(arguments: argparse.Namespace) -> int:
 
 
 def _load(arguments: argparse.Namespace, **more: Any) -> Any:
-    if (task := Bundle.open(arguments.bundle).manifest.task) != "generation":
-        how = "load(bundle).encode(texts)" if task == "encoding" else "load(bundle)(**inputs)"
+    manifest = Bundle.open(arguments.bundle).manifest
+    if not isinstance(manifest, DecoderManifest):
+        how = "load(bundle).encode(texts)" if isinstance(manifest, EncoderManifest) else "load(bundle)(**inputs)"
         raise RequestError(f"this bundle does not generate. Use it from Python: twostroke.{how}.")
     settings = {name: getattr(arguments, name) for name in ("threads", "device", "engines")}
     return twostroke.load(arguments.bundle, arguments.backend, **settings, **more)

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 import twostroke
-from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.manifest import Bundle, EncoderManifest
 from twostroke.errors import RequestError
 from twostroke.text_file import read_text
 
@@ -19,7 +19,7 @@ def embed(arguments: argparse.Namespace) -> int:
         texts += _read_texts(arguments.texts_file)
     if not texts:
         raise RequestError("there is no text. Give one after the bundle, or a file of them with --texts-file.")
-    if Bundle.open(arguments.bundle).manifest.task != "encoding":
+    if not isinstance(Bundle.open(arguments.bundle).manifest, EncoderManifest):
         raise RequestError("this bundle is not an encoder, so it makes no embeddings. Export an embedding model.")
     settings = {name: getattr(arguments, name) for name in ("threads", "device", "engines")}
     with twostroke.load(arguments.bundle, arguments.backend, **settings) as encoder:

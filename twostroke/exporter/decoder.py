@@ -1,13 +1,13 @@
 """Exports a causal language model: prefill and decode graphs, from one trace."""
 
 from pathlib import Path
-from typing import Any
 
 import onnx_ir as ir
 import torch
 from transformers import PreTrainedModel
 
 from twostroke.bundle import names
+from twostroke.bundle.manifest import DecoderManifest
 from twostroke.exporter.cases import choose_cases
 from twostroke.exporter.eager import logits_of, record_reference
 from twostroke.exporter.graphs import Job, name_axes, prepare, save
@@ -24,8 +24,7 @@ class _Decoder(Opaque):
         return logits_of(self.model, input_ids, position_ids, logit_indices.long())
 
 
-def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> dict[str, Any]:
-    """Returns its fields of the manifest."""
+def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> DecoderManifest:
     layers, vocab_size, length = probe_decoder(model)
     job.check_layers(layers)
     if length.reason:
@@ -50,16 +49,16 @@ def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> d
         name_axes(graph, "sequences" if decode else "tokens", names.INPUT_IDS, names.POSITION_IDS)
         name_axes(graph, "sequences" if decode else "rows", names.LOGIT_INDICES, names.LOGITS)
         save(lowered, file, job)
-    return {
-        "task": "generation",
-        "vocab_size": vocab_size,
-        "max_length": length.tokens,
-        "max_length_reason": length.reason,
-        "page_size": job.target.page_size,
-        "layers": layers,
-        "chat_templates": text.chat_templates if text else {},
-        "special_tokens": text.special_tokens if text else {},
-    }
+    return DecoderManifest(
+        **job.common_fields(model.config.model_type),
+        vocab_size=vocab_size,
+        max_length=length.tokens,
+        max_length_reason=length.reason,
+        page_size=job.target.page_size,
+        layers=layers,
+        chat_templates=text.chat_templates if text else {},
+        special_tokens=text.special_tokens if text else {},
+    )
 
 
 def _give_logits_for_every_token(graph: ir.Graph) -> None:

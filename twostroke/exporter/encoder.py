@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Encoding, Head
+from twostroke.bundle.manifest import EncoderManifest, Encoding, Head
 from twostroke.bundle.packing import Tokens, pack, positions, unpack
 from twostroke.bundle.reference import Tensors
 from twostroke.errors import UnsupportedModelError
@@ -47,8 +47,7 @@ class _Encoder(Opaque):
         return tuple(outputs.values())
 
 
-def write_encoder(model: PreTrainedModel, text: TextModel | None, files: SentenceFiles, job: Job) -> dict[str, Any]:
-    """Returns its fields of the manifest."""
+def write_encoder(model: PreTrainedModel, text: TextModel | None, files: SentenceFiles, job: Job) -> EncoderManifest:
     head, config = head_of(type(model)), model.config
     takes_types = "token_type_ids" in inspect.signature(model.forward).parameters and (not text or text.has_token_types)
     layers, padding_position, max_length = probe_encoder(model, head)
@@ -90,15 +89,15 @@ def write_encoder(model: PreTrainedModel, text: TextModel | None, files: Sentenc
     name_axes(graph, "sequences + 1", names.QUERY_OFFSETS)
     name_axes(graph, "sequences" if head == "sequence" else "tokens", names.LOGITS)
     save(traced, names.MODEL, job)
-    return {
-        "task": "encoding",
-        "vocab_size": vocab_size,
-        "max_length": max_length,
-        "layers": layers,
-        "encoding": encoding,
-        "inputs": describe(graph.inputs),
-        "outputs": describe(graph.outputs),
-    }
+    return EncoderManifest(
+        **job.common_fields(model.config.model_type),
+        vocab_size=vocab_size,
+        max_length=max_length,
+        layers=layers,
+        encoding=encoding,
+        inputs=describe(graph.inputs),
+        outputs=describe(graph.outputs),
+    )
 
 
 def run_unpacked(model: PreTrainedModel, feed: Tensors) -> Tensors:

@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from twostroke.bundle.manifest import AttentionLayer, DType
+from twostroke.bundle.integrity import file_sizes
+from twostroke.bundle.manifest import FORMAT, FORMAT_VERSION, AttentionLayer, DType
 from twostroke.bundle.targets import Target
 from twostroke.bundle.widen import widen
 from twostroke.errors import UnsupportedModelError, summary
@@ -27,6 +30,18 @@ class Job:
     target: Target
     dtype: DType
     progress: Progress
+
+    def common_fields(self, model_type: str) -> dict[str, Any]:
+        """Those of every task's manifest, once the files are written."""
+        return {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "files": file_sizes(self.folder),
+            "model_type": model_type,
+            "target": self.target.name,
+            "dtype": self.dtype,
+            "versions": {package: version(package) for package in ("twostroke", "torch", "transformers")},
+        }
 
     def check_layers(self, layers: tuple[AttentionLayer, ...]) -> None:
         allowed = self.target.head_sizes

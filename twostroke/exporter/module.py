@@ -12,6 +12,7 @@ from torch.fx.experimental import _config as symbolic_config
 from torch.utils import _pytree as pytree
 
 from twostroke.bundle import names
+from twostroke.bundle.manifest import ModuleManifest
 from twostroke.bundle.reference import Tensors
 from twostroke.errors import TwostrokeError, UnsupportedModelError, summary
 from twostroke.exporter.eager import computing_in_fp32, record_calls, sharing_copy
@@ -85,8 +86,7 @@ def write_module(
     axes: StatedAxes | None,
     more_inputs: Sequence[Mapping[str, Any]],
     job: Job,
-) -> dict[str, Any]:
-    """Returns its fields of the manifest."""
+) -> ModuleManifest:
     example, dtype = _as_arrays(inputs), TORCH_DTYPES[job.dtype]
     if any(_as_arrays(each).keys() != example.keys() for each in more_inputs):
         raise TwostrokeError(f"each of check_inputs must have the example's names: {', '.join(example)}.")
@@ -159,8 +159,12 @@ def write_module(
     for value in traced.graph.inputs:
         value.shape = ir.Shape(shapes.by_input[value.name or ""])
     save(traced, names.MODEL, job)
-    inputs_and_outputs = {"inputs": describe(traced.graph.inputs), "outputs": describe(traced.graph.outputs)}
-    return {"task": "module", "axes": shapes.axes, **inputs_and_outputs}
+    return ModuleManifest(
+        **job.common_fields(type(module).__name__),
+        inputs=describe(traced.graph.inputs),
+        outputs=describe(traced.graph.outputs),
+        axes=shapes.axes,
+    )
 
 
 def _converted(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str], job: Job) -> ir.Model:

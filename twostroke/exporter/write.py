@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,14 @@ import torch
 
 from twostroke.bundle import names
 from twostroke.bundle.integrity import file_sizes
-from twostroke.bundle.manifest import FORMAT, FORMAT_VERSION, DType, Manifest, Scheme, write_json
+from twostroke.bundle.manifest import (
+    DecoderManifest,
+    DType,
+    EncoderManifest,
+    Manifest,
+    Scheme,
+    write_json,
+)
 from twostroke.bundle.targets import TARGETS, Target
 from twostroke.errors import TwostrokeError, UnsupportedModelError
 from twostroke.exporter.decoder import write_decoder
@@ -58,11 +64,16 @@ def write_model_bundle(
             if scheme:
                 progress("calibrating" if text else "calibrating on random tokens, for want of a tokenizer")
                 calibration = calibrate(model, text.tokenizer if text else None, calibration_text, scheme == "int4")
-            fields = write_decoder(model, text, job) if model.can_generate() else write_encoder(model, text, files, job)
-        fields["hub_id"] = source if isinstance(source, str) and not Path(location(source)).exists() else None
+            manifest: DecoderManifest | EncoderManifest
+            if model.can_generate():
+                manifest = write_decoder(model, text, job)
+            else:
+                manifest = write_encoder(model, text, files, job)
+        if isinstance(source, str) and not Path(location(source)).exists():
+            manifest = msgspec.structs.replace(manifest, hub_id=source)
         if text:
-            fields["text"] = text.settings
-        return _manifest(model.config.model_type, job, fields), calibration
+            manifest = msgspec.structs.replace(manifest, text=text.settings)
+        return manifest, calibration
 
 
 def quantize(
@@ -89,7 +100,7 @@ def write_module_bundle(
         raise TwostrokeError(f"export_module takes a torch.nn.Module, not a {type(module).__name__}.")
     job = Job(folder, target, dtype or ("fp16" if target.on_gpu else "fp32"), progress)
     with _ONE_AT_A_TIME, quiet(), _naming(type(module).__name__):
-        return _manifest(type(module).__name__, job, write_module(module, inputs, axes, more_inputs, job))
+        return write_module(module, inputs, axes, more_inputs, job)
 
 
 @contextmanager
@@ -99,16 +110,3 @@ def _naming(model_type: str) -> Iterator[None]:
         yield
     except UnsupportedModelError as error:
         raise UnsupportedModelError(f"cannot export {model_type}: {error}.") from error
-
-
-def _manifest(model_type: str, job: Job, fields: dict[str, Any]) -> Manifest:
-    return Manifest(
-        format=FORMAT,
-        format_version=FORMAT_VERSION,
-        files=file_sizes(job.folder),
-        model_type=model_type,
-        target=job.target.name,
-        dtype=job.dtype,
-        versions={package: version(package) for package in ("twostroke", "torch", "transformers")},
-        **fields,
-    )

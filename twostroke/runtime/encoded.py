@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Manifest
+from twostroke.bundle.manifest import EncoderManifest
 from twostroke.runtime.encoder_inputs import Input
 from twostroke.runtime.pooling import Floats, pool
 
@@ -16,12 +16,11 @@ class Encoded:
 
     def __init__(
         self,
-        manifest: Manifest,
+        manifest: EncoderManifest,
         inputs: list[Input],
         rows: dict[str, list[Floats]],
         layers: dict[int, str],
     ) -> None:
-        assert manifest.encoding is not None
         self.token_ids = [list(each.tokens.ids) for each in inputs]
         self.offsets = [each.offsets for each in inputs]  # each token's span of characters, for an input that was text
         self._unpooled = [each.unpooled for each in inputs]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, Pooling, Recipe
+from twostroke.bundle.manifest import Bundle, EncoderManifest, Pooling, Recipe
 from twostroke.bundle.packing import pack
 from twostroke.errors import RequestError, brief
 from twostroke.runtime.batch import ENCODER_TOKENS, Limits
@@ -24,8 +24,8 @@ WINDOW_TOKENS = 128 * ENCODER_TOKENS
 class Encoder(Stateless):
     def __init__(self, bundle: Bundle, graph: Graph, limits: Limits) -> None:
         super().__init__(bundle, graph)
-        assert bundle.manifest.encoding is not None
-        self._encoding = bundle.manifest.encoding
+        self._manifest = bundle.manifest_as(EncoderManifest)
+        self._encoding = self._manifest.encoding
         self._limits = limits
         self._inputs = InputReader(bundle, self._encoding, limits.max_length)
         self.tokenizer = self._inputs.tokenizer
@@ -83,7 +83,7 @@ class Encoder(Stateless):
             layers: Which of transformers' hidden_states to give. 0 is the embeddings', and -1 the last.
             truncate: Whether to cut a text that is too long. By default, only a model with a limit of its own does.
         """
-        manifest = self.bundle.manifest
+        manifest = self._manifest
         states = [name for name in manifest.outputs if name.startswith(names.HIDDEN_STATES)]
         layers = plain(layers)
         if not isinstance(layers, list) or not all(is_integer(n) and -len(states) <= n < len(states) for n in layers):
@@ -103,11 +103,6 @@ class Encoder(Stateless):
 
     def _need_recipe(self, method: str) -> Recipe:
         recipe = self._encoding.recipe
-        if recipe is None:
-            raise RequestError(
-                f"this bundle is from a release that did not keep the settings that {method} needs. "
-                "Export it again, or use encode."
-            )
         if recipe.refusal:
             raise RequestError(f"this model cannot {method}, because {recipe.refusal}. Use encode.")
         return recipe
@@ -154,12 +149,12 @@ class Encoder(Stateless):
         for name, packed in self._graph.run(feed, wanted).items():
             if not np.isfinite(packed.sum(dtype=np.float32)):
                 raise RequestError(f"the model gave NaN or infinite {name}. Run `twostroke parity` on the bundle.")
-            by_token = self.bundle.manifest.outputs[name].shape[0] == "tokens"
+            by_token = self._manifest.outputs[name].shape[0] == "tokens"
             outputs[name] = np.split(packed, feed[names.QUERY_OFFSETS][1:-1]) if by_token else list(packed)
         return outputs
 
     def _width(self, output: str) -> int:
-        return int(self.bundle.manifest.outputs[output].shape[-1])
+        return int(self._manifest.outputs[output].shape[-1])
 
 
 def _as_list(inputs: Any) -> tuple[list[Any], bool]:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, NoReturn
 
-from twostroke.bundle.manifest import Bundle, Encoding, Recipe, SavedPrompt
+from twostroke.bundle.manifest import Bundle, Encoding, SavedPrompt
 from twostroke.bundle.packing import Tokens
 from twostroke.errors import RequestError, brief
 from twostroke.runtime.prompts import PromptReader, is_sequence
@@ -23,7 +23,7 @@ class InputReader:
         self.tokenizer = self._read.tokenizer
         self._encoding = encoding
         self._max_length = max_length
-        self._recipe = encoding.recipe or _older_recipe(encoding, bundle.manifest.max_length)
+        self._recipe = encoding.recipe
 
     def prompt(self, name: str | None) -> SavedPrompt:
         """The model's prompt of that name, or its default one."""
@@ -80,7 +80,7 @@ class InputReader:
     ) -> Input:
         codec = self._read.need_codec("read text")
         texts = [prompt.text + texts[0], *texts[1:]]
-        if self._encoding.pooling and self._encoding.pooling.lowercase:
+        if self._recipe.lowercase:
             texts = [text.lower() for text in texts]
         is_cut_to_fit = limit is not None and limit <= self._max_length
         if not is_cut_to_fit and any(codec.surely_exceeds(text, self._max_length) for text in texts):
@@ -108,12 +108,3 @@ def _texts(item: Any) -> list[str] | None:
     if is_sequence(item) and len(item) in (1, 2) and all(isinstance(text, str) for text in item):
         return list(item)
     return None
-
-
-def _older_recipe(encoding: Encoding, max_length: int) -> Recipe:
-    """What `encode` needs, from a bundle of format 1."""
-    pooling = encoding.pooling
-    if pooling is None:
-        return Recipe(max_length)
-    prompts = {"default": SavedPrompt(pooling.prefix, 0)}
-    return Recipe(pooling.length or max_length, encode_cuts=True, prompts=prompts, default_prompt_name="default")

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, overload
 
 import msgspec
 
-from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.manifest import Bundle, DecoderManifest
 from twostroke.errors import RequestError
 from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.batch import Backend, Limits
@@ -54,7 +54,7 @@ class Model:
         self.bundle = bundle
         self.gpu = gpu
         self.max_length = limits.max_length
-        self._vocab_size = bundle.manifest.vocab_size
+        self._vocab_size = bundle.manifest_as(DecoderManifest).vocab_size
         self._read = PromptReader(bundle, limits.max_length)
         self.tokenizer = self._read.tokenizer
         self._defaults = bundle.generation_config()

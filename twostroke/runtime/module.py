@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from twostroke.bundle.index_checks import is_check, lookup_in
-from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.manifest import Bundle, ModuleManifest
 from twostroke.bundle.reference import Tensors
 from twostroke.errors import RequestError, TwostrokeError
 from twostroke.runtime.graph import Graph
@@ -28,7 +28,7 @@ class Stateless:
 class Module(Stateless):
     def __call__(self, /, *unnamed: object, **inputs: Any) -> Tensors:
         """Arrays by name in, and arrays by name out."""
-        manifest = self.bundle.manifest
+        manifest = self.bundle.manifest_as(ModuleManifest)
         if unnamed or inputs.keys() != manifest.inputs.keys():
             raise RequestError(f"this module takes {', '.join(manifest.inputs)}, each by its name.")
         try:
@@ -37,7 +37,7 @@ class Module(Stateless):
             raise RequestError("there is not enough memory for these inputs. Pass a smaller batch.") from None
 
     def _feed(self, inputs: dict[str, Any]) -> Tensors:
-        manifest = self.bundle.manifest
+        manifest = self.bundle.manifest_as(ModuleManifest)
         feed, sizes = {}, dict[str, int]()
         for name, spec in manifest.inputs.items():
             feed[name] = _converted(name, inputs[name], np.dtype(spec.dtype))
@@ -55,7 +55,7 @@ class Module(Stateless):
 
     def _run(self, feed: Tensors) -> Tensors:
         try:
-            outputs = self._graph.run(feed, list(self.bundle.manifest.outputs))
+            outputs = self._graph.run(feed, list(self.bundle.manifest_as(ModuleManifest).outputs))
         except TwostrokeError as error:
             if lookup_in(str(error)):
                 raise _out_of_range(str(error)) from None

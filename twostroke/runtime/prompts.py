@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeAlias, TypeGuard, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.manifest import Bundle, TransformerManifest
 from twostroke.errors import RequestError, brief
 from twostroke.text.chat import ChatEncoder, Conversation
 from twostroke.text.codec import Codec
@@ -20,13 +20,13 @@ _MOST_ITEMS = 2**26
 
 class PromptReader:
     def __init__(self, bundle: Bundle, max_length: int) -> None:
-        manifest = bundle.manifest
+        manifest = bundle.manifest_as(TransformerManifest)
         self.codec = Codec.of(bundle)
         self.tokenizer = self.codec.tokenizer if self.codec else None
-        self.holds = describe_capacity(bundle)
+        self.holds = describe_capacity(manifest)
         if max_length < manifest.max_length:
             self.holds = f"this model was loaded with max_length={max_length}"
-        self._chat = ChatEncoder(self.codec, manifest.chat_templates, manifest.special_tokens) if self.codec else None
+        self._chat = ChatEncoder.of(manifest, self.codec) if self.codec else None
         self._max_length = max_length
         self._vocab_size = manifest.vocab_size
 
@@ -106,9 +106,9 @@ def for_each(prompts: Sequence[Any], read: Callable[[Any], T], noun: str = "prom
     return results
 
 
-def describe_capacity(bundle: Bundle) -> str:
-    reason = bundle.manifest.max_length_reason
-    return f"this model holds {bundle.manifest.max_length:,}" + (f" ({reason})" if reason else "")
+def describe_capacity(manifest: TransformerManifest) -> str:
+    reason = manifest.max_length_reason
+    return f"this model holds {manifest.max_length:,}" + (f" ({reason})" if reason else "")
 
 
 def is_sequence(value: object) -> TypeGuard[Sequence[Any]]:

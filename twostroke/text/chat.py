@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any
 
+from twostroke.bundle.manifest import DecoderManifest, TransformerManifest
 from twostroke.errors import RequestError, brief
 from twostroke.text import messages as message_forms
 from twostroke.text.codec import Codec
@@ -48,6 +49,12 @@ class ChatEncoder:
         self._templates = templates
         self._special_tokens = special_tokens
         self._control_tokens = lru_cache(maxsize=8)(partial(ControlTokens, codec))
+
+    @classmethod
+    def of(cls, manifest: TransformerManifest, codec: Codec) -> "ChatEncoder":
+        if isinstance(manifest, DecoderManifest):
+            return cls(codec, manifest.chat_templates, manifest.special_tokens)
+        return cls(codec, {}, {})
 
     def argument_names(self, arguments: Mapping[str, Any]) -> set[str]:
         """All that has a meaning for the template that these arguments choose."""

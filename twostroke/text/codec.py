@@ -9,7 +9,7 @@ from typing import Literal
 from tokenizers import Encoding, Tokenizer
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, TextSettings, damaged
+from twostroke.bundle.manifest import Bundle, TextSettings, TransformerManifest, damaged
 from twostroke.errors import RequestError, summary
 
 Side = Literal["left", "right"]
@@ -39,7 +39,7 @@ class Codec:
             tokenizer = Tokenizer.from_file(str(bundle.file(names.TOKENIZER)))
         except Exception as error:  # tokenizers raises nothing narrower
             raise damaged(bundle.path / names.TOKENIZER, summary(error)) from error
-        return cls(tokenizer, bundle.manifest.text)
+        return cls(tokenizer, bundle.manifest_as(TransformerManifest).text)
 
     def encode(self, text: str, pair: str | None = None, add_special_tokens: bool = True) -> Encoding:
         return self._encode(self.tokenizer, text, pair, add_special_tokens)

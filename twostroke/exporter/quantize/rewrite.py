@@ -10,7 +10,7 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Manifest, Scheme
+from twostroke.bundle.manifest import DecoderManifest, Manifest, Scheme
 from twostroke.exporter.graphs import Job, save
 from twostroke.exporter.ops import Ops, dims, replace
 from twostroke.exporter.quantize import rounding
@@ -114,7 +114,7 @@ def _find(graph: ir.Graph, calibration: Calibration, manifest: Manifest, total: 
         modules = [module for module, _ in json.loads(metadata.get("columns", "[]"))] or [metadata.get("module", "")]
         weight = _Weight(name, value.const_value, modules if products else [], layouts.pop(), bool(lookups))
         outputs = value.const_value.size // weight.width
-        weight.is_head = bool(products) and manifest.task == "generation" and outputs >= manifest.vocab_size
+        weight.is_head = bool(products) and isinstance(manifest, DecoderManifest) and outputs >= manifest.vocab_size
         if products:
             is_worth_rounding = modules[0] in calibration.inputs and outputs >= 32
         else:

@@ -8,7 +8,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.manifest import Bundle, DecoderManifest
 from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.backends.onnxruntime.cache import DenseCache, PagedCache
 from twostroke.runtime.backends.onnxruntime.memory import DeviceMemory, HostMemory
@@ -30,7 +30,7 @@ class OnnxRuntimeBackend:
     """
 
     def __init__(self, bundle: Bundle, limits: Limits, threads: int | None, gpu: Gpu | None, both_graphs: bool) -> None:
-        manifest = bundle.manifest
+        manifest = bundle.manifest_as(DecoderManifest)
         self._is_ragged = bundle.target.ragged
         self._memory = DeviceMemory(gpu, manifest.dtype) if gpu else HostMemory()
         shared = shared_weights(bundle) if both_graphs else None

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from twostroke.bundle.manifest import Manifest
+from twostroke.bundle.manifest import DecoderManifest
 from twostroke.errors import TwostrokeError
 from twostroke.runtime.backends.onnxruntime.memory import Memory
 from twostroke.runtime.batch import Batch, Limits, PageCopy
@@ -14,7 +14,7 @@ from twostroke.runtime.batch import Batch, Limits, PageCopy
 class DenseCache:
     """A row for each page. The graph reads a run of adjacent rows, so pages move to keep a batch together."""
 
-    def __init__(self, manifest: Manifest, limits: Limits, memory: Memory) -> None:
+    def __init__(self, manifest: DecoderManifest, limits: Limits, memory: Memory) -> None:
         self.memory = memory
         self.page_size = limits.max_length
         self.page_count = count_pages(manifest, limits, self.page_size, memory)
@@ -81,7 +81,7 @@ class DenseCache:
 class PagedCache:
     """A pool of pages on the host, which the graph addresses through the batch's page table."""
 
-    def __init__(self, manifest: Manifest, limits: Limits, memory: Memory) -> None:
+    def __init__(self, manifest: DecoderManifest, limits: Limits, memory: Memory) -> None:
         assert manifest.page_size is not None
         self.memory = memory
         self.page_size = manifest.page_size
@@ -111,7 +111,7 @@ class PagedCache:
                 self.tensors[index] = new
 
 
-def count_pages(manifest: Manifest, limits: Limits, page_size: int, memory: Memory) -> int:
+def count_pages(manifest: DecoderManifest, limits: Limits, page_size: int, memory: Memory) -> int:
     wanted = limits.max_batch * -(-limits.max_length // page_size)
     if limits.cache_bytes is None:
         return wanted

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from twostroke.bundle.manifest import Manifest
+from twostroke.bundle.manifest import DecoderManifest
 from twostroke.runtime.backends.onnxruntime.cache import count_pages
 from twostroke.runtime.backends.onnxruntime.kernels import PAGE_SIZE
 from twostroke.runtime.backends.onnxruntime.memory import HostMemory
@@ -22,7 +22,7 @@ class PagePool:
     page_size = PAGE_SIZE
     moves = 0
 
-    def __init__(self, manifest: Manifest, limits: Limits) -> None:
+    def __init__(self, manifest: DecoderManifest, limits: Limits) -> None:
         self.memory = HostMemory()
         if limits.cache_bytes is None:
             limits = replace(limits, cache_bytes=_usable_memory() // 2)

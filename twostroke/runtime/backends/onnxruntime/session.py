@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import onnxruntime as ort
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, damaged
+from twostroke.bundle.manifest import Bundle, ModuleManifest, damaged
 from twostroke.errors import TwostrokeError, UnavailableError, summary
 from twostroke.runtime.backends.gpu import OUT_OF_MEMORY, Gpu
 from twostroke.runtime.backends.onnxruntime import weights
@@ -67,7 +67,7 @@ def open_session(
             model = _serialized(_widened(bundle.file(file)))
         else:
             model = bundle.file(file).read_bytes()
-        if not bundle.target.on_gpu and manifest.task != "module" and not shared:
+        if not bundle.target.on_gpu and not isinstance(manifest, ModuleManifest) and not shared:
             model = with_kernels(model, bundle.file(names.WEIGHTS), options) or model
         if shared:
             session = weights.start_sharing(model, shared, options, start)

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.manifest import Bundle, DecoderManifest
 from twostroke.errors import TwostrokeError
 from twostroke.plugins.binding import MAX_BANNED, Bias, Sample
 from twostroke.runtime.backends.gpu import Device, Gpu
@@ -21,7 +21,9 @@ from twostroke.runtime.sampling import Choice
 
 class TensorRTBackend:
     def __init__(self, bundle: Bundle, engines: Engines, limits: Limits, gpu: Gpu) -> None:
-        self._manifest, self._spec, self._max_batch = bundle.manifest, engines.spec, limits.max_batch
+        self._manifest = bundle.manifest_as(DecoderManifest)
+        self._spec = engines.spec
+        self._max_batch = limits.max_batch
         self._library = load_tensorrt()
         self._kernels = self._library.use_kernels(gpu.sm)
         self._graphs: dict[int, Callable[[], None]] = {}  # by batch size

@@ -8,18 +8,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.manifest import Bundle, StatelessManifest
 from twostroke.bundle.reference import Tensors
 from twostroke.errors import RequestError, TwostrokeError
 from twostroke.runtime.backends.gpu import Device, Gpu
 from twostroke.runtime.backends.tensorrt.execution import Executor
 from twostroke.runtime.backends.tensorrt.library import load_tensorrt
+from twostroke.runtime.backends.tensorrt.spec import attention_layers
 from twostroke.runtime.backends.tensorrt.store import Engines
 
 
 class TensorRTGraph:
     def __init__(self, bundle: Bundle, engines: Engines, gpu: Gpu) -> None:
-        self._manifest, self._spec, self._library = bundle.manifest, engines.spec, load_tensorrt()
+        assert isinstance(bundle.manifest, StatelessManifest)
+        self._manifest = bundle.manifest
+        self._spec = engines.spec
+        self._library = load_tensorrt()
         self._lock = threading.Lock()
         self._addresses: dict[str, int] = {}
         self._sizes: dict[str, int] = {}
@@ -38,7 +42,7 @@ class TensorRTGraph:
         shapes, device = {name: array.shape for name, array in inputs.items()}, self._device
         if misfit := self._spec.misfit(self._manifest, shapes):
             raise RequestError(f"{misfit}. Load the bundle with a larger max_batch or max_length.")
-        if self._manifest.layers:
+        if attention_layers(self._manifest):
             self._library.use_kernels(device.gpu.sm)
         with self._lock:
             if not device.close.alive:

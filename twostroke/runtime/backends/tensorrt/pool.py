@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Manifest
+from twostroke.bundle.manifest import DecoderManifest
 from twostroke.errors import TwostrokeError
 from twostroke.plugins.binding import Copy, Kernels
 from twostroke.runtime.backends.gpu import Device
@@ -19,7 +19,9 @@ _COPIES_A_LAUNCH = 64
 class Pool:
     """Starts small and doubles, so that a model which claims a long context stays small on a short run."""
 
-    def __init__(self, device: Device, kernels: Kernels, manifest: Manifest, most: int, budget: int | None) -> None:
+    def __init__(
+        self, device: Device, kernels: Kernels, manifest: DecoderManifest, most: int, budget: int | None
+    ) -> None:
         assert manifest.page_size is not None
         self._device, self._kernels, self._page_size = device, kernels, manifest.page_size
         item = 4 if manifest.dtype == "fp32" else 2

@@ -5,7 +5,14 @@ from typing import Literal
 import msgspec
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Manifest
+from twostroke.bundle.manifest import (
+    AttentionLayer,
+    DecoderManifest,
+    EncoderManifest,
+    Manifest,
+    ModuleManifest,
+    StatelessManifest,
+)
 from twostroke.runtime.batch import ENCODER_TOKENS, Limits
 
 Layout = Literal["split", "shared"]  # a decoder's
@@ -42,17 +49,17 @@ class EngineSpec(msgspec.Struct, frozen=True):
             return {"shared.engine": (names.PREFILL, [False, True])}
         return {"prefill.engine": (names.PREFILL, [False]), "decode.engine": (names.DECODE, [True])}
 
-    def table_width(self, manifest: Manifest) -> int:
+    def table_width(self, manifest: DecoderManifest) -> int:
         return -(-self.max_length // _page_size(manifest))
 
-    def max_pages(self, manifest: Manifest) -> int:
+    def max_pages(self, manifest: DecoderManifest) -> int:
         """With the page for filler rows. TensorRT limits a tensor to 2^31 elements."""
         widest = _page_size(manifest) * max(layer.kv_heads * layer.head_size for layer in manifest.layers)
         return min(self.max_batch * self.table_width(manifest) + 1, (2**31 - 1) // widest)
 
     def profile(self, manifest: Manifest, decode: bool) -> list[dict[str, Shape]]:
         """The least, the usual and the greatest shapes."""
-        if self.layout is None:
+        if not isinstance(manifest, DecoderManifest):
             sizes_by_axis = self._axes(manifest)
             return [
                 {
@@ -68,7 +75,7 @@ class EngineSpec(msgspec.Struct, frozen=True):
             sizes = [(1, 1, 1, 2), (self.limits.step_tokens, 1, 1, pages), (tokens, batch, tokens, pages)]
         return [self.shapes(manifest, *each) for each in sizes]
 
-    def misfit(self, manifest: Manifest, shapes: dict[str, Shape]) -> str | None:
+    def misfit(self, manifest: StatelessManifest, shapes: dict[str, Shape]) -> str | None:
         """Why an encoder's or a module's inputs are outside the profile, if they are."""
         most = self.profile(manifest, decode=False)[2]
         for name, shape in shapes.items():
@@ -76,9 +83,9 @@ class EngineSpec(msgspec.Struct, frozen=True):
                 return f"{name} has the shape {list(shape)}, and the engine takes up to {list(most[name])}"
         return None
 
-    def _axes(self, manifest: Manifest) -> dict[str, tuple[int, int, int]]:
+    def _axes(self, manifest: StatelessManifest) -> dict[str, tuple[int, int, int]]:
         """max_batch bounds a module's leading axes, and max_length its others, unless its example was larger."""
-        if manifest.encoding:
+        if isinstance(manifest, EncoderManifest):
             tokens = max(ENCODER_TOKENS, self.max_length)
             return {
                 "tokens": (1, tokens, tokens),
@@ -90,7 +97,7 @@ class EngineSpec(msgspec.Struct, frozen=True):
             sizes[name] = axis.least, axis.example, min(most, axis.most or most)
         return sizes
 
-    def shapes(self, manifest: Manifest, tokens: int, sequences: int, rows: int, pages: int) -> dict[str, Shape]:
+    def shapes(self, manifest: DecoderManifest, tokens: int, sequences: int, rows: int, pages: int) -> dict[str, Shape]:
         caches = {
             name: (pages, _page_size(manifest), layer.kv_heads, layer.head_size)
             for index, layer in enumerate(manifest.layers)
@@ -107,6 +114,11 @@ class EngineSpec(msgspec.Struct, frozen=True):
         }
 
 
-def _page_size(manifest: Manifest) -> int:
+def attention_layers(manifest: Manifest) -> tuple[AttentionLayer, ...]:
+    """Those that the plugin runs. A module's attention is made of standard operators."""
+    return () if isinstance(manifest, ModuleManifest) else manifest.layers
+
+
+def _page_size(manifest: DecoderManifest) -> int:
     assert manifest.page_size is not None
     return manifest.page_size

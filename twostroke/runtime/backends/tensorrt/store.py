@@ -11,7 +11,7 @@ import msgspec
 
 from twostroke.bundle import names
 from twostroke.bundle.integrity import reading_by_path
-from twostroke.bundle.manifest import Bundle, write_json
+from twostroke.bundle.manifest import Bundle, DecoderManifest, write_json
 from twostroke.bundle.publish import publishing
 from twostroke.errors import TwostrokeError, summary
 from twostroke.plugins import python_shell
@@ -46,7 +46,7 @@ Check = Callable[[Engines], None]
 def choose_spec(
     bundle: Bundle, gpu: Gpu | None, limits: Limits, layout: Layout | None = None, attention: AttentionKind = "plugin"
 ) -> EngineSpec:
-    if bundle.manifest.task != "generation":
+    if not isinstance(bundle.manifest, DecoderManifest):
         layout = None
     elif layout is None:
         layout = "shared" if gpu and 2 * bundle.manifest.files[names.WEIGHTS] > gpu.memory / 2 else "split"
@@ -54,7 +54,7 @@ def choose_spec(
     graphs = [file_digest(bundle.file(file)) for file in bundle.manifest.graphs]
     sources = [Path(str(module.__file__)).read_bytes() for module in (python_shell, builder, spec)]
     return EngineSpec(
-        bundle=fingerprint(weights, graphs, bundle.manifest.layers),
+        bundle=fingerprint(weights, graphs, spec.attention_layers(bundle.manifest)),
         tensorrt=load_tensorrt().version,
         builder=fingerprint(source_fingerprint(), sources),
         gpu=f"{gpu.name}, sm_{gpu.sm}" if gpu else None,
@@ -116,7 +116,7 @@ def _open(folder: Path) -> Engines:
 
 def _build(bundle: Bundle, wanted: EngineSpec, gpu: Gpu | None, folder: Path, progress: Progress) -> None:
     library, manifest, files = load_tensorrt(), bundle.manifest, {}
-    plugin_layers = len(manifest.layers) if wanted.attention == "plugin" else 0
+    plugin_layers = len(spec.attention_layers(manifest)) if wanted.attention == "plugin" else 0
     if plugin_layers:
         library.use_kernels(gpu.sm if gpu else _WORKSPACE_SM, progress)
     for name, (graph, decodes) in wanted.engines.items():

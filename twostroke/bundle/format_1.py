@@ -1,0 +1,51 @@
+"""Turns a manifest of format 1 into one of today's format, in memory. Nothing else reads format 1's own fields."""
+
+from typing import Any
+
+import msgspec
+
+from twostroke.bundle import names
+
+_NO_RECIPE = "its bundle is from a release that did not keep the settings for that. Export it again to add them"
+
+
+class _Pooling(msgspec.Struct):
+    length: int | None = None
+    prefix: str = ""
+    lowercase: bool = False
+
+
+class _Encoding(msgspec.Struct):
+    pooling: _Pooling | None
+
+
+class _Manifest(msgspec.Struct):
+    """The fields that the migration reads. Format 1 wrote every task's fields, whatever its own task."""
+
+    weights_sha256: str
+    max_length: int
+    encoding: _Encoding | None
+
+
+def migrate(fields: dict[str, Any]) -> dict[str, Any]:
+    """`format_version` stays 1. Raises msgspec.ValidationError if the fields are not format 1's."""
+    old = msgspec.convert(fields, _Manifest)
+    new = dict(fields)
+    new["sha256"] = {names.WEIGHTS: old.weights_sha256}
+    if old.encoding is not None:
+        new["encoding"] = fields["encoding"] | {"recipe": _recipe(old.encoding.pooling, old.max_length)}
+    return new
+
+
+def _recipe(pooling: _Pooling | None, max_length: int) -> dict[str, Any]:
+    """Format 1 kept enough for `encode`, and too little for `embed` and `predict`."""
+    if pooling is None:
+        return {"length": max_length, "refusal": _NO_RECIPE}
+    return {
+        "length": pooling.length or max_length,
+        "encode_cuts": True,
+        "prompts": {"default": {"text": pooling.prefix, "unpooled": 0}},
+        "default_prompt_name": "default",
+        "lowercase": pooling.lowercase,
+        "refusal": _NO_RECIPE,
+    }
