@@ -44,7 +44,7 @@ def measuring(path):
     def measure():
         model = twostroke.load(path, threads=THREADS, prefix_reuse=False)
         weights = (path / "weights.bin").stat().st_size / 1e6
-        token = sum(8 * layer.kv_heads * layer.head_size for layer in model.bundle.manifest.layers) / 1e6
+        token = sum(4 * tensor.entry_size for tensor in model.bundle.manifest.state) / 1e6
         shares, memory = [], []
         for batch in (1, 8):
             sampled = python_share(model, batch, do_sample=True, top_p=0.9)

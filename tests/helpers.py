@@ -12,7 +12,7 @@ import torch
 
 from tests.tiny import VOCAB
 from twostroke.bundle.integrity import seal
-from twostroke.bundle.manifest import Manifest, read_json
+from twostroke.bundle.manifest import Bundle, Manifest, read_json
 
 GPT2, SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -51,6 +51,24 @@ def edit_graph(bundle, file, change):
     change(model.graph)
     ir.save(model, bundle / file)
     reseal(bundle)
+
+
+def assert_state_is_the_graphs(path):
+    """The manifest lists every state tensor of both graphs, with its names, dtype and shape."""
+    manifest = Bundle.open(path).manifest
+    dtypes = {"fp32": ir.DataType.FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+    inputs = {}
+    outputs = {}
+    for tensor in manifest.state:
+        if manifest.page_size:
+            shape = tensor.paged_shape("pages", manifest.page_size)
+        else:
+            shape = tensor.dense_shape("sequences", "capacity")
+        inputs[tensor.input] = outputs[tensor.output] = (dtypes[tensor.dtype], ir.Shape(shape))
+    for file in manifest.graphs:
+        graph = ir.load(path / file).graph
+        assert {x.name: (x.dtype, x.shape) for x in graph.inputs if x.dtype != ir.DataType.INT32} == inputs
+        assert {x.name: (x.dtype, x.shape) for x in graph.outputs if x.name != "logits"} == outputs
 
 
 def stored_weight(bundle, part):

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 
@@ -7,7 +8,7 @@ import pytest
 
 import twostroke
 from tests.families import family
-from tests.helpers import assert_close, edit_json, python, reseal, tokens, torch_logits
+from tests.helpers import assert_close, assert_state_is_the_graphs, edit_json, python, reseal, tokens, torch_logits
 
 
 @pytest.mark.parametrize("file", ["prefill.onnx", "decode.onnx"])
@@ -24,6 +25,21 @@ def test_graphs_run_in_plain_onnxruntime(exported, file, target, cache_shape):
         logits, *present = session.run(None, feed | cache)
         cache = dict(zip(cache, present, strict=True))
     assert_close(logits, torch_logits(family("llama"), tokens(3))[-1:])
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"), [("cpu", "fp32"), ("cpu", "bf16"), ("cuda", "fp16"), ("tensorrt", "fp32")]
+)
+def test_the_manifest_lists_the_graphs_state(exported, target, dtype):
+    assert_state_is_the_graphs(exported("llama", target, dtype))
+
+
+def test_a_kind_of_state_that_no_backend_holds_is_refused(bundle):
+    first, *others = json.loads((bundle / "manifest.json").read_text())["state"]
+    edit_json(bundle / "manifest.json", state=[first | {"kind": "slot"}, *others])
+    reseal(bundle)
+    with pytest.raises(twostroke.BundleError, match=r"past_key\.0 is slot state.*Upgrade"):
+        twostroke.load(bundle)
 
 
 def test_graphs_hold_no_path_of_the_exporting_machine(exported):

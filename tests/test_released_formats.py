@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import twostroke
-from tests.helpers import edit_json
+from tests.helpers import assert_state_is_the_graphs, edit_json
 from twostroke.bundle.manifest import Bundle, DecoderManifest, EncoderManifest, ModuleManifest, SavedPrompt
 from twostroke.parity import check
 
@@ -46,6 +46,11 @@ def test_the_migration_gives_the_tasks_own_manifest_and_the_weights_digest(name,
     written = json.loads((FORMAT_1 / name / "manifest.json").read_text())
     assert (type(manifest), manifest.task, manifest.format_version) == (kind, written["task"], 1)
     assert manifest.sha256 == {"weights.bin": written["weights_sha256"]}
+
+
+@pytest.mark.parametrize("name", ["decoder", "quantized", "tensorrt"])
+def test_the_migration_lists_a_decoders_state(name):
+    assert_state_is_the_graphs(FORMAT_1 / name)
 
 
 def test_the_migration_makes_a_recipe_of_the_pooling_settings():

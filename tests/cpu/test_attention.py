@@ -13,6 +13,7 @@ from twostroke.bundle.manifest import AttentionLayer
 from twostroke.bundle.targets import CPU
 from twostroke.exporter.attention import OPAQUE_ATTENTION
 from twostroke.exporter.lowering import dense_attention, uncached_attention
+from twostroke.exporter.lowering.cache_io import kv_cache
 
 pytestmark = pytest.mark.usefixtures("instructions")
 
@@ -35,7 +36,7 @@ def sketched(folder, layer, cached=True, rotates=False):
     out.type, out.shape = inputs[0].type, inputs[0].shape
     result = sketch.ops.Identity(out)
     if cached:
-        dense_attention.lower(sketch.graph, (layer,), decode=False, ragged=True)
+        dense_attention.lower(sketch.graph, (layer,), kv_cache((layer,), "fp32"), decode=False, ragged=True)
     else:
         sketch.input("query_offsets", "offsets", dtype=ir.DataType.INT32)
         uncached_attention.lower(ir.Model(sketch.graph, ir_version=10), (layer,), CPU)

@@ -19,22 +19,50 @@ class _Encoding(msgspec.Struct):
     pooling: _Pooling | None
 
 
+class _Layer(msgspec.Struct):
+    kv_heads: int
+    head_size: int
+
+
 class _Manifest(msgspec.Struct):
     """The fields that the migration reads. Format 1 wrote every task's fields, whatever its own task."""
 
+    target: str
+    dtype: str
     weights_sha256: str
+    layers: list[_Layer]
     max_length: int
     encoding: _Encoding | None
 
 
 def migrate(fields: dict[str, Any]) -> dict[str, Any]:
-    """`format_version` stays 1. Raises msgspec.ValidationError if the fields are not format 1's."""
+    """Raises msgspec.ValidationError if the fields are not format 1's.
+
+    `format_version` stays 1. So do the fields that today's manifest of the task lacks, which reading then skips.
+    """
     old = msgspec.convert(fields, _Manifest)
     new = dict(fields)
     new["sha256"] = {names.WEIGHTS: old.weights_sha256}
+    new["state"] = _state(old)
     if old.encoding is not None:
         new["encoding"] = fields["encoding"] | {"recipe": _recipe(old.encoding.pooling, old.max_length)}
     return new
+
+
+def _state(old: _Manifest) -> list[dict[str, Any]]:
+    """Each layer of a decoder had a key cache and a value cache, and there was no other state."""
+    return [
+        {
+            "input": f"past_{part}.{index}",
+            "output": f"present_{part}.{index}",
+            "layer": index,
+            "kind": "paged",
+            "dtype": "fp32" if old.target == "cpu" else old.dtype,
+            "entry": [layer.kv_heads, layer.head_size],
+        }
+        for index, layer in enumerate(old.layers)
+        for part in ("key", "value")
+    ]
 
 
 def _recipe(pooling: _Pooling | None, max_length: int) -> dict[str, Any]:

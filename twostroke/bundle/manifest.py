@@ -1,5 +1,6 @@
 """What a bundle says about itself, and the checks made on opening one."""
 
+import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,16 +16,18 @@ FORMAT = "twostroke"
 FORMAT_VERSION = 2
 
 DType = Literal["fp32", "fp16", "bf16"]
+StateKind = Literal["paged", "slot"]  # an entry for each token, or one for each sequence
 Scheme = Literal["int8", "int4"]
 Head = Literal["sequence", "token", "span"]
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Activation = Literal["Identity", "Sigmoid", "LogSigmoid", "Softmax", "LogSoftmax", "Tanh", "ReLU", "Softplus"]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 T = TypeVar("T")
+Size = TypeVar("Size", int, str)  # of an axis, or its name
 
 
 class AttentionLayer(msgspec.Struct, frozen=True):
-    """One attention node. In a decoder, it owns one key cache and one value cache."""
+    """One attention node."""
 
     heads: Count
     kv_heads: Count
@@ -33,6 +36,30 @@ class AttentionLayer(msgspec.Struct, frozen=True):
     window: Count | None = None  # how many keys a token sees, its own included
     softcap: float | None = None
     causal: bool = True
+
+
+class StateTensor(msgspec.Struct, frozen=True):
+    """What a decoder's graphs carry from one step to the next, such as one layer's cached keys."""
+
+    input: str
+    output: str  # the input with the step's tokens written in
+    layer: int  # its owner's index in `layers`
+    kind: StateKind
+    dtype: DType
+    entry: tuple[Count, ...]  # the shape of what it keeps for one token, or for one sequence
+
+    @property
+    def entry_size(self) -> int:
+        return math.prod(self.entry)
+
+    def paged_shape(self, pages: Size, page_size: int) -> tuple[Size | int, ...]:
+        """Of a paged tensor, in graphs that take a page table."""
+        return (pages, page_size, *self.entry)
+
+    def dense_shape(self, sequences: Size, capacity: Size) -> tuple[Size | int, ...]:
+        """Of a paged tensor, in graphs that take each sequence's tokens as one page."""
+        heads, head_size = self.entry
+        return (sequences, heads, capacity, head_size)
 
 
 class Pooling(msgspec.Struct, frozen=True):
@@ -153,6 +180,7 @@ class TransformerManifest(_AnyTask, frozen=True, kw_only=True):
 class DecoderManifest(TransformerManifest, frozen=True, kw_only=True, tag="generation"):
     graphs: ClassVar[tuple[str, ...]] = (names.PREFILL, names.DECODE)
 
+    state: tuple[StateTensor, ...]
     page_size: Count | None  # None: a dense cache
     chat_templates: dict[str, str]
     special_tokens: dict[str, str]

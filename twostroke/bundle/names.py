@@ -20,11 +20,3 @@ TOKEN_TYPE_IDS = "token_type_ids"
 LOGITS = "logits"
 LAST_HIDDEN_STATE = "last_hidden_state"
 HIDDEN_STATES = "hidden_states"  # and ".N"
-
-
-def past(layer: int) -> tuple[str, str]:
-    return f"past_key.{layer}", f"past_value.{layer}"
-
-
-def present(layer: int) -> tuple[str, str]:
-    return f"present_key.{layer}", f"present_value.{layer}"

@@ -92,15 +92,13 @@ class DecodingTrial:
         )
         observations = observe(self._model, partial(run_case, case=whole), span.stop, slice(span.start, None))
 
-        pages, page_size = -(-span.stop // (manifest.page_size or span.stop)), manifest.page_size
-        cache: Tensors = {
-            name: np.zeros(
-                (pages, page_size, x.kv_heads, x.head_size) if page_size else (1, x.kv_heads, span.stop, x.head_size),
-                np.float32,
-            )
-            for layer, x in enumerate(manifest.layers)
-            for name in names.past(layer)
-        }
+        if manifest.page_size:
+            pages = -(-span.stop // manifest.page_size)
+            shapes = {tensor.input: tensor.paged_shape(pages, manifest.page_size) for tensor in manifest.state}
+        else:
+            pages = 1
+            shapes = {tensor.input: tensor.dense_shape(pages, span.stop) for tensor in manifest.state}
+        cache: Tensors = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         decodes = all(each.stop - each.start == 1 and self._compared(each) for each in self._steps[step])
         ran = names.DECODE if decodes else names.PREFILL
         for start, stop, file in (0, span.start, names.PREFILL), (span.start, span.stop, ran):
@@ -108,7 +106,7 @@ class DecodingTrial:
                 chunk = Chunk(case.token_ids[start:stop].tolist(), start, range(pages), range(stop - start))
                 batch = replace(Batch.pack([chunk]), position_ids=case.position_ids[start:stop])
                 tapped = Tapped(self._placement.bundle, file, batch.inputs() | cache)
-                cache = {name: tapped.values[name.replace("past", "present")] for name in cache}
+                cache = {tensor.input: tapped.values[tensor.output] for tensor in manifest.state}
         return observations, tapped
 
     @contextmanager

@@ -12,6 +12,7 @@ from twostroke.exporter.cases import choose_cases
 from twostroke.exporter.eager import logits_of, record_reference
 from twostroke.exporter.graphs import Job, name_axes, prepare, save
 from twostroke.exporter.lowering import dense_attention, experts, paged_attention
+from twostroke.exporter.lowering.cache_io import kv_cache
 from twostroke.exporter.ops import Ops, replace
 from twostroke.exporter.probe import probe_decoder
 from twostroke.exporter.text_files import TextModel
@@ -36,16 +37,17 @@ def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> D
     sizes = {names.INPUT_IDS: 5, names.POSITION_IDS: 5, names.LOGIT_INDICES: 3}
     traced = trace_packed(_Decoder(model, layers), sizes, [names.LOGITS], length.tokens, job.target.opset, job.progress)
     prepare(traced, layers, job)
+    state = kv_cache(layers, job.dtype if job.target.on_gpu else "fp32")
     for file, decode in (names.PREFILL, False), (names.DECODE, True):
         graph = (lowered := traced.clone()).graph
         graph.name = Path(file).stem
         if decode:
             _give_logits_for_every_token(graph)
         if job.target.page_size:
-            paged_attention.lower(lowered, layers, job.target.page_size, decode)
+            paged_attention.lower(lowered, layers, state, job.target.page_size, decode)
             experts.lower_standard(graph, decode)
         else:
-            dense_attention.lower(graph, layers, decode, ragged=job.target.ragged)
+            dense_attention.lower(graph, layers, state, decode, ragged=job.target.ragged)
         name_axes(graph, "sequences" if decode else "tokens", names.INPUT_IDS, names.POSITION_IDS)
         name_axes(graph, "sequences" if decode else "rows", names.LOGIT_INDICES, names.LOGITS)
         save(lowered, file, job)
@@ -56,6 +58,7 @@ def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> D
         max_length_reason=length.reason,
         page_size=job.target.page_size,
         layers=layers,
+        state=state,
         chat_templates=text.chat_templates if text else {},
         special_tokens=text.special_tokens if text else {},
     )

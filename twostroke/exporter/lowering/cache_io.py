@@ -1,13 +1,14 @@
 """The inputs and outputs that attention adds to a graph, in either cache layout."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from twostroke.bundle import names
+from twostroke.bundle.manifest import AttentionLayer, DType, StateTensor
 from twostroke.exporter.attention import OPAQUE_ATTENTION
 from twostroke.exporter.ops import nodes_of, tensor_value
+
+_ONNX_TYPES = {"fp32": ir.DataType.FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
 
 def attention_nodes(graph: ir.Graph) -> list[tuple[ir.Node, int]]:
@@ -20,17 +21,37 @@ def add_index_input(graph: ir.Graph, name: str, *shape: str) -> ir.Value:
     return value
 
 
-@contextmanager
-def add_cache(
-    graph: ir.Graph, node: ir.Node, layer: int, *shape: int | str
-) -> Iterator[tuple[list[ir.Value], list[ir.Value]]]:
-    """Yields a layer's past keys and values, and a list for the block to put the present ones in."""
-    dtype = node.outputs[0].dtype
-    assert dtype is not None
-    past = [tensor_value(name, dtype, *shape) for name in names.past(layer)]
-    present: list[ir.Value] = []
-    graph.inputs.extend(past)
-    yield past, present
-    for value, name, like in zip(present, names.present(layer), past, strict=True):
-        value.name, value.type, value.shape = name, ir.TensorType(dtype), like.shape
-        graph.outputs.append(value)
+def kv_cache(layers: tuple[AttentionLayer, ...], dtype: DType) -> tuple[StateTensor, ...]:
+    """Each layer's keys, then its values."""
+    return tuple(
+        StateTensor(
+            input=f"past_{part}.{index}",
+            output=f"present_{part}.{index}",
+            layer=index,
+            kind="paged",
+            dtype=dtype,
+            entry=(layer.kv_heads, layer.head_size),
+        )
+        for index, layer in enumerate(layers)
+        for part in ("key", "value")
+    )
+
+
+def state_of(state: Sequence[StateTensor], layer: int) -> list[StateTensor]:
+    return [tensor for tensor in state if tensor.layer == layer]
+
+
+def add_state_input(graph: ir.Graph, tensor: StateTensor, shape: Sequence[int | str]) -> ir.Value:
+    value = tensor_value(tensor.input, _ONNX_TYPES[tensor.dtype], *shape)
+    graph.inputs.append(value)
+    return value
+
+
+def add_state_outputs(
+    graph: ir.Graph, tensors: Sequence[StateTensor], past: Sequence[ir.Value], present: Sequence[ir.Value]
+) -> None:
+    for tensor, before, after in zip(tensors, past, present, strict=True):
+        after.name = tensor.output
+        after.type = ir.TensorType(_ONNX_TYPES[tensor.dtype])
+        after.shape = before.shape
+        graph.outputs.append(after)

@@ -6,8 +6,14 @@ import numpy as np
 import onnx_ir as ir
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import AttentionLayer
-from twostroke.exporter.lowering.cache_io import add_cache, add_index_input, attention_nodes
+from twostroke.bundle.manifest import AttentionLayer, StateTensor
+from twostroke.exporter.lowering.cache_io import (
+    add_index_input,
+    add_state_input,
+    add_state_outputs,
+    attention_nodes,
+    state_of,
+)
 from twostroke.exporter.ops import Ops, dims, replace
 
 _ZERO, _ONE = np.int32(0), np.int32(1)
@@ -17,7 +23,9 @@ _INPUTS = (
 )
 
 
-def lower(graph: ir.Graph, layers: tuple[AttentionLayer, ...], decode: bool, ragged: bool) -> None:
+def lower(
+    graph: ir.Graph, layers: tuple[AttentionLayer, ...], state: tuple[StateTensor, ...], decode: bool, ragged: bool
+) -> None:
     """Unless `ragged`, a run takes one sequence, or one token for each."""
     ops, ragged = Ops(graph), ragged and not decode
     offsets = add_index_input(graph, names.QUERY_OFFSETS, "sequences + 1") if ragged else None
@@ -38,10 +46,12 @@ def lower(graph: ir.Graph, layers: tuple[AttentionLayer, ...], decode: bool, rag
             cos, sin = (ops.Pad(ops.Reshape(each, [-1, layer.head_size // 2]), pads) for each in node.inputs[3:])
             inputs |= {"cos_cache": cos, "sin_cache": sin, "position_ids": rows.source}
             attributes["do_rotary"] = 1
-        with add_cache(graph, node, index, "sequences", layer.kv_heads, "capacity", layer.head_size) as (past, present):
-            inputs |= {"past_key": past[0], "past_value": past[1]}
-            ordered = [inputs.get(name) for name in _INPUTS[: max(map(_INPUTS.index, inputs)) + 1]]
-            output, *present[:] = ops.node("GroupQueryAttention", ordered, attributes, "com.microsoft", outputs=3)
+        cache = state_of(state, index)
+        past = [add_state_input(graph, tensor, tensor.dense_shape("sequences", "capacity")) for tensor in cache]
+        inputs["past_key"], inputs["past_value"] = past
+        ordered = [inputs.get(name) for name in _INPUTS[: max(map(_INPUTS.index, inputs)) + 1]]
+        output, *present = ops.node("GroupQueryAttention", ordered, attributes, "com.microsoft", outputs=3)
+        add_state_outputs(graph, cache, past, present)
         replace(node, rows.unpad(ops, output))
 
 

@@ -6,8 +6,14 @@ import onnx.parser
 import onnx_ir as ir
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import AttentionLayer
-from twostroke.exporter.lowering.cache_io import add_cache, add_index_input, attention_nodes
+from twostroke.bundle.manifest import AttentionLayer, StateTensor
+from twostroke.exporter.lowering.cache_io import (
+    add_index_input,
+    add_state_input,
+    add_state_outputs,
+    attention_nodes,
+    state_of,
+)
 from twostroke.exporter.ops import Ops, replace
 
 
@@ -17,7 +23,9 @@ def definition(name: str = "paged_attention") -> ir.Function:
     return ir.serde.deserialize_function(onnx.parser.parse_function(text))
 
 
-def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], page_size: int, decode: bool) -> None:
+def lower(
+    model: ir.Model, layers: tuple[AttentionLayer, ...], state: tuple[StateTensor, ...], page_size: int, decode: bool
+) -> None:
     graph, function = model.graph, definition()
     model.functions[function.identifier()] = function
     offsets = None if decode else add_index_input(graph, names.QUERY_OFFSETS, "sequences + 1")
@@ -28,9 +36,10 @@ def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], page_size: int, d
         offsets = ops.Cast(ops.Range(0, ops.Add(ops.Squeeze(ops.Shape(cached)), 1), 1), to=ir.DataType.INT32)
 
     for node, index in attention_nodes(graph):
-        layer = layers[index]
-        with add_cache(graph, node, index, "pages", page_size, layer.kv_heads, layer.head_size) as (past, present):
-            present += replace_with_plugin(graph, node, layer, [offsets, *past, cached, page_table])
+        cache = state_of(state, index)
+        past = [add_state_input(graph, tensor, tensor.paged_shape("pages", page_size)) for tensor in cache]
+        present = replace_with_plugin(graph, node, layers[index], [offsets, *past, cached, page_table])
+        add_state_outputs(graph, cache, past, present)
 
 
 def replace_with_plugin(graph: ir.Graph, node: ir.Node, layer: AttentionLayer, rest: list[ir.Value]) -> list[ir.Value]:

@@ -8,7 +8,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, DecoderManifest
+from twostroke.bundle.manifest import Bundle, DecoderManifest, StateTensor
 from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.backends.onnxruntime.cache import DenseCache, PagedCache
 from twostroke.runtime.backends.onnxruntime.memory import DeviceMemory, HostMemory
@@ -37,7 +37,7 @@ class OnnxRuntimeBackend:
         self._logits = np.empty((1, manifest.vocab_size), np.float32)
         files = (names.PREFILL, names.DECODE) if both_graphs else (names.PREFILL,)
         with self._memory.active():
-            self._graphs = [_Graph(open_session(bundle, file, threads, gpu, shared)) for file in files]
+            self._graphs = [_Graph(open_session(bundle, file, threads, gpu, shared), manifest.state) for file in files]
             self.cache: Cache
             if manifest.page_size:
                 self.cache = PagedCache(manifest, limits, self._memory)
@@ -103,8 +103,9 @@ class OnnxRuntimeBackend:
 class _Graph:
     """Binds again only what has moved: binding everything would cost a few percent of a step."""
 
-    def __init__(self, session: ort.InferenceSession) -> None:
+    def __init__(self, session: ort.InferenceSession, state: Sequence[StateTensor]) -> None:
         self._session = session
+        self._state = state
         self.inputs = {value.name for value in session.get_inputs()}
         self._binding = session.io_binding()
         self._bound: tuple[int, range] | None = None
@@ -114,12 +115,11 @@ class _Graph:
         binding, memory = self._binding, cache.memory
         if self._bound != (cache.moves, rows):
             self._bound = None
-            for index, tensor in enumerate(cache.tensors):
-                layer, kind = divmod(index, 2)
+            for described, tensor in zip(self._state, cache.tensors, strict=True):
                 shape = (len(rows), *tensor.shape[1:])
                 where = (*memory.place, memory.onnx_type, shape, memory.address(tensor, rows.start))
-                binding.bind_input(names.past(layer)[kind], *where)
-                binding.bind_output(names.present(layer)[kind], *where)
+                binding.bind_input(described.input, *where)
+                binding.bind_output(described.output, *where)
             self._bound = cache.moves, rows
         for name in self.inputs.intersection(inputs):
             # For a GPU, binding an input is what copies it there.

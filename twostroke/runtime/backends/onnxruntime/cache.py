@@ -20,10 +20,8 @@ class DenseCache:
         self.page_count = count_pages(manifest, limits, self.page_size, memory)
         self.moves = 0  # how often a tensor has been replaced
         self._capacity = 64
-        self.tensors: list[Any] = [  # each layer's keys, then its values. The last row is for swapping two others.
-            memory.zeros((self.page_count + 1, layer.kv_heads, self._capacity, layer.head_size))
-            for layer in manifest.layers
-            for _ in "kv"
+        self.tensors: list[Any] = [  # in the order of the manifest's state. The last row is for swapping two others.
+            memory.zeros(tensor.dense_shape(self.page_count + 1, self._capacity)) for tensor in manifest.state
         ]
         self._rows = list(range(self.page_count))  # by page
         self._filled = [0] * (self.page_count + 1)  # tokens, by row
@@ -87,11 +85,7 @@ class PagedCache:
         self.page_size = manifest.page_size
         self.page_count = count_pages(manifest, limits, self.page_size, memory)
         self.moves = 0
-        self.tensors: list[Any] = [
-            memory.zeros((1, self.page_size, layer.kv_heads, layer.head_size))
-            for layer in manifest.layers
-            for _ in "kv"
-        ]
+        self.tensors: list[Any] = [memory.zeros(tensor.paged_shape(1, self.page_size)) for tensor in manifest.state]
 
     def place(self, batch: Batch) -> tuple[Batch, range]:
         self._reserve(int(batch.page_table.max()) + 1)
@@ -115,7 +109,7 @@ def count_pages(manifest: DecoderManifest, limits: Limits, page_size: int, memor
     wanted = limits.max_batch * -(-limits.max_length // page_size)
     if limits.cache_bytes is None:
         return wanted
-    page_bytes = 2 * memory.item_size * page_size * sum(layer.kv_heads * layer.head_size for layer in manifest.layers)
+    page_bytes = memory.item_size * page_size * sum(tensor.entry_size for tensor in manifest.state)
     if limits.cache_bytes < page_bytes:
         raise TwostrokeError(
             f"cache_bytes is {limits.cache_bytes:,}, and a page of {page_size:,} tokens takes {page_bytes:,}. "

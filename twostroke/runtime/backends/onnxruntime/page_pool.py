@@ -27,11 +27,10 @@ class PagePool:
         if limits.cache_bytes is None:
             limits = replace(limits, cache_bytes=_usable_memory() // 2)
         self.page_count = count_pages(manifest, limits, PAGE_SIZE, self.memory)
-        self.tensors: list[Any] = [  # each layer's keys, then its values
-            self.memory.zeros((self.page_count, layer.kv_heads, PAGE_SIZE * layer.head_size))
-            for layer in manifest.layers
-            for _ in "kv"
-        ]
+        self.tensors: list[Any] = []  # in the order of the manifest's state
+        for tensor in manifest.state:
+            heads, head_size = tensor.entry
+            self.tensors.append(self.memory.zeros((self.page_count, heads, PAGE_SIZE * head_size)))
 
     def place(self, batch: Batch) -> tuple[Batch, range]:
         return batch, range(self.page_count)

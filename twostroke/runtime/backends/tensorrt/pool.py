@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from twostroke.bundle import names
 from twostroke.bundle.manifest import DecoderManifest
 from twostroke.errors import TwostrokeError
 from twostroke.plugins.binding import Copy, Kernels
@@ -14,6 +13,7 @@ from twostroke.runtime.batch import PageCopy
 FILLER_PAGE = 0  # for the rows that round a batch up to its CUDA graph's size. The scheduler's page p is page p + 1.
 _FIRST_PAGES = 512
 _COPIES_A_LAUNCH = 64
+_ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 
 class Pool:
@@ -24,11 +24,8 @@ class Pool:
     ) -> None:
         assert manifest.page_size is not None
         self._device, self._kernels, self._page_size = device, kernels, manifest.page_size
-        item = 4 if manifest.dtype == "fp32" else 2
-        self._token_bytes = [item * layer.kv_heads * layer.head_size for layer in manifest.layers for _ in "kv"]
-        self._names = [
-            pair for i in range(len(manifest.layers)) for pair in zip(names.past(i), names.present(i), strict=True)
-        ]
+        self._token_bytes = [_ITEM_BYTES[tensor.dtype] * tensor.entry_size for tensor in manifest.state]
+        self._names = [(tensor.input, tensor.output) for tensor in manifest.state]
         page_bytes = self._page_size * sum(self._token_bytes)
         # Growing holds one tensor twice, and TensorRT wants some room for each CUDA graph.
         affordable = int(0.9 * device.free_bytes() / (1 + 1 / len(self._token_bytes))) if budget is None else budget

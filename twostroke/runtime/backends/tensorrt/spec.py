@@ -54,7 +54,7 @@ class EngineSpec(msgspec.Struct, frozen=True):
 
     def max_pages(self, manifest: DecoderManifest) -> int:
         """With the page for filler rows. TensorRT limits a tensor to 2^31 elements."""
-        widest = _page_size(manifest) * max(layer.kv_heads * layer.head_size for layer in manifest.layers)
+        widest = _page_size(manifest) * max(tensor.entry_size for tensor in manifest.state)
         return min(self.max_batch * self.table_width(manifest) + 1, (2**31 - 1) // widest)
 
     def profile(self, manifest: Manifest, decode: bool) -> list[dict[str, Shape]]:
@@ -98,11 +98,7 @@ class EngineSpec(msgspec.Struct, frozen=True):
         return sizes
 
     def shapes(self, manifest: DecoderManifest, tokens: int, sequences: int, rows: int, pages: int) -> dict[str, Shape]:
-        caches = {
-            name: (pages, _page_size(manifest), layer.kv_heads, layer.head_size)
-            for index, layer in enumerate(manifest.layers)
-            for name in names.past(index)
-        }
+        caches = {tensor.input: tensor.paged_shape(pages, _page_size(manifest)) for tensor in manifest.state}
         return {
             names.INPUT_IDS: (tokens,),
             names.POSITION_IDS: (tokens,),
