@@ -5,6 +5,11 @@ from collections import Counter
 import onnx_ir as ir
 import pytest
 
+from tests.cpu.graphs import Sketch, normal, op_types
+from tests.families import family
+from twostroke.export import export_model
+from twostroke.exporter import products
+
 
 @pytest.fixture
 def graph(exported):
@@ -60,3 +65,33 @@ def test_the_head_reads_the_norm_and_writes_the_logits_itself(graph, name):
     head = graph(name, "prefill.onnx").outputs[0].producer()
     assert head.op_type in ("MatMul", "Gemm")
     assert head.inputs[0].producer().op_type.endswith("Normalization")
+
+
+@pytest.mark.parametrize(
+    ("op_type", "attributes", "is_product"),
+    [
+        ("MatMul", {}, True),
+        ("Gemm", {"transB": 1}, True),
+        ("Gemm", {"alpha": 2.0}, False),
+        ("Gemm", {"beta": 0.5}, False),
+        ("Gemm", {"transA": 1}, False),
+    ],
+)
+def test_only_a_plain_product_is_opaque_and_it_lowers_to_what_it_was(tmp_path, op_type, attributes, is_product):
+    sketch = Sketch(tmp_path)
+    sketch.ops.node(op_type, [sketch.input("rows", 8, 8), sketch.stored(normal(8, 8))], attributes)
+    products.make_opaque(sketch.graph)
+    assert bool(products.products_of(sketch.graph)) == is_product
+    products.lower(sketch.graph)
+    (node,) = sketch.graph
+    assert (node.domain, node.op_type) == ("", op_type)
+    assert {name: each.value for name, each in node.attributes.items()} == attributes
+
+
+def test_a_quantized_16_bit_bundle_is_widened_once_and_so_fuses_its_norms(tmp_path):
+    path = export_model(family("gpt2"), tmp_path, "cpu", dtype="bf16", quantize="int8", tokenizer=False, progress=False)
+    casts = [node for node in ir.load(path / "prefill.onnx").graph if node.op_type == "Cast"]
+    of_weights = [node for node in casts if node.inputs[0].is_initializer()]
+    assert of_weights
+    assert not [reader for node in of_weights for reader in node.successors() if reader in casts]
+    assert "LayerNormalization" not in op_types(path / "prefill.onnx")

@@ -74,12 +74,12 @@ def export_model(
     with _publishing(out := Path(out).expanduser(), force) as folder:
         with needs_export_extra():
             from twostroke.exporter import write
-        manifest, calibrated = write.write_model_bundle(source, tokenizer, chosen, dtype, folder, say, quantize, text)
+        manifest, unrounded = write.write_model_bundle(source, tokenizer, chosen, dtype, folder, say, quantize, text)
         outcome = _check(Bundle(folder, manifest), source, say)  # before quantizing, whose error would hide a fault
-        if quantize and calibrated:
-            manifest, size_ratio = write.quantize(manifest, quantize, calibrated, folder, say)
+        if quantize and unrounded:
+            manifest, size_ratio = write.quantize(manifest, quantize, unrounded, folder, say)
             say("measuring the loss")
-            manifest, outcome = _judged(Bundle(folder, manifest), quantize, size_ratio, calibrated, max_loss)
+            manifest, outcome = _judged(Bundle(folder, manifest), quantize, size_ratio, unrounded.calibration, max_loss)
         seal(folder, manifest)  # last: without it, nothing loads
     say(f"published {out}: {outcome}")
     return out

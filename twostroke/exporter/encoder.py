@@ -8,6 +8,7 @@ import inspect
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
 from transformers import PreTrainedModel
 
@@ -18,8 +19,8 @@ from twostroke.bundle.reference import Tensors
 from twostroke.errors import UnsupportedModelError
 from twostroke.exporter.cases import sample_tokens
 from twostroke.exporter.eager import computing_in_fp32, record_calls
-from twostroke.exporter.graphs import Job, name_axes, prepare, save
-from twostroke.exporter.lowering import experts, uncached_attention
+from twostroke.exporter.graphs import Job, prepare
+from twostroke.exporter.lower import lower_encoder
 from twostroke.exporter.ops import describe
 from twostroke.exporter.probe import Probe
 from twostroke.exporter.sentence_files import SentenceFiles
@@ -47,7 +48,10 @@ class _Encoder(Opaque):
         return tuple(outputs.values())
 
 
-def write_encoder(model: PreTrainedModel, text: TextModel | None, files: SentenceFiles, job: Job) -> EncoderManifest:
+def write_encoder(
+    model: PreTrainedModel, text: TextModel | None, files: SentenceFiles, job: Job
+) -> tuple[EncoderManifest, ir.Model]:
+    """Also returns the prepared trace."""
     head, config = head_of(type(model)), model.config
     takes_types = "token_type_ids" in inspect.signature(model.forward).parameters and (not text or text.has_token_types)
     layers, padding_position, max_length = probe_encoder(model, head)
@@ -82,14 +86,8 @@ def write_encoder(model: PreTrainedModel, text: TextModel | None, files: Sentenc
     sizes |= {names.TOKEN_TYPE_IDS: 7} if encoding.token_types else {}
     traced = trace_packed(_Encoder(model, layers), sizes, outputs, max_length, job.target.opset, job.progress)
     prepare(traced, layers, job, cached=False)
-    graph = traced.graph
-    uncached_attention.lower(traced, layers, job.target)
-    experts.lower_standard(graph, decode=False)
-    name_axes(graph, "tokens", *sizes, *outputs)
-    name_axes(graph, "sequences + 1", names.QUERY_OFFSETS)
-    name_axes(graph, "sequences" if head == "sequence" else "tokens", names.LOGITS)
-    save(traced, names.MODEL, job)
-    return EncoderManifest(
+    graph = lower_encoder(traced, layers, head, job)
+    manifest = EncoderManifest(
         **job.common_fields(model.config.model_type),
         vocab_size=vocab_size,
         max_length=max_length,
@@ -98,6 +96,7 @@ def write_encoder(model: PreTrainedModel, text: TextModel | None, files: Sentenc
         inputs=describe(graph.inputs),
         outputs=describe(graph.outputs),
     )
+    return manifest, traced
 
 
 def run_unpacked(model: PreTrainedModel, feed: Tensors) -> Tensors:

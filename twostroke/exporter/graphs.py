@@ -16,6 +16,7 @@ from twostroke.bundle.manifest import FORMAT, FORMAT_VERSION, AttentionLayer, DT
 from twostroke.bundle.targets import Target
 from twostroke.bundle.widen import widen
 from twostroke.errors import UnsupportedModelError, summary
+from twostroke.exporter import products
 from twostroke.exporter.lowering import experts
 from twostroke.exporter.lowering.cache_io import attention_nodes
 from twostroke.exporter.passes import projections, rotary, rows
@@ -66,6 +67,7 @@ def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cach
         rows.drop_batch_axis,
         rows.select_rows_early,
         rows.collapse_reshapes,
+        products.make_opaque,
         projections.fuse_biases,
     ]
     if job.target.rotates_in_attention and cached:
@@ -82,7 +84,17 @@ def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cach
     write_weights(traced.graph, job.folder)
 
 
+def detach(traced: ir.Model, folder: Path) -> ir.Model:
+    """A copy of a prepared trace that holds nothing of torch's, and reads its weights from the folder."""
+    common.NameFixPass()(traced)
+    copy = ir.serde.deserialize_model(ir.serde.serialize_model(traced))
+    ir.external_data.set_base_dir(copy.graph, folder)
+    return copy
+
+
 def save(model: ir.Model, file: str, job: Job) -> None:
+    """Of the opaque nodes, only products may be left: every task lowers those alike."""
+    products.lower(model.graph)
     _tidy(model)
     if not model.functions:
         model.opset_imports.pop("twostroke", None)
@@ -93,13 +105,6 @@ def save(model: ir.Model, file: str, job: Job) -> None:
         onnx.checker.check_model(job.folder / file)
     except onnx.checker.ValidationError as error:
         raise UnsupportedModelError(f"its graph is not valid ONNX ({summary(error)})") from error
-
-
-def name_axes(graph: ir.Graph, axis: str, *tensors: str) -> None:
-    """Names the first axis of those of the graph's inputs and outputs."""
-    for value in (*graph.inputs, *graph.outputs):
-        if value.name in tensors and value.shape is not None:
-            value.shape = ir.Shape([axis, *value.shape[1:]])
 
 
 def _keep_only_module_names(model: ir.Model) -> None:

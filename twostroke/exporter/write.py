@@ -3,36 +3,40 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import onnx_ir as ir
 import torch
 
 from twostroke.bundle import names
 from twostroke.bundle.integrity import file_sizes
-from twostroke.bundle.manifest import (
-    DecoderManifest,
-    DType,
-    EncoderManifest,
-    Manifest,
-    Scheme,
-    write_json,
-)
+from twostroke.bundle.manifest import DecoderManifest, DType, EncoderManifest, Manifest, Scheme, write_json
 from twostroke.bundle.targets import TARGETS, Target
 from twostroke.errors import TwostrokeError, UnsupportedModelError
 from twostroke.exporter.decoder import write_decoder
 from twostroke.exporter.encoder import write_encoder
-from twostroke.exporter.graphs import Job
+from twostroke.exporter.graphs import Job, detach
+from twostroke.exporter.lower import lower_decoder, lower_encoder
 from twostroke.exporter.module import write_module
 from twostroke.exporter.module_shapes import StatedAxes
 from twostroke.exporter.quantize.calibrate import Calibration, calibrate
-from twostroke.exporter.quantize.rewrite import quantize_bundle
+from twostroke.exporter.quantize.rewrite import quantize_trace
 from twostroke.exporter.source import Source, load_model, location, narrow_dtype, quiet, sentence_files_of
 from twostroke.exporter.text_files import generation_defaults, load_text_model
 from twostroke.progress import Progress
 
 _ONE_AT_A_TIME = threading.Lock()  # transformers' registries and torch's tracer are global
+
+
+@dataclass(frozen=True)
+class Unrounded:
+    """What `quantize` needs, once the torch model is gone."""
+
+    trace: ir.Model
+    calibration: Calibration
 
 
 def write_model_bundle(
@@ -44,7 +48,7 @@ def write_model_bundle(
     progress: Progress,
     scheme: Scheme | None,
     calibration_text: str | None,
-) -> tuple[Manifest, Calibration | None]:
+) -> tuple[Manifest, Unrounded | None]:
     """The bundle is not quantized yet. With a scheme, this also takes from the model what `quantize` will need."""
     with _ONE_AT_A_TIME, quiet():
         progress("loading the model")
@@ -66,23 +70,31 @@ def write_model_bundle(
                 calibration = calibrate(model, text.tokenizer if text else None, calibration_text, scheme == "int4")
             manifest: DecoderManifest | EncoderManifest
             if model.can_generate():
-                manifest = write_decoder(model, text, job)
+                manifest, traced = write_decoder(model, text, job)
             else:
-                manifest = write_encoder(model, text, files, job)
+                manifest, traced = write_encoder(model, text, files, job)
         if isinstance(source, str) and not Path(location(source)).exists():
             manifest = msgspec.structs.replace(manifest, hub_id=source)
         if text:
             manifest = msgspec.structs.replace(manifest, text=text.settings)
-        return manifest, calibration
+        if calibration is None:
+            return manifest, None
+        return manifest, Unrounded(detach(traced, folder), calibration)
 
 
 def quantize(
-    manifest: Manifest, scheme: Scheme, calibration: Calibration, folder: Path, progress: Progress
+    manifest: Manifest, scheme: Scheme, unrounded: Unrounded, folder: Path, progress: Progress
 ) -> tuple[Manifest, float]:
-    """The bundle's new manifest, and its weights' size as a share of fp32's."""
+    """Rounds the trace and lowers it again. Returns the new manifest, and the weights' size as a share of fp32's."""
+    traced = unrounded.trace
     with _ONE_AT_A_TIME, quiet(), _naming(manifest.model_type):
         job = Job(folder, TARGETS[manifest.target], manifest.dtype, progress)
-        size_ratio = quantize_bundle(manifest, scheme, calibration, job)
+        size_ratio = quantize_trace(traced, manifest, scheme, unrounded.calibration, job)
+        if isinstance(manifest, DecoderManifest):
+            lower_decoder(traced, manifest.layers, manifest.state, job)
+        else:
+            assert isinstance(manifest, EncoderManifest)
+            lower_encoder(traced, manifest.layers, manifest.encoding.head, job)
     return msgspec.structs.replace(manifest, files=file_sizes(folder)), size_ratio
 
 

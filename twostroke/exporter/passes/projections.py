@@ -9,9 +9,9 @@ import numpy as np
 import onnx_ir as ir
 
 from twostroke.exporter.ops import Ops, dims, nodes_of, replace
+from twostroke.exporter.products import Product, add_product, products_of
 from twostroke.exporter.weights import derive, reader
 
-_PLAIN_GEMM = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
 _STRIP = 64  # rows that stay in the CPU's cache as they are transposed
 
 
@@ -39,48 +39,62 @@ def absorb_transposes(graph: ir.Graph) -> None:
 
 
 def fuse_biases(graph: ir.Graph) -> None:
-    for product in nodes_of(graph, "MatMul"):
-        (rows, weight), output = product.inputs, product.outputs[0]
-        if len(output.uses()) != 1 or output.shape is None or len(output.shape) != 2 or not _is_own(weight):
+    for product in products_of(graph):
+        output = product.output
+        if product.bias is not None or product.by_output or not _is_own(product.matrix):
+            continue
+        if len(output.uses()) != 1 or output.shape is None or len(output.shape) != 2:
             continue
         ((add, index),) = output.uses()
-        if add.op_type == "Add" and _is_own(bias := add.inputs[1 - index]) and dims(bias) == dims(weight)[1:]:
-            replace(add, Ops(graph, product).Gemm(rows, weight, bias))
-            graph.remove(product, safe=True)
+        if add.op_type != "Add":
+            continue
+        bias = add.inputs[1 - index]
+        if _is_own_bias(bias, product.matrix):
+            replace(add, add_product(Ops(graph, product.node), product.rows, product.matrix, bias))
+            graph.remove(product.node, safe=True)
 
 
 def merge_projections(graph: ir.Graph) -> None:
     """Products of the same rows, such as Q, K and V, become one product and a Split."""
-    siblings: dict[object, list[ir.Node]] = defaultdict(list)
-    for node in graph:
-        plain = all(attribute.value == _PLAIN_GEMM.get(name) for name, attribute in node.attributes.items())
-        if node.op_type in ("MatMul", "Gemm") and plain and all(map(_is_own, node.inputs[1:])):
-            shapes = [dims(each) for each in node.inputs[1:]]
-            if len(shapes[0]) == 2 and shapes[1:] in ([], [shapes[0][1:]]):
-                siblings[node.inputs[0], len(shapes)].append(node)
+    siblings: dict[tuple[ir.Value, bool], list[Product]] = defaultdict(list)
+    for product in products_of(graph):
+        bias_can_join = product.bias is None or _is_own_bias(product.bias, product.matrix)
+        if _is_own(product.matrix) and not product.by_output and bias_can_join:
+            siblings[product.rows, product.bias is None].append(product)
     for products in siblings.values():
         if len(products) > 1:
-            ops, first = Ops(graph, products[0]), products[0]
-            weights = [_joined(graph, parts) for parts in zip(*(each.inputs[1:] for each in products), strict=True)]
-            (merged,) = ops.node(first.op_type, [first.inputs[0], *weights], {})
-            widths = [dims(each.inputs[1])[1] for each in products]
-            if (shape := first.outputs[0].shape) is not None:
-                merged.type, merged.shape = first.outputs[0].type, ir.Shape([*shape[:-1], sum(widths)])
-            parts = ops.node("Split", [merged, widths], {"axis": -1}, outputs=len(products))
-            product = merged.producer()
-            assert product is not None
-            # So that parity can tell which module gave which columns.
-            owners = [each.metadata_props.get("module", "") for each in products]
-            product.metadata_props["columns"] = json.dumps(list(zip(owners, widths, strict=True)))
-            for product, part in zip(products, parts, strict=True):
-                replace(product, part)
+            _merge(graph, products)
+
+
+def _merge(graph: ir.Graph, products: list[Product]) -> None:
+    first = products[0]
+    ops = Ops(graph, first.node)
+    matrix = _joined(graph, [each.matrix for each in products])
+    biases = [each.bias for each in products if each.bias is not None]
+    merged = add_product(ops, first.rows, matrix, _joined(graph, biases) if biases else None)
+    widths = [dims(each.matrix)[1] for each in products]
+    if first.output.shape is not None:
+        merged.type = first.output.type
+        merged.shape = ir.Shape([*first.output.shape[:-1], sum(widths)])
+    parts = ops.node("Split", [merged, widths], {"axis": -1}, outputs=len(products))
+    node = merged.producer()
+    assert node is not None
+    # So that parity can tell which module gave which columns.
+    owners = [each.node.metadata_props.get("module", "") for each in products]
+    node.metadata_props["columns"] = json.dumps(list(zip(owners, widths, strict=True)))
+    for product, part in zip(products, parts, strict=True):
+        replace(product.node, part)
 
 
 def _is_own(weight: ir.Value | None) -> bool:
     return weight is not None and weight.is_initializer() and len(weight.uses()) == 1
 
 
-def _joined(graph: ir.Graph, parts: tuple[ir.Value, ...]) -> ir.Value:
+def _is_own_bias(bias: ir.Value | None, matrix: ir.Value) -> bool:
+    return _is_own(bias) and dims(bias) == dims(matrix)[1:]
+
+
+def _joined(graph: ir.Graph, parts: list[ir.Value]) -> ir.Value:
     readers = [reader(part) for part in parts]
     shape = [*dims(parts[0])[:-1], sum(dims(part)[-1] for part in parts)]
     return derive(graph, f"{parts[0].name}.merged", parts[0], shape, lambda: np.hstack([read() for read in readers]))

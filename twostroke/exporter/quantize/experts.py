@@ -28,9 +28,8 @@ class Bank:
 def find_banks(graph: ir.Graph, bits: int) -> list[Bank]:
     banks = {}
     for node in nodes_of(graph, "MoE", "com.microsoft"):
-        gate_up, down = (_stored(node.inputs[index]).const_value for index in (2, 4))
-        assert gate_up is not None
-        assert down is not None
+        gate_up = _tensor(node.inputs[2])
+        down = _tensor(node.inputs[4])
         if block := next((size for size in (64, 32) if not any(x % size for x in down.shape.numpy()[1:])), None):
             grid = rounding.Grid(bits, block, signed_scales=False)
             banks[node.metadata_props["module"]] = Bank(node.metadata_props["module"], gate_up, down, grid)
@@ -64,8 +63,7 @@ def substitute_bank(graph: ir.Graph, bank: Bank, stored: dict[str, ir.Value]) ->
             replace(node, Ops(graph, node).node("QMoE", inputs, attributes, "com.microsoft")[0])
 
 
-def _stored(value: ir.Value | None) -> ir.Value:
-    """A 16-bit weight on the CPU is behind a Cast."""
-    assert value is not None
-    cast = value.producer()
-    return _stored(cast.inputs[0]) if cast else value
+def _tensor(weight: ir.Value | None) -> ir.TensorProtocol:
+    assert weight is not None
+    assert weight.const_value is not None
+    return weight.const_value

@@ -1,4 +1,4 @@
-"""Replaces a bundle's weights with rounded ones, in place."""
+"""Replaces a prepared trace's weights with rounded ones, and its products with the nodes that read those."""
 
 import json
 from dataclasses import dataclass
@@ -11,8 +11,9 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import DecoderManifest, Manifest, Scheme
-from twostroke.exporter.graphs import Job, save
+from twostroke.exporter.graphs import Job
 from twostroke.exporter.ops import Ops, dims, replace
+from twostroke.exporter.products import Product
 from twostroke.exporter.quantize import rounding
 from twostroke.exporter.quantize.budget import choose_for_8_bits
 from twostroke.exporter.quantize.calibrate import Calibration
@@ -48,15 +49,14 @@ class _Weight:
         return int(self.tensor.shape.numpy()[1 if self.by_output else 0])
 
 
-def quantize_bundle(manifest: Manifest, scheme: Scheme, calibration: Calibration, job: Job) -> float:
-    """Returns the new weights' size as a share of the same weights' in fp32."""
-    models = {file: ir.load(job.folder / file) for file in manifest.graphs}
-    first = next(iter(models.values())).graph
-    tensors = [value.const_value for value in first.initializers.values() if value.const_value is not None]
+def quantize_trace(traced: ir.Model, manifest: Manifest, scheme: Scheme, calibration: Calibration, job: Job) -> float:
+    """Writes the weights file again. Returns its size as a share of the same weights' in fp32."""
+    graph = traced.graph
+    tensors = [value.const_value for value in graph.initializers.values() if value.const_value is not None]
     total = sum(each.size for each in tensors)
-    weights = [each for each in _find(first, calibration, manifest, total) if grid_for(job.target, 8, each.width)]
+    weights = [each for each in _find(graph, calibration, manifest, total) if grid_for(job.target, 8, each.width)]
     arrays: Arrays = {}
-    banks = [each for each in find_banks(first, int(scheme[-1])) if each.module in calibration.routes]
+    banks = [each for each in find_banks(graph, int(scheme[-1])) if each.module in calibration.routes]
     for index, bank in enumerate(banks):
         if not index or job.progress.silence > 10:
             job.progress(f"rounding bank {index + 1} of {len(banks)} of experts")
@@ -75,23 +75,16 @@ def quantize_bundle(manifest: Manifest, scheme: Scheme, calibration: Calibration
         if not index or job.progress.silence > 10:
             job.progress(f"rounding matrix {index + 1} of {len(weights)}")
         forms[weight.name] = _round(weight, calibration, job, arrays)
-    written: dict[str, ir.TensorProtocol | None] = {}
-    for file, model in models.items():
-        graph = model.graph
-        stored = {name: ir.val(name, const_value=ir.Tensor(array, name=name)) for name, array in arrays.items()}
-        for value in stored.values():
-            graph.register_initializer(value)
-        for weight in weights:
-            _substitute(graph, weight, forms[weight.name], stored)
-        for bank in banks:
-            substitute_bank(graph, bank, stored)
-        RemoveUnusedNodesPass()(model)
-        if not written:
-            write_weights(graph, job.folder, merge_equal=False)
-            written = {name: value.const_value for name, value in graph.initializers.items()}
-        for name, value in graph.initializers.items():
-            value.const_value = written.get(name, value.const_value)
-        save(model, file, job)
+    stored = {name: ir.val(name, const_value=ir.Tensor(array, name=name)) for name, array in arrays.items()}
+    for value in stored.values():
+        graph.register_initializer(value)
+    for weight in weights:
+        _substitute(graph, weight, forms[weight.name], stored)
+    for bank in banks:
+        substitute_bank(graph, bank, stored)
+    graph.sort()
+    RemoveUnusedNodesPass()(traced)
+    write_weights(graph, job.folder, merge_equal=False)
     return Path(job.folder, names.WEIGHTS).stat().st_size / (4 * total)
 
 
@@ -100,17 +93,13 @@ def _find(graph: ir.Graph, calibration: Calibration, manifest: Manifest, total: 
     for name, value in graph.initializers.items():
         if value.const_value is None or len(dims(value)) != 2 or not value.const_value.dtype.is_floating_point():
             continue
-        uses = [(_reader(node), index) if node.op_type == "Cast" else (node, index) for node, index in value.uses()]
-        lookups = [
-            node
-            for node, index in uses
-            if (node.op_type, index) == ("Gather", 0) and not node.attributes.get_int("axis")
-        ]
-        products = [node for node, index in uses if _is_product(node, value)]
-        layouts = {bool(node.attributes.get_int("transB")) for node in products} | ({True} if lookups else set())
-        if len(lookups) + len(products) != len(uses) or len(layouts) != 1:
+        readers = value.consumers()
+        lookups = [node for node in readers if node.op_type == "Gather" and not node.attributes.get_int("axis")]
+        products = [product for product in map(Product.of, readers) if product and product.matrix is value]
+        layouts = {product.by_output for product in products} | ({True} if lookups else set())
+        if len(lookups) + len(products) != len(value.uses()) or len(layouts) != 1:
             continue
-        metadata = products[0].metadata_props if products else {}
+        metadata = products[0].node.metadata_props if products else {}
         modules = [module for module, _ in json.loads(metadata.get("columns", "[]"))] or [metadata.get("module", "")]
         weight = _Weight(name, value.const_value, modules if products else [], layouts.pop(), bool(lookups))
         outputs = value.const_value.size // weight.width
@@ -122,18 +111,6 @@ def _find(graph: ir.Graph, calibration: Calibration, manifest: Manifest, total: 
         if is_worth_rounding:
             found.append(weight)
     return found
-
-
-def _reader(cast: ir.Node) -> ir.Node:
-    """A 16-bit weight on the CPU has a Cast of its own before each reader."""
-    return next(iter(cast.outputs[0].consumers()), cast)
-
-
-def _is_product(node: ir.Node, weight: ir.Value) -> bool:
-    operand = node.inputs[1] if node.op_type in ("MatMul", "Gemm") else None
-    cast = operand.producer() if operand is not None else None
-    plain = all(node.attributes.get_float(name, 1.0) == 1 for name in ("alpha", "beta"))
-    return (cast.inputs[0] if cast else operand) is weight and plain and not node.attributes.get_int("transA")
 
 
 def _problem(
@@ -194,16 +171,18 @@ def _round(weight: _Weight, calibration: Calibration, job: Job, arrays: Arrays) 
 def _substitute(graph: ir.Graph, weight: _Weight, form: Matrix, stored: dict[str, ir.Value]) -> None:
     value = graph.initializers.pop(weight.name)
     mean, shrink, bias = (stored.get(f"{weight.name}.{name}") for name in ("mean", "shrink", "bias"))
-    for user in value.consumers():
-        node = _reader(user) if user.op_type == "Cast" else user
-        ops, (first, second, *addends) = Ops(graph, node), node.inputs
-        assert first is not None
-        assert second is not None
-        if node.op_type == "Gather":
-            result = form.look_up(ops, second, stored)
-            result = ops.Mul(result, shrink) if shrink else result
-        else:
-            result = form.multiply(ops, ops.Mul(ops.Sub(first, mean) if mean else first, shrink), stored)
-            for addend in filter(None, (bias, *addends)):
+    for node in value.consumers():
+        ops = Ops(graph, node)
+        product = Product.of(node)
+        if product:
+            rows = ops.Sub(product.rows, mean) if mean else product.rows
+            result = form.multiply(ops, ops.Mul(rows, shrink), stored)
+            for addend in filter(None, (bias, product.bias)):
                 result = ops.Add(result, addend)
+        else:  # a Gather
+            ids = node.inputs[1]
+            assert ids is not None
+            result = form.look_up(ops, ids, stored)
+            if shrink:
+                result = ops.Mul(result, shrink)
         replace(node, result)
