@@ -66,6 +66,7 @@ def test_a_parser_that_expands_the_definition_is_caught(no_gpu, exported, tmp_pa
     bundle = shutil.copytree(exported("llama", "tensorrt"), tmp_path / "bundle")
     graph = (bundle / "prefill.onnx").read_bytes()
     (bundle / "prefill.onnx").write_bytes(graph.replace(b"TwostrokeAttention", b"UnregisteredPlugin"))
+    reseal(bundle)
     with pytest.raises(twostroke.TwostrokeError, match="made 0 plugin layers"):
         twostroke.build(bundle)
 
@@ -85,7 +86,7 @@ def test_whatever_an_engine_depends_on_changes_its_key(no_gpu, exported, tmp_pat
     assert spec() == specs[0]
     stored_weight(path, "down_proj")[0, 0] += 1
     with pytest.raises(twostroke.BundleError, match="changed since the export"):
-        spec()
+        twostroke.build(path)
     reseal(path)
     specs.append(spec())
     monkeypatch.setattr(store, "source_fingerprint", lambda: "other kernels")
