@@ -17,7 +17,7 @@ from twostroke.runtime.backends.onnxruntime.memory import HostMemory
 from twostroke.runtime.backends.tensorrt import pool
 from twostroke.runtime.batch import Limits
 
-SPAN = int(re.search(r"SPAN = (\d+)", (HERE / "src/attention.h").read_text())[1])
+SPAN = int(re.search(r"SPAN = (\d+)", (HERE / "src/softmax.h").read_text())[1])
 STEP = Limits(1, 1).step_tokens
 LONG = {"max_position_embeddings": 2048, "num_hidden_layers": 1}
 FAULTS = {  # which sequences of a batch are struck

@@ -25,6 +25,7 @@ _DTYPES = {wire.FLOAT: np.float32, wire.UINT8: np.uint8}
 # onnxruntime packs these operators' weights or reads them as they are. It never edits one under its own name.
 _PLAIN_READERS = {"MatMul", "Gemm", "MatMulNBits", "Conv", "Gather", "MoE", "QMoE"}
 _PROT_NONE, _MAP_FIXED = 0, 0x10
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 
 def read_weights(path: Path) -> mmap.mmap | None:
@@ -73,7 +74,9 @@ def start_packing(model: bytes, path: Path, options: ort.SessionOptions, start: 
         return start_copying(model, path, options, start)
 
     with path.open("rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        # Python's own mapping of a file would keep it open for as long as the model lives.
+        memory = mmap.mmap(-1, os.fstat(file.fileno()).st_size, flags=mmap.MAP_PRIVATE)
+        _replace_pages(memory, 0, len(memory), _READ_WRITE, file)
         arrays = {each.name: np.ndarray(each.shape, _DTYPES[each.type], memory, each.offset) for each in plain}
         lent = {name: ort.OrtValue.from_dlpack(array) for name, array in arrays.items()}
         watched = {name: weakref.ref(array) for name, array in arrays.items()}
@@ -86,7 +89,9 @@ def start_packing(model: bytes, path: Path, options: ort.SessionOptions, start: 
 
         _replace_pages(memory, 0, len(memory), _PROT_NONE)  # so that a stray read could never give a wrong answer
         for begin, end in _page_ranges([each for each in tensors if each.name not in released], len(memory)):
-            _replace_pages(memory, begin, end, mmap.PROT_READ | mmap.PROT_WRITE)
+            _replace_pages(memory, begin, end, _READ_WRITE)
+            with suppress(OSError):  # huge pages are filled several times faster, where the kernel has them
+                memory.madvise(mmap.MADV_HUGEPAGE, begin, end - begin)
             _fill(memory, file, begin, end)
     return session
 
@@ -120,17 +125,15 @@ def _page_ranges(tensors: list[StoredTensor], size: int) -> list[list[int]]:
     return ranges
 
 
-def _replace_pages(memory: mmap.mmap, begin: int, end: int, protection: int) -> None:
-    """Puts fresh memory at the same addresses, which onnxruntime has kept."""
+def _replace_pages(memory: mmap.mmap, begin: int, end: int, protection: int, file: BinaryIO | None = None) -> None:
+    """Puts fresh memory, or a mapping of the file, at the same addresses, which onnxruntime may have kept."""
     libc = ctypes.CDLL(None)
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     address = np.frombuffer(memory, np.uint8).ctypes.data + begin
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-    if libc.mmap(address, end - begin, protection, flags, -1, 0) != address:
+    flags = mmap.MAP_PRIVATE | _MAP_FIXED | (0 if file else mmap.MAP_ANONYMOUS)
+    if libc.mmap(address, end - begin, protection, flags, file.fileno() if file else -1, 0) != address:
         raise MemoryError
-    with suppress(OSError):  # huge pages are filled several times faster, where the kernel has them
-        memory.madvise(mmap.MADV_HUGEPAGE, begin, end - begin)
 
 
 def _fill(memory: mmap.mmap, file: BinaryIO, begin: int, end: int) -> None:
