@@ -8,11 +8,11 @@ import pytest
 import twostroke
 from tests.tiny import tiny_model
 from twostroke.checker.decoding import _plan
+from twostroke.cpu_kernels.build import HERE
 from twostroke.export import export_model
 from twostroke.exporter.cases import choose_cases
 from twostroke.parity import check
 from twostroke.runtime.backends.onnxruntime.backend import OnnxRuntimeBackend
-from twostroke.runtime.backends.onnxruntime.kernels.build import HERE
 from twostroke.runtime.backends.onnxruntime.memory import HostMemory
 from twostroke.runtime.backends.tensorrt import pool
 from twostroke.runtime.batch import Limits

@@ -13,9 +13,9 @@ import twostroke
 from tests.helpers import python, tokens
 from tests.test_encoders import MINILM
 from tests.tiny import tiny_model
+from twostroke.bundle import wire
+from twostroke.cpu_kernels.library import SWITCH
 from twostroke.export import export_model, export_module
-from twostroke.runtime.backends.onnxruntime import wire
-from twostroke.runtime.backends.onnxruntime.kernels.library import SWITCH
 
 
 @pytest.fixture(params=["", "0"], ids=["kernels", "no-kernels"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import operator
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -146,3 +147,12 @@ def test_a_long_prompt_beside_many_decoding_rows(load):
     together = model.generate(prompts, **lengths(4))
     for index in (0, 19, 20, 21):
         assert together[index].token_ids == torch_generate(family("llama"), prompts[index], **lengths(4))
+
+
+def test_cache_bytes_is_a_ceiling_on_the_cpu_and_no_step_moves_the_cache(exported):
+    model = twostroke.load(exported(), cache_bytes=48 * TOKEN_BYTES)  # far less than its 160 tokens
+    tensors = list(model._engine.core.backend.cache.tensors)
+    assert sum(each.nbytes for each in tensors) == 48 * TOKEN_BYTES
+    results = model.generate([tokens(40), tokens(5), tokens(6)], eos_token_id=None)
+    assert [len(each.token_ids) for each in results] == [9, 20, 20]
+    assert all(map(operator.is_, tensors, model._engine.core.backend.cache.tensors))

@@ -59,7 +59,7 @@ def _gpu() -> str:
 def _cpu_kernels() -> str:
     from onnxruntime import SessionOptions
 
-    from twostroke.runtime.backends.onnxruntime.kernels.library import register_kernels
+    from twostroke.cpu_kernels.library import register_kernels
 
     library = register_kernels(SessionOptions(), afresh=True)
     passed = f"{library.instructions} passed its tests: {library.path}"

@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 
-from twostroke.runtime.backends.onnxruntime.kernels import build
+from twostroke.cpu_kernels import build
 
 _ENTRY = 'extern "C" void* RegisterCustomOps(void*, void*) {{ {} }}'
 STUBS = {

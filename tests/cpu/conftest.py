@@ -1,6 +1,6 @@
 import pytest
 
-from twostroke.runtime.backends.onnxruntime.kernels import build, library
+from twostroke.cpu_kernels import build, library
 
 
 @pytest.fixture(params=build.INSTRUCTION_SETS, ids=lambda each: each[-1])

@@ -6,9 +6,9 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnx_ir.passes.common import ShapeInferencePass
 
+from twostroke.cpu_kernels.library import with_kernels
 from twostroke.exporter.ops import Ops, tensor_value
 from twostroke.exporter.weights import write_weights
-from twostroke.runtime.backends.onnxruntime.kernels.library import with_kernels
 
 
 def normal(*shape, seed=0):

@@ -12,7 +12,7 @@ from tests.cpu.graphs import rewritten
 from tests.cpu.test_library import assert_right
 from tests.damage import DAMAGES
 from tests.helpers import python
-from twostroke.runtime.backends.onnxruntime.kernels import build, library, rewrite
+from twostroke.cpu_kernels import build, library, rewrite
 from twostroke.user_cache import read_entry
 
 pytestmark = [

@@ -15,8 +15,8 @@ from tests.cpu.graphs import op_types, rewritten
 from tests.families import FAMILIES, family
 from tests.helpers import assert_close, edit_graph, python, tokens, torch_logits
 from tests.test_encoders import MINILM
+from twostroke.cpu_kernels import library
 from twostroke.doctor import diagnosis
-from twostroke.runtime.backends.onnxruntime.kernels import library
 
 pytestmark = pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2")
 

@@ -6,8 +6,8 @@ import pytest
 import twostroke
 from tests.families import FAMILIES, family
 from tests.helpers import lengths, tokens
+from twostroke.cpu_kernels import library
 from twostroke.export import export_model
-from twostroke.runtime.backends.onnxruntime.kernels import library
 
 pytestmark = pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2")
 

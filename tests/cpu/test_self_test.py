@@ -8,8 +8,8 @@ import pytest
 from tests.cpu.compilers import compiler, mutant, stub
 from tests.cpu.test_library import assert_right
 from tests.helpers import python
+from twostroke.cpu_kernels import build, library, self_test
 from twostroke.doctor import diagnosis
-from twostroke.runtime.backends.onnxruntime.kernels import build, library, self_test
 from twostroke.user_cache import write_entry
 
 pytestmark = [

@@ -128,7 +128,7 @@ class Core:
                     self.abort(request, error)
 
     def _fail(self, request: Request | None, error: Exception) -> None:
-        """For a failure in the backend, whose memory may be short. The pages that it already has are then used first."""
+        """For a failure in the backend, whose memory may be short. The pages that it has are then used first."""
         self._failures += 1
         if request is not None:
             self.scheduler.release(request.group)

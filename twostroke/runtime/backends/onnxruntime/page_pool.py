@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from twostroke.bundle.manifest import DecoderManifest
+from twostroke.cpu_kernels import PAGE_SIZE
 from twostroke.runtime.backends.onnxruntime.cache import count_pages
-from twostroke.runtime.backends.onnxruntime.kernels import PAGE_SIZE
 from twostroke.runtime.backends.onnxruntime.memory import HostMemory
 from twostroke.runtime.batch import Batch, Limits, PageCopy
 

@@ -9,10 +9,10 @@ import onnxruntime as ort
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import Bundle, ModuleManifest, damaged
+from twostroke.cpu_kernels.library import with_kernels
 from twostroke.errors import TwostrokeError, UnavailableError, summary
 from twostroke.runtime.backends.gpu import OUT_OF_MEMORY, Gpu
 from twostroke.runtime.backends.onnxruntime import weights
-from twostroke.runtime.backends.onnxruntime.kernels.library import with_kernels
 
 if TYPE_CHECKING:
     import onnx_ir as ir

@@ -15,9 +15,8 @@ from typing import BinaryIO
 import numpy as np
 import onnxruntime as ort
 
-from twostroke.bundle import names
-from twostroke.runtime.backends.onnxruntime import wire
-from twostroke.runtime.backends.onnxruntime.wire import StoredTensor
+from twostroke.bundle import names, wire
+from twostroke.bundle.wire import StoredTensor
 
 Start = Callable[[bytes], ort.InferenceSession]  # from a serialized model
 

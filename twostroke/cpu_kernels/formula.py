@@ -5,8 +5,8 @@ from itertools import dropwhile, islice
 
 import onnx_ir as ir
 
-from twostroke.runtime.backends.onnxruntime.kernels import OPERATIONS
-from twostroke.runtime.backends.onnxruntime.kernels.nodes import constant
+from twostroke.cpu_kernels import OPERATIONS
+from twostroke.cpu_kernels.nodes import constant
 
 _ARGUMENTS = 2
 MOST_NODES = 10  # each takes at most two of the kernel's 24 steps, and a norm takes four

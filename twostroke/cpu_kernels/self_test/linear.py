@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from twostroke.runtime.backends.onnxruntime import wire
-from twostroke.runtime.backends.onnxruntime.kernels import OPERATIONS
-from twostroke.runtime.backends.onnxruntime.kernels.self_test.harness import (
+from twostroke.bundle import wire
+from twostroke.cpu_kernels import OPERATIONS
+from twostroke.cpu_kernels.self_test.harness import (
     Array,
     Attributes,
     Test,

@@ -5,9 +5,9 @@ import signal
 import sys
 from itertools import chain
 
+from twostroke.cpu_kernels.loading import pinned_library
+from twostroke.cpu_kernels.self_test import FAILED, PASSED, TESTING, attention, linear
 from twostroke.errors import summary
-from twostroke.runtime.backends.onnxruntime.kernels.loading import pinned_library
-from twostroke.runtime.backends.onnxruntime.kernels.self_test import FAILED, PASSED, TESTING, attention, linear
 
 
 def main() -> int:

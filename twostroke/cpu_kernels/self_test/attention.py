@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from twostroke.runtime.backends.onnxruntime.kernels import PAGE_SIZE
-from twostroke.runtime.backends.onnxruntime.kernels.self_test.harness import Array, Test, compare, normal, run_operator
+from twostroke.cpu_kernels import PAGE_SIZE
+from twostroke.cpu_kernels.self_test.harness import Array, Test, compare, normal, run_operator
 
 # Where each of three sequences' chunks end: around the edges of vectors, panels, blocks and spans of keys.
 _CUTS = (

@@ -6,7 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from twostroke.bundle import names
-from twostroke.runtime.backends.onnxruntime.kernels import DOMAIN
+from twostroke.cpu_kernels import DOMAIN
 
 
 def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:

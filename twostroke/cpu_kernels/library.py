@@ -12,8 +12,7 @@ import msgspec
 import onnxruntime as ort
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-from twostroke.errors import TwostrokeError, UnavailableError, summary
-from twostroke.runtime.backends.onnxruntime.kernels.build import (
+from twostroke.cpu_kernels.build import (
     INSTRUCTION_SETS,
     Instructions,
     compile_library,
@@ -21,8 +20,9 @@ from twostroke.runtime.backends.onnxruntime.kernels.build import (
     library_name,
     source_digests,
 )
-from twostroke.runtime.backends.onnxruntime.kernels.loading import configure, pinned_library
-from twostroke.runtime.backends.onnxruntime.kernels.self_test import NotTestedError, find_fault
+from twostroke.cpu_kernels.loading import configure, pinned_library
+from twostroke.cpu_kernels.self_test import NotTestedError, find_fault
+from twostroke.errors import TwostrokeError, UnavailableError, summary
 from twostroke.user_cache import cache_root, cached_bytes, fingerprint, locked, read_entry, write_entry
 
 SWITCH = "TWOSTROKE_CPU_KERNELS"
@@ -81,7 +81,7 @@ def with_kernels(graph: bytes, weights: Path, options: ort.SessionOptions) -> by
     """Registers the kernels, and returns the graph that uses them. None leaves it to onnxruntime's own."""
 
     def make() -> bytes:
-        from twostroke.runtime.backends.onnxruntime.kernels.rewrite import rewritten
+        from twostroke.cpu_kernels.rewrite import rewritten
 
         return rewritten(graph)
 

@@ -4,14 +4,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from twostroke.runtime.backends.onnxruntime.kernels.formula import (
+from twostroke.cpu_kernels.formula import (
     MOST_NODES,
     Formula,
     following,
     is_elementwise,
     is_uniform,
 )
-from twostroke.runtime.backends.onnxruntime.kernels.nodes import constant, only_reader, stored, substitute
+from twostroke.cpu_kernels.nodes import constant, only_reader, stored, substitute
 
 _NORMS = {"RMSNormalization": 1, "LayerNormalization": 2}
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)

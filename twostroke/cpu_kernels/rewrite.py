@@ -4,10 +4,10 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from twostroke.runtime.backends.onnxruntime.kernels import DOMAIN
-from twostroke.runtime.backends.onnxruntime.kernels.attention import fuse_attention
-from twostroke.runtime.backends.onnxruntime.kernels.linear import fuse_linear
-from twostroke.runtime.backends.onnxruntime.kernels.lookup import fuse_lookup
+from twostroke.cpu_kernels import DOMAIN
+from twostroke.cpu_kernels.attention import fuse_attention
+from twostroke.cpu_kernels.linear import fuse_linear
+from twostroke.cpu_kernels.lookup import fuse_lookup
 
 
 def rewritten(graph: bytes) -> bytes:

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from twostroke.bundle import names
-from twostroke.runtime.backends.onnxruntime.kernels import PAGE_SIZE
-from twostroke.runtime.backends.onnxruntime.kernels.nodes import only_reader, producer, substitute
+from twostroke.cpu_kernels import PAGE_SIZE
+from twostroke.cpu_kernels.nodes import only_reader, producer, substitute
 
 _MAX_HEAD_SIZE = 256
 _PAST = slice(3, 5)  # among GroupQueryAttention's inputs

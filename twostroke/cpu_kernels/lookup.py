@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from twostroke.runtime.backends.onnxruntime.kernels import DOMAIN
-from twostroke.runtime.backends.onnxruntime.kernels.nodes import only_reader, stored, substitute
+from twostroke.cpu_kernels import DOMAIN
+from twostroke.cpu_kernels.nodes import only_reader, stored, substitute
 
 _MATRIX = ("offset", "scales_offset", "type", "by_column", "depth", "columns", "bits", "block", "gated")
 

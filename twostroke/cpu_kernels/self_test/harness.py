@@ -9,10 +9,10 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from twostroke.runtime.backends.onnxruntime import wire
-from twostroke.runtime.backends.onnxruntime.kernels import DOMAIN
-from twostroke.runtime.backends.onnxruntime.kernels.loading import configure, memory_file
-from twostroke.runtime.backends.onnxruntime.wire import field
+from twostroke.bundle import wire
+from twostroke.bundle.wire import field
+from twostroke.cpu_kernels import DOMAIN
+from twostroke.cpu_kernels.loading import configure, memory_file
 
 Array = NDArray[Any]
 Attributes = Mapping[str, int | float | list[int]]
