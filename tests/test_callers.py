@@ -11,6 +11,7 @@ import pytest
 import twostroke
 from tests.families import family
 from tests.helpers import lengths, pages_used, paused, python, tokens, torch_generate, watching
+from tests.test_released_formats import FORMAT_1
 from tests.test_serving import TOKEN_BYTES
 from twostroke import RequestError, TwostrokeError
 from twostroke.text.codec import Codec
@@ -218,3 +219,19 @@ def test_python_exits_cleanly_in_the_middle_of_a_stream(exported):
     code = "import twostroke; stream = twostroke.load(sys.argv[1]).stream([1], max_new_tokens=150); next(stream)"
     run = python(code, exported(), timeout=120)
     assert (run.returncode, run.stderr) == (0, "")
+
+
+def test_an_encoder_works_in_a_forked_child_and_lets_it_exit():
+    code = """
+import os, signal, twostroke
+encoder = twostroke.load(sys.argv[1], threads=2)
+expected = encoder.encode("the fox").embeddings
+if os.fork() == 0:
+    signal.alarm(60)
+    assert (encoder.encode("the fox").embeddings == expected).all()
+    encoder.close()
+    sys.exit()
+sys.exit(os.wait()[1] != 0)
+"""
+    run = python(code, FORMAT_1 / "encoder", timeout=120)
+    assert run.returncode == 0, run.stderr

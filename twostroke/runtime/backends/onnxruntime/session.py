@@ -1,7 +1,10 @@
 """Opens one of a bundle's graphs."""
 
+import ctypes
 import errno
 import mmap
+import os
+import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _HEAVY = {"MatMul", "Gemm", "GroupQueryAttention", "MoE", "QMoE", "MatMulNBits", "MultiHeadAttention"}
+_SESSIONS: "weakref.WeakSet[ort.InferenceSession]" = weakref.WeakSet()
 _NO_MEMORY = "there is no memory left for the weights. Free some, or export the model with --quantize."
 
 
@@ -106,9 +110,21 @@ def open_tapped(bundle: Bundle, file: str) -> tuple[ort.InferenceSession, dict[s
 
 
 def _starter(options: ort.SessionOptions, providers: list[object], disabled: set[str]) -> weights.Start:
-    return lambda model: ort.InferenceSession(
-        model, options, providers, disabled_optimizers=disabled, enable_fallback=False
-    )
+    def start(model: bytes) -> ort.InferenceSession:
+        session = ort.InferenceSession(model, options, providers, disabled_optimizers=disabled, enable_fallback=False)
+        _SESSIONS.add(session)
+        return session
+
+    return start
+
+
+def _keep_sessions_for_ever() -> None:
+    """Freeing one waits for its threads, and a forked child has none of them."""
+    for session in _SESSIONS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+os.register_at_fork(after_in_child=_keep_sessions_for_ever)
 
 
 def failure(error: Exception) -> TwostrokeError:
