@@ -111,12 +111,14 @@ def test_the_export_extra_exports_real_checkpoints(environment, versions):
 
 
 @pytest.mark.full
-def test_the_gpu_extras_install_and_leave_the_cpu_working(environment, exported):
-    environment.install(f"twostroke[gpu,nvcc] @ {GIT}")
-    assert {"pycuda", "cuda-bindings", "nvidia-cuda-nvcc"} <= environment.packages()
+def test_the_nvcc_extra_installs_and_leaves_the_cpu_working(environment, exported):
+    environment.install(f"twostroke[nvcc] @ {GIT}")
+    assert "nvidia-cuda-nvcc" in environment.packages()
     assert_does_the_main_job(environment, exported(SMOLLM2), exported(MINILM))
 
 
 @pytest.mark.full
-def test_the_developers_extras_resolve(environment):
-    assert "Would install" in environment.install("--dry-run", f"twostroke[dev,bench] @ {GIT}")
+def test_the_extras_that_compile_from_source_resolve(environment):
+    """pycuda needs a whole CUDA toolkit to build, and llama.cpp many minutes."""
+    plan = environment.install("--dry-run", f"twostroke[gpu,dev,bench] @ {GIT}").rpartition("Would install")[2]
+    assert all(name in plan for name in ("pycuda", "pytest", "ctranslate2"))

@@ -17,7 +17,8 @@ class Attention {
   void compute(const Run& run) const {
     const Batch batch = bind(run);
     const int64_t parts = batch.cache[0] ? divide_up(batch.tokens, WRITTEN_TOGETHER) : 0;
-    run.parallel(threads_, parts, [&](int64_t part) { write_cache(batch, part); });
+    run.parallel(batch.tokens > 1 ? threads_ : 1, parts * kv_heads_,
+                 [&](int64_t task) { write_cache(batch, task / kv_heads_, task % kv_heads_); });
 
     // A task is a panel of a prompt's queries, or a span of a decoded token's keys, so that one token fills the cores.
     const int64_t group = heads_ / kv_heads_;
@@ -143,7 +144,8 @@ class Attention {
 
   PackedHead packed_head(const Batch& batch, int sequence, int64_t head) const {
     const int64_t token = batch.offsets[sequence];
-    return {{int(size_), softcap_}, row(batch, KEY, token, head), row(batch, VALUE, token, head), batch.rows[KEY].stride};
+    return {{int(size_), softcap_}, row(batch, KEY, token, head), row(batch, VALUE, token, head),
+            batch.rows[KEY].stride};
   }
 
   const float* row(const Batch& batch, Input kind, int64_t token, int64_t head) const {
@@ -167,18 +169,17 @@ class Attention {
     rotate(batch, token, row(batch, QUERY, token, head), scale_, to);
   }
 
-  void write_cache(const Batch& batch, int64_t part) const {
+  // One head of a run of tokens. A page's keys share their cache lines, so those are written close together.
+  void write_cache(const Batch& batch, int64_t part, int64_t head) const {
     const int64_t end = std::min((part + 1) * WRITTEN_TOGETHER, batch.tokens);
     for (int64_t token = part * WRITTEN_TOGETHER; token < end; ++token) {
       const int sequence = std::upper_bound(batch.offsets, batch.offsets + batch.sequences, token) - batch.offsets - 1;
       const int64_t position = batch.cached(sequence) + token - batch.offsets[sequence];
-      for (int64_t head = 0; head < kv_heads_; ++head) {
-        const PagedHead cache = paged_head(batch, sequence, head);
-        float key[MAX_HEAD_SIZE], *const column = cache.key(position);
-        rotate(batch, token, row(batch, KEY, token, head), 1, key);
-        for (int64_t i = 0; i < size_; ++i) column[i * PAGE] = key[i];
-        std::memcpy(cache.value(position), row(batch, VALUE, token, head), 4 * size_);
-      }
+      const PagedHead cache = paged_head(batch, sequence, head);
+      float key[MAX_HEAD_SIZE], *const column = cache.key(position);
+      rotate(batch, token, row(batch, KEY, token, head), 1, key);
+      for (int64_t i = 0; i < size_; ++i) column[i * PAGE] = key[i];
+      std::memcpy(cache.value(position), row(batch, VALUE, token, head), 4 * size_);
     }
   }
 

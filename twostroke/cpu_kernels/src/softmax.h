@@ -6,7 +6,7 @@
 //   - a block's weights, and its weighted values, sum over its keys, in order;
 //   - blocks make a span by the online softmax, and spans are merged in order;
 //   - blocks and spans start at multiples of their size, and a key that is masked changes nothing.
-// No value outside the range given is read, and the scores of such keys are dropped: the unused cache may hold anything.
+// No value outside the range given is read, and the scores of such keys are dropped: unused cache may hold anything.
 #pragma once
 
 #include <algorithm>
@@ -47,7 +47,9 @@ struct PackedHead : Head {
   const float* key(int index) const { return keys + index * stride; }
   const float* value(int index) const { return values + index * stride; }
   int64_t value_stride() const { return stride; }
-  const float* key_after(const float* first, int later, int most) const { return first + std::min(later, most) * stride; }
+  const float* key_after(const float* first, int later, int most) const {
+    return first + std::min(later, most) * stride;
+  }
 };
 
 // The factors that bring two softmaxes, not yet divided by their weights, to one scale.
@@ -182,7 +184,7 @@ class FewQueries {
   void weigh(int query, int block, int from, int to, Partial& partial) const {
     const float *keys[PAGES], *fetched[PAGES];
     for (int page = 0; page < PAGES; ++page) {
-      const int key = std::clamp(block + page * PAGE, from, to - 1) / PAGE * PAGE;  // a page that is outside repeats one
+      const int key = std::clamp(block + page * PAGE, from, to - 1) / PAGE * PAGE;  // one that is outside repeats one
       keys[page] = head_.key(key);
       fetched[page] = page % count_ == query ? head_.value(key) : keys[page];
     }

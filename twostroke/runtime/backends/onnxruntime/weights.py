@@ -8,7 +8,6 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -89,8 +88,6 @@ def start_packing(model: bytes, path: Path, options: ort.SessionOptions, start: 
         _replace_pages(memory, 0, len(memory), _PROT_NONE)  # so that a stray read could never give a wrong answer
         for begin, end in _page_ranges([each for each in tensors if each.name not in released], len(memory)):
             _replace_pages(memory, begin, end, _READ_WRITE)
-            with suppress(OSError):  # huge pages are filled several times faster, where the kernel has them
-                memory.madvise(mmap.MADV_HUGEPAGE, begin, end - begin)
             _fill(memory, file, begin, end)
     return session
 
@@ -130,7 +127,7 @@ def _replace_pages(memory: mmap.mmap, begin: int, end: int, protection: int, fil
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
     address = np.frombuffer(memory, np.uint8).ctypes.data + begin
-    flags = mmap.MAP_PRIVATE | _MAP_FIXED | (0 if file else mmap.MAP_ANONYMOUS)
+    flags = mmap.MAP_PRIVATE | _MAP_FIXED | (0 if file else mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
     if libc.mmap(address, end - begin, protection, flags, file.fileno() if file else -1, 0) != address:
         raise MemoryError
 
