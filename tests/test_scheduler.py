@@ -167,6 +167,15 @@ def test_a_short_request_takes_no_more_steps_than_it_would_alone(others):
     assert finished == {short: 3 + 4}
 
 
+def test_a_step_that_several_callers_wait_for_may_be_shorter():
+    scheduler, sizes = Scheduler(PageAllocator(4096, 16), Limits(8, 4096, shared_step_tokens=64)), []
+    for group in group_of([1] * 3000), group_of([2] * 20):
+        scheduler.add(group)
+        step = scheduler.schedule()
+        sizes.append([len(chunk.token_ids) for chunks in step.chunks.values() for chunk in chunks.values()])
+    assert sizes == [[512], [44, 20]]
+
+
 def test_a_request_that_does_not_fit_blocks_no_smaller_one_and_is_not_starved():
     first, large = group_of([1] * 40, new=20), group_of([2] * 90, new=2)
     small = {index: [group_of([3], new=6)] for index in range(2, 200, 2)}

@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.metadata import version
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from twostroke.runtime.backends.tensorrt.store import Engines
 
 PathLike = str | os.PathLike[str]
+
+_TOKENS_A_CORE = 32  # that keep it busy with arithmetic. A longer step gains little, and makes other callers wait.
 
 if TYPE_CHECKING:
 
@@ -75,6 +78,9 @@ def load(
             if placement.gpu:
                 _check_once(placement, Progress())
             limits = Limits(limits.max_batch, limits.max_length, cache_bytes, prefix_reuse)
+            if not placement.gpu:
+                cores = threads or len(os.sched_getaffinity(0))
+                limits = replace(limits, shared_step_tokens=max(_TOKENS_A_CORE * cores, 2 * _TOKENS_A_CORE))
             load_draft = partial(
                 load, backend=backend, max_batch=max_batch, threads=threads, device=device, prefix_reuse=prefix_reuse
             )

@@ -99,6 +99,7 @@ class Limits:
     cache_bytes: int | None = None  # None: enough for max_batch sequences of max_length
     prefix_reuse: bool = True
     step_tokens: int = 512  # prompt tokens in one forward pass, beside one for each decoding sequence
+    shared_step_tokens: int = 512  # the same, in a pass that several callers wait for
 
 
 class Outputs(NamedTuple):

@@ -285,6 +285,8 @@ class Scheduler:
                     counts[group, sequence] = int(sequence.cached >= sequence.logits_from)
                     wanted[group.caller] += sequence.pending - counts[group, sequence]
         budget = self._limits.step_tokens
+        if len(wanted) > 1:
+            budget = min(budget, self._limits.shared_step_tokens)
         shares = {}
         for index, caller in enumerate(sorted(wanted, key=wanted.__getitem__)):
             shares[caller] = min(wanted[caller], budget // (len(wanted) - index))
