@@ -140,7 +140,10 @@ def test_choosing_is_the_host_sampler_on_the_logits(driver, new):
         Choice([], seed=2**63 + 5, counter=7, temperature=1.5, top_k=20, top_p=0.9),
         Choice([], banned=best[2][:2]),
     ]
-    biased = [Choice(own[:1], repetition_penalty=1.1, bias={own[0]: -50.0, own[9]: 20.0}) for own in best]
+    biased = [
+        Choice(own[:1], repetition_penalty=1.1, biased=np.array(own[:10:9]), biases=np.float32([-50, 20]))
+        for own in best
+    ]
     awkward = [Choice([], banned=best[0][:20]), Choice([], forced=[5])]
     for each in choices, choices[:2], biased, biased[:1], list(filter(driver.backend.can_choose, awkward)):
         chosen, others = driver.backend.run(batch, each)

@@ -1,6 +1,7 @@
 """Many callers at once, and callers that fail, are interrupted, close the model or fork."""
 
 import asyncio
+import contextvars
 import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -107,6 +108,43 @@ def test_drafts_run_in_one_batch(model, exported):
     with watching(draft) as batches:
         model.generate([tokens(5, seed) for seed in range(4)], draft_model=draft, **lengths(11))
     assert [len(batch.cached_lengths) for batch in batches] == [4] * 8
+
+
+def test_one_requests_failure_in_a_draft_fails_it_alone(model, exported):
+    draft = twostroke.load(exported(), threads=1)
+
+    def run(batch, choices, run=draft._engine.core.backend.run):
+        if batch.query_lengths.max() > 50:
+            raise MemoryError
+        return run(batch, choices)
+
+    with mock.patch.object(draft._engine.core.backend, "run", run), ThreadPoolExecutor(1) as pool:
+        with paused(model, arrivals=1) as pause:
+            other = pool.submit(model.generate, tokens(5), draft_model=draft, logits_processors=[pause], **lengths(30))
+        with pytest.raises(TwostrokeError, match="no memory left"):
+            model.generate(tokens(60), draft_model=draft)
+        assert other.result().token_ids == torch_generate(family("llama"), tokens(5), **lengths(30))
+
+
+def test_a_draft_reads_a_long_prompt_over_several_steps(model, exported, monkeypatch):
+    monkeypatch.setattr("twostroke.runtime.draft._CATCH_UP", 40)
+    draft = twostroke.load(exported(), threads=1)
+    with watching(draft) as drafted, watching(model) as batches:
+        result = model.generate(tokens(100), draft_model=draft, **lengths(13))
+    assert [len(batch.token_ids) for batch in drafted[:3]] == [40, 40, 23]
+    assert [len(batch.token_ids) for batch in batches] == [100, 1, 1, 5, 5]
+    assert result.token_ids == torch_generate(family("llama"), tokens(100), **lengths(13))
+
+
+def test_a_processor_sees_its_callers_context(model):
+    wanted = contextvars.ContextVar("wanted")
+    wanted.set(9)
+
+    def force(_, logits):
+        logits[wanted.get()] = 1e9
+        return logits
+
+    assert model.generate([1], logits_processors=[force], max_new_tokens=2).token_ids == [9, 9]
 
 
 def test_models_that_call_each_other_get_an_error(model, exported):
@@ -216,7 +254,14 @@ sys.exit(os.wait()[1] or model.generate([1]) != expected)
 
 
 def test_python_exits_cleanly_in_the_middle_of_a_stream(exported):
-    code = "import twostroke; stream = twostroke.load(sys.argv[1]).stream([1], max_new_tokens=150); next(stream)"
+    code = """
+import atexit
+atexit.register(lambda: model.generate([1]))
+import twostroke
+model = twostroke.load(sys.argv[1])
+stream = model.stream([1], max_new_tokens=150)
+next(stream)
+"""
     run = python(code, exported(), timeout=120)
     assert (run.returncode, run.stderr) == (0, "")
 

@@ -40,6 +40,16 @@ def test_penalties_count_generated_tokens_and_a_bias_is_added(model, presence, f
     assert model.generate(prompt, max_new_tokens=16, **options, **more).token_ids == expected
 
 
+def test_each_beam_is_penalised_for_its_own_tokens(model):
+    def penalise(token_ids, scores):
+        np.subtract.at(scores, token_ids[1:], 2.0)
+        return scores
+
+    options = {"num_beams": 3, "num_return_sequences": 3, "logit_bias": {7: 5, 8: 5}, **lengths(8)}
+    expected = [each.token_ids for each in model.generate([7], logits_processors=[penalise], **options)]
+    assert [each.token_ids for each in model.generate([7], frequency_penalty=2.0, **options)] == expected
+
+
 def test_the_command_takes_a_bias_as_json(exported, cli):
     _, out, _ = cli("generate", exported(), "the", "--logit-bias", '{"9": 100}', "--top-logprobs", 2, "--json")
     (result,) = json.loads(out)

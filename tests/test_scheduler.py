@@ -167,6 +167,19 @@ def test_a_short_request_takes_no_more_steps_than_it_would_alone(others):
     assert finished == {short: 3 + 4}
 
 
+def test_a_short_request_does_not_wait_for_a_shared_prefix_that_is_queued_behind_a_long_prompt():
+    listed = [group_of(prompt, salt=b"", caller="list") for prompt in ([1] * 30_000, [2] * 100 + [3])]
+    short = group_of([2] * 100 + [4], salt=b"")
+    finished, _ = serve(Scheduler(PageAllocator(4096, 16), Limits(8, 32_768)), {0: listed, 1: [short]}, steps=3)
+    assert finished == {short: 1}
+
+
+def test_a_small_newcomer_passes_any_number_of_requests_that_do_not_fit():
+    large, small = [group_of([1] * 60, new=30) for _ in range(200)], group_of([2], new=2)
+    finished, _ = serve(Scheduler(PageAllocator(100, 1), Limits(8, 100)), {0: large, 1: [small]}, steps=4)
+    assert finished == {small: 2}
+
+
 def test_a_step_that_several_callers_wait_for_may_be_shorter():
     scheduler, sizes = Scheduler(PageAllocator(4096, 16), Limits(8, 4096, shared_step_tokens=64)), []
     for group in group_of([1] * 3000), group_of([2] * 20):

@@ -155,4 +155,5 @@ def test_cache_bytes_is_a_ceiling_on_the_cpu_and_no_step_moves_the_cache(exporte
     assert sum(each.nbytes for each in tensors) == 48 * TOKEN_BYTES
     results = model.generate([tokens(40), tokens(5), tokens(6)], eos_token_id=None)
     assert [len(each.token_ids) for each in results] == [9, 20, 20]
+    assert len(model.generate(tokens(20), num_beams=2, eos_token_id=None).token_ids) == 13
     assert all(map(operator.is_, tensors, model._engine.core.backend.cache.tensors))

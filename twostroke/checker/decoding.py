@@ -144,7 +144,11 @@ def check_token_choice(placement: Placement) -> None:
     with closing(placement.open(Limits(max_batch=1, max_length=1))) as backend:
         logits = backend.run(batch).logits[0].copy()
         history = [int(logits.argmax())]
-        greedy = Choice(history), Choice(history, repetition_penalty=9.0, banned=[1]), Choice(history, bias={1: 1e4})
+        greedy = (
+            Choice(history),
+            Choice(history, repetition_penalty=9.0, banned=[1]),
+            Choice(history, biased=np.array([1]), biases=np.array([1e4], np.float32)),
+        )
         for choice in *greedy, *(Choice(history, seed, temperature=2.0, top_k=40, top_p=0.6) for seed in range(4)):
             constrain(scores := logits.copy(), choice)
             # With a margin for rounding.

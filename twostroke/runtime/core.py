@@ -119,13 +119,21 @@ class Core:
             if request.guesser and not request.done:
                 askers.setdefault(request.guesser, []).append(request)
         for guesser, requests in askers.items():
-            questions = [request.question() for request in requests]
-            try:
-                for question, guesses in zip(questions, guesser.guess(questions), strict=True):
-                    question.token_ids.extend(guesses)
-            except Exception as error:
+            self._ask(guesser, requests)
+
+    def _ask(self, guesser: Guesser, requests: list[Request]) -> None:
+        questions = [request.question() for request in requests]
+        try:
+            answers = guesser.guess(questions)
+        except Exception as error:
+            if len(requests) == 1:
+                self.abort(requests[0], error)
+            else:  # to find the one at fault
                 for request in requests:
-                    self.abort(request, error)
+                    self._ask(guesser, [request])
+            return
+        for question, guesses in zip(questions, answers, strict=True):
+            question.token_ids.extend(guesses)
 
     def _fail(self, request: Request | None, error: Exception) -> None:
         """For a failure in the backend, whose memory may be short. The pages that it has are then used first."""

@@ -15,7 +15,7 @@ from twostroke.runtime.core import Core
 from twostroke.runtime.events import Event, Ready, Reply
 from twostroke.runtime.requests.base import Request
 from twostroke.runtime.sequences import Group
-from twostroke.runtime.worker import Abort, Add, Close, Message, Worker
+from twostroke.runtime.worker import Abort, AbortAll, Add, Close, Message, Worker
 
 
 class Engine:
@@ -26,11 +26,20 @@ class Engine:
         self.capacity = backend.page_count * backend.page_size  # tokens
         self._process = os.getpid()
         self._worker = Worker(self.core)
-        weakref.finalize(self, _close, self._worker, self._process)  # also when Python exits
+        weakref.finalize(self, _tell, self._worker, self._process, Close).atexit = False
+        # Python must not exit in the middle of a step. The model stays open, for the exit handlers that follow.
+        weakref.finalize(self, _tell, self._worker, self._process, AbortAll)
         self._worker.start()
 
     def check_fits(self, group: Group) -> None:
         self.core.scheduler.check_fits(group)
+
+    def room_after(self, prompt_length: int, beams: int) -> int:
+        """The most new tokens that the whole cache has room for. Beams share the prompt's whole pages."""
+        pages = self.core.scheduler.pages
+        shared = prompt_length // pages.page_size
+        own = (pages.page_count - shared) // beams
+        return (shared + own) * pages.page_size - prompt_length + 1  # the last new token takes none
 
     def run(self, requests: Sequence[Request]) -> None:
         """Returns once all are Ready. The first error cancels the others, and is raised."""
@@ -68,11 +77,11 @@ class Engine:
             self.aborter([request])()
 
     def send(self, message: Message) -> None:
-        self._check_process()
+        self.check_process()
         self._worker.send(message)
 
     def receive(self, replies: SimpleQueue[Reply]) -> Event | Ready:
-        self._check_process()
+        self.check_process()
         return _raised(_wait(replies, self._worker))
 
     def aborter(self, requests: Sequence[Request]) -> Callable[..., None]:
@@ -80,7 +89,7 @@ class Engine:
         return partial(self._worker.inbox.put, Abort(requests))
 
     def close(self) -> None:
-        _close(self._worker, self._process)
+        _tell(self._worker, self._process, Close)
 
     def _submit(self, requests: Sequence[Request], post: Callable[[Reply], object]) -> None:
         caller = object()
@@ -90,7 +99,7 @@ class Engine:
             request.post = post
         self.send(Add(requests))
 
-    def _check_process(self) -> None:
+    def check_process(self) -> None:
         if os.getpid() != self._process:
             raise TwostrokeError(
                 "this model was loaded before a fork, which copies none of its threads. Load it in the child process."
@@ -120,9 +129,9 @@ def _raised(reply: Reply) -> Event | Ready:
     return reply
 
 
-def _close(worker: Worker, process: int) -> None:
-    """Waits until the memory is free, unless the worker itself is what asks."""
+def _tell(worker: Worker, process: int, kind: type[Close | AbortAll]) -> None:
+    """Waits until it is done, unless the worker itself is what asks."""
     if os.getpid() == process:
         replies: SimpleQueue[Reply] = SimpleQueue()
-        worker.send(Close(replies.put))
+        worker.send(kind(replies.put))
         _wait(replies, worker)

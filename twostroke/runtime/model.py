@@ -1,11 +1,12 @@
 """The public face of a bundle that generates."""
 
 import asyncio
+import contextvars
 import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from contextlib import aclosing, closing
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal, Self, overload
 
 import msgspec
@@ -61,7 +62,8 @@ class Model:
         self._reuses_prefixes = limits.prefix_reuse
         self._engine = Engine(backend, limits)
         self._load_draft = load_draft
-        self._drafts_lock = threading.Lock()
+        self._preparing = threading.Lock()  # what is made at its first use: drafts, and the schemas' compiler
+        self._compiler: JsonCompiler | None = None
         self._drafts: dict[str, Model] = {}  # those that were loaded here, by path
 
     @overload
@@ -219,11 +221,15 @@ class Model:
         return request
 
     def _requests(self, options: Options, given: dict[str, Any], prompt: object) -> Sequence[Generation | BeamSearch]:
+        self._engine.check_process()  # before any lock, which a fork may have copied while it was held
         token_ids = self._read(prompt, options.bos_token_id)
+        if options.logits_processors:  # they run on the worker's thread, and still see the caller's context variables
+            run = contextvars.copy_context().run
+            processors = [partial(run, processor) for processor in options.logits_processors]
+            options = msgspec.structs.replace(options, logits_processors=processors)
         room = self.max_length - len(token_ids)
         default_length = LONG_ANSWER if isinstance(prompt, Conversation) else SHORT_ANSWER
-        # A default also stops where the cache does. The last new token takes none.
-        cache_room = self._engine.capacity - len(token_ids) + 1
+        cache_room = self._engine.room_after(len(token_ids), options.num_beams)  # a default stops there too
         new_tokens = count_new_tokens(options, given, len(token_ids), min(room, cache_room), default_length)
         if new_tokens > room:
             raise RequestError(
@@ -242,7 +248,7 @@ class Model:
                 own = msgspec.structs.replace(options, seed=nth_seed(options.seed, index))
             sink: TextSink | None = text.copy() if text else None
             if options.json_schema is not None:
-                sink = self._compile_json(options.json_schema, options.end_tokens)
+                sink = self._json_compiler()(options.json_schema, options.end_tokens)
             sequence = TokenSequence.of_prompt(token_ids, salt)
             requests.append(Generation(sequence, new_tokens, own, sink, self._guesser(options)))
         return requests
@@ -250,9 +256,11 @@ class Model:
     def _salt(self, cache_salt: str = "") -> bytes | None:
         return f"shared {cache_salt}".encode(errors="surrogatepass") if self._reuses_prefixes else None
 
-    @cached_property
-    def _compile_json(self) -> JsonCompiler:
-        return JsonCompiler(self._read.need_codec("follow a JSON schema"), self._vocab_size)
+    def _json_compiler(self) -> JsonCompiler:
+        with self._preparing:
+            if self._compiler is None:
+                self._compiler = JsonCompiler(self._read.need_codec("follow a JSON schema"), self._vocab_size)
+            return self._compiler
 
     def _guesser(self, options: Options) -> Guesser | None:
         if options.draft_model is None:
@@ -260,7 +268,7 @@ class Model:
         given = options.draft_model
         if isinstance(given, str | os.PathLike):
             path = os.path.realpath(given)
-            with self._drafts_lock:
+            with self._preparing:
                 if path not in self._drafts:
                     self._drafts[path] = self._checked_draft(self._load_draft(path))
             given = self._drafts[path]

@@ -2,15 +2,14 @@
 
 import math
 import secrets
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from twostroke.errors import RequestError, TwostrokeError
+from twostroke.runtime.biases import Biases
 from twostroke.runtime.options import Options
 
 Scores = NDArray[np.float32]
@@ -34,7 +33,8 @@ class Choice(NamedTuple):
     repetition_penalty: float = 1.0
     banned: Sequence[int] = ()
     forced: Sequence[int] = ()
-    bias: Mapping[int, float] = MappingProxyType({})  # added to those tokens' logits before anything else
+    biased: Tokens = np.empty(0, np.intp)  # distinct tokens
+    biases: Scores = np.empty(0, np.float32)  # which are added to their logits before anything else
 
 
 class Policy:
@@ -46,6 +46,7 @@ class Policy:
         self._final_length = final_length
         new_tokens = options.min_new_tokens
         self._min_length = options.min_length if new_tokens is None else prompt_length + new_tokens
+        self._biases = Biases(options, prompt_length)
         self._seed = secrets.randbits(64) if options.seed is None else options.seed & _MASK
         self._temperature = max(options.temperature, 1e-30) if options.do_sample else 0.0
 
@@ -64,17 +65,9 @@ class Policy:
         if length == max(self._prompt_length, 1 if options.forced_bos_token_id is None else 2):
             banned = banned + options.begin_suppress_tokens
         warps = (self._temperature, options.top_k, options.top_p, options.min_p, options.repetition_penalty)
-        return Choice(history, self._seed, length - self._prompt_length, *warps, banned, forced, self._bias(history))
-
-    def _bias(self, history: list[int]) -> Mapping[int, float]:
-        """As in OpenAI's API, the penalties count the generated tokens and not the prompt's."""
-        options = self._options
-        if not options.presence_penalty and not options.frequency_penalty:
-            return options.logit_bias
-        bias = dict(options.logit_bias)
-        for token, count in Counter(history[self._prompt_length :]).items():
-            bias[token] = bias.get(token, 0.0) - options.presence_penalty - count * options.frequency_penalty
-        return bias
+        return Choice(
+            history, self._seed, length - self._prompt_length, *warps, banned, forced, *self._biases.after(history)
+        )
 
 
 def choose(logits: Scores, choice: Choice) -> int:
@@ -84,8 +77,8 @@ def choose(logits: Scores, choice: Choice) -> int:
 
 
 def constrain(logits: Scores, choice: Choice) -> None:
-    if choice.bias:
-        logits[list(choice.bias)] += np.array(list(choice.bias.values()), np.float32)
+    if len(choice.biased):
+        logits[choice.biased] += choice.biases
     if (penalty := choice.repetition_penalty) != 1:
         seen = np.array(choice.history)
         scores = logits[seen]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from twostroke.errors import RequestError
 from twostroke.runtime.batch import Chunk, Limits, PageCopy
@@ -11,7 +12,7 @@ from twostroke.runtime.sequences import Group, TokenSequence
 from twostroke.runtime.waiting import WaitingGroups
 
 _WORTH_WAITING = 64  # tokens that a prompt would not have to compute, if it let another go ahead
-_LOOKAHEAD = 32  # waiting callers that are tried, beyond those that are running
+_LOOKAHEAD = 32  # waiting callers that are tried at each end of the queue, beyond those that are running
 
 Prefix = tuple[list[int], int]  # pages, and the tokens in them
 
@@ -165,7 +166,7 @@ class Scheduler:
             if group.slots > self._free_slots() + sum(each.slots for each in yielding):
                 continue
             prefixes = [self._prefix(sequence) for sequence in group.sequences]
-            if any(map(self._is_being_computed, group.sequences, prefixes)):
+            if any(map(partial(self._is_being_computed, group), group.sequences, prefixes)):
                 continue
             if not self._fits(group, prefixes, yielding):
                 continue
@@ -221,14 +222,23 @@ class Scheduler:
             return [], 0
         return self.pages.longest_prefix(sequence.token_ids[: sequence.logits_from], sequence.salt)
 
-    def _is_being_computed(self, sequence: TokenSequence, prefix: Prefix) -> bool:
+    def _is_being_computed(self, group: Group, sequence: TokenSequence, prefix: Prefix) -> bool:
         """Whether a running prompt is about to add much more of this one to the cache."""
         length = prefix[1] + _WORTH_WAITING
         if sequence.salt is None or length > sequence.logits_from:
             return False
-        others = [other for group in self.running for other in group.sequences if other.salt == sequence.salt]
         start = sequence.token_ids[:length]
-        return any(other.cached < length <= other.logits_from and other.token_ids[:length] == start for other in others)
+        busy = set()  # other callers, whose later prompts may be a long way off
+        for running in self.running:
+            for other in running.sequences:
+                if other.cached >= other.logits_from or running.caller in busy:
+                    continue
+                will_add = other.cached < length <= other.logits_from and other.salt == sequence.salt
+                if will_add and other.token_ids[:length] == start:
+                    return True
+                if running.caller != group.caller:
+                    busy.add(running.caller)
+        return False
 
     def _start(self, group: Group, prefixes: list[Prefix], step: Step) -> None:
         self.running.append(group)

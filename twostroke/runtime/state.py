@@ -43,6 +43,7 @@ class State:
 
     def step(self, tokens: Sequence[int]) -> Scores:
         """Appends one token to each row, and returns the new `logits`."""
+        self._engine.check_process()
         checked = self._check_tokens(tokens)
         with self._one_at_a_time:
             self._check_is_open()
@@ -60,6 +61,7 @@ class State:
 
     def reorder(self, rows: Sequence[int]) -> None:
         """Makes row i what row `rows[i]` was. Rows may be left out or repeated, and nothing is computed again."""
+        self._engine.check_process()
         order = plain(rows)
         with self._one_at_a_time:
             self._check_is_open()

@@ -1,7 +1,7 @@
 """The groups that wait to start, in one queue for each caller."""
 
 from collections import OrderedDict
-from itertools import count, islice
+from itertools import chain, count, islice
 
 from twostroke.runtime.sequences import Group
 
@@ -43,5 +43,7 @@ class WaitingGroups:
             self._queues.move_to_end(group.caller)
 
     def fronts(self, callers: int) -> list[Group]:
-        """The first group of each of the next callers."""
-        return [next(iter(queue)) for queue in islice(self._queues.values(), callers)]
+        """The first group of each of this many of the next callers, and of as many of the newest."""
+        queues = self._queues.values()
+        ends = chain(islice(queues, callers), islice(reversed(queues), callers))
+        return list(dict.fromkeys(next(iter(queue)) for queue in ends))

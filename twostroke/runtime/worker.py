@@ -21,6 +21,10 @@ class Abort(NamedTuple):
     requests: Sequence[Request]
 
 
+class AbortAll(NamedTuple):
+    post: Callable[[Reply], object]
+
+
 class Drive(NamedTuple):
     request: Request
     change: Callable[[Scheduler], None]
@@ -30,7 +34,7 @@ class Close(NamedTuple):
     post: Callable[[Reply], object]
 
 
-Message = Add | Abort | Drive | Close
+Message = Add | Abort | AbortAll | Drive | Close
 
 
 class Worker(threading.Thread):
@@ -84,6 +88,9 @@ class Worker(threading.Thread):
             case Abort(requests):
                 for request in requests:
                     self._core.abort(request, RequestError("the request was cancelled."))
+            case AbortAll(post):
+                self._obey(Abort(list(self._core.requests.values())))
+                post(Ready())
             case Drive(request, change):
                 self._core.drive(request, change)
             case Close():
@@ -95,7 +102,7 @@ class Worker(threading.Thread):
                 match self.inbox.get_nowait():
                     case Add([request, *_]) | Drive(request):
                         request.post(_closed(None))
-                    case Close(post):
+                    case Close(post) | AbortAll(post):
                         post(Ready())
 
 

@@ -50,7 +50,7 @@ class TensorRTBackend:
         self.page_count = self.pool.limit - 1
 
     def can_choose(self, choice: Choice) -> bool:
-        return len(choice.banned) <= MAX_BANNED and len(choice.bias) <= MAX_BIASED and not choice.forced
+        return len(choice.banned) <= MAX_BANNED and len(choice.biased) <= MAX_BIASED and not choice.forced
 
     def run(self, batch: Batch, choices: Sequence[Choice] = ()) -> Outputs:
         self._step(batch, choices)

@@ -1,6 +1,6 @@
 """The small arrays that a step sends to the GPU, in pinned memory at addresses that never change."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -69,13 +69,13 @@ class Staging:
             self._device.upload(self.addresses[names.PAGE_TABLE] + row * self._table.strides[0], staged)
 
         self._choices[len(choices) :] = _GREEDY
-        counts = [len(each.bias) for each in choices] + [0] * (len(self._bias_counts) - len(choices))
+        counts = [len(each.biased) for each in choices] + [0] * (len(self._bias_counts) - len(choices))
         if counts != self._bias_counts.tolist():
             self._bias_counts[:] = counts
             self._device.upload(self.bias_counts_address, self._bias_counts)
         for row, each in enumerate(choices):
-            if each.bias:
-                self._write_bias(row, each.bias)
+            if len(each.biased):
+                self._write_bias(row, each)
             seen_row = self._seen_row(each.history, choices) if each.repetition_penalty != 1 else -1
             banned = [*each.banned, *[-1] * (MAX_BANNED - len(each.banned))]
             settings = (each.temperature, each.top_p, each.min_p, each.repetition_penalty)
@@ -97,10 +97,10 @@ class Staging:
         self._bias_counts.fill(-1)
         self._histories = [(None, 0)] * len(self._histories)
 
-    def _write_bias(self, row: int, bias: Mapping[int, float]) -> None:
-        addends = self._addends[row, : len(bias)]
-        addends["token"] = list(bias)
-        addends["value"] = list(bias.values())
+    def _write_bias(self, row: int, choice: Choice) -> None:
+        addends = self._addends[row, : len(choice.biased)]
+        addends["token"] = choice.biased
+        addends["value"] = choice.biases
         self._device.upload(self.addends_address + row * self._addends.strides[0], addends)
 
     def _seen_row(self, history: list[int], batch: Sequence[Choice]) -> int:
