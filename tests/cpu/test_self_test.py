@@ -17,7 +17,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error:twostroke"),
 ]
 FAST, *_, PLAIN = build.INSTRUCTION_SETS
-UNSCALED_MERGE = ("softmax.h", "exp(splat(partial->most - most))", "splat(1.0f)")
+UNSCALED_MERGE = ("softmax.h", "merged(all.weight, span.weight)", "all.weight + span.weight")
 
 
 @pytest.fixture(scope="module")
@@ -123,9 +123,9 @@ def test_the_tests_need_only_numpy_and_onnxruntime(sound):
         (("linear.h", "/ depth + epsilon_", "/ depth"), "RMS norm"),
         (("formula.h", "0.044715f", "0.0445f"), "Gelu tanh"),
         (("lookup.h", "id + weights.columns", "-id"), "fp32"),
-        (("attention.h", "high * cosine + low * sine", "high * cosine - low * sine"), "RoPE"),
+        (("attention.h", "fma(high, cosine, low * sine)", "fma(high, cosine, -low * sine)"), "RoPE"),
         (("attention.h", "position + 1 - window_", "position - window_"), "window"),
-        (("softmax.h", "head.capped(totals(dots))", "totals(dots)"), "softcap"),
+        (("softmax.h", "head_.capped(scores[j])", "scores[j]"), "softcap"),
         (("attention.h", "causal_ ? position : fresh - 1", "position"), "encoder"),
     ],
 )
