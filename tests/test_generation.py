@@ -164,6 +164,7 @@ def test_nan_logits_raise_and_spare_other_requests(bundle):
 
 
 def test_running_out_of_memory_half_way_through_growing_the_cache_spoils_nothing(exported, monkeypatch):
+    monkeypatch.setenv("TWOSTROKE_CPU_KERNELS", "0")  # only the dense cache grows
     model, allocate, calls = twostroke.load(exported(), threads=1), HostMemory.zeros, itertools.count()
     model.generate(tokens(3), max_new_tokens=1)
 
