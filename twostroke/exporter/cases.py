@@ -36,7 +36,7 @@ def choose_cases(
 
     windows = [layer.window for layer in layers if layer.window and layer.window <= _LONGEST_WINDOW_CROSSED]
     longest = max(_LONG_PROMPT, max(windows, default=0) + 40)
-    short = [case(60, 6, natural=True), case(7, 4), case(1, 5), case(6, 4, spread=True)]
+    short = [case(60, 6, natural=True), case(7, 8), case(1, 5), case(6, 4, spread=True)]
     room = max_length - _EDGES[-1] - 1  # for decode steps after a full step
     return [*short, case(longest, min(20, room) if room >= 0 else 20, natural=True)]
 
