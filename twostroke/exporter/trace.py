@@ -141,6 +141,8 @@ def _refusing_failures() -> Iterator[None]:
         at = f" at {place}" if place else ""
         if isinstance(cause, UnsupportedModelError):
             raise UnsupportedModelError(f"{cause}. The call is{at}" if place else str(cause)) from error
+        if "complex-valued" in str(cause):
+            raise UnsupportedModelError("it computes with complex numbers, which ONNX lacks") from error
         if missing := re.search(r"No ONNX function found for <OpOverload\(op='(.*?)'", str(cause)):
             raise UnsupportedModelError(
                 f"it uses {missing[1]}, which torch cannot convert to ONNX. Compute that with other operators"
@@ -150,8 +152,6 @@ def _refusing_failures() -> Iterator[None]:
                 f"it reads a tensor's values into Python{at}, so no one graph holds it. Keep them in tensors: "
                 "torch.where for a branch, a mask or a gather for a loop, and no .item() or .numpy()"
             ) from error
-        if "complex-valued" in str(cause):
-            raise UnsupportedModelError("it computes with complex numbers, which ONNX lacks") from error
         raise UnsupportedModelError(f"torch cannot trace it{at} ({summary(cause)[:200]})") from error
 
 
