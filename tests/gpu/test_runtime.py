@@ -11,7 +11,7 @@ import tensorrt_rtx as trt
 
 import twostroke
 from tests.families import family
-from tests.gpu import engine
+from tests.gpu import engine, plugins
 from tests.gpu.driver import STREAM
 from tests.helpers import assert_close, edit_graph, lengths, python, tokens, torch_logits
 from tests.test_parity import swap_keys_and_values
@@ -179,7 +179,7 @@ def test_16_bit_engines_pass_parity_in_16_bit_arithmetic(gpu, exported, name, dt
 
 def test_the_plugin_is_right_when_past_and_present_are_apart(gpu, path):
     library.load_tensorrt().use_kernels(90)
-    driver, plugin = gpu.driver, engine.create_plugin(scale=1.0, window=0, softcap=0.0, causal=1, cached=1)
+    driver, plugin = gpu.driver, plugins.create_plugin(scale=1.0, window=0, softcap=0.0, causal=1, cached=1)
     driver._move(1)
     blocks = [driver.mem_alloc(4 * 16 * 32) for _ in range(4)]
     caches = [np.asarray(block).view(np.float32).reshape(1, 16, 1, 32) for block in blocks]
@@ -188,7 +188,7 @@ def test_the_plugin_is_right_when_past_and_present_are_apart(gpu, path):
     inputs = [0 * new, new, new, np.int32([0, 1]), *caches[:2], np.int32([1]), np.int32([[0]])]
     with pytest.warns(UserWarning, match="copies the cache"):
         (
-            driver.submit(STREAM, lambda: engine.enqueue(plugin, inputs, [output, *caches[2:]], STREAM)),
+            driver.submit(STREAM, lambda: plugins.enqueue(plugin, inputs, [output, *caches[2:]], STREAM)),
             driver._synchronize(),
         )
     assert (output == 2).all()

@@ -1,0 +1,72 @@
+"""Calls the real plugins as TensorRT does, from a graph that onnx's reference evaluator runs."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import tensorrt_rtx as trt
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from twostroke.plugins import python_shell
+
+NUMPY = {
+    trt.bool: np.bool_,
+    trt.float32: np.float32,
+    trt.float16: np.float16,
+    trt.bfloat16: ml_dtypes.bfloat16,
+    trt.int32: np.int32,
+    trt.int64: np.int64,
+}
+TRT = {np.dtype(kind): name for name, kind in NUMPY.items()}
+
+
+def create_plugin(**settings):
+    """As TensorRT does it: made for the builder, serialized, made again for the runtime, and attached to a context."""
+    creator = trt.get_plugin_registry().get_creator(python_shell.NAME, python_shell.VERSION, python_shell.NAMESPACE)
+    kinds = {trt.PluginFieldType.FLOAT32: np.float32, trt.PluginFieldType.INT32: np.int32}
+    arrays = [(each.name, np.array([settings[each.name]], kinds[each.type]), each.type) for each in creator.field_names]
+    fields = trt.PluginFieldCollection([trt.PluginField(*each) for each in arrays])
+    built = creator.create_plugin("", fields, trt.TensorRTPhase.BUILD)
+    return creator.create_plugin("", built.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME).attach_to_context(None)
+
+
+def enqueue(plugin, inputs, outputs, stream):
+    def describe(array):
+        described = trt.PluginTensorDesc()
+        described.dims, described.type, described.format = array.shape, TRT[array.dtype], trt.TensorFormat.LINEAR
+        assert array.flags.c_contiguous
+        return described
+
+    def dynamic(array):
+        described = trt.DynamicPluginTensorDesc()
+        described.desc, described.max = describe(array), array.shape
+        return described
+
+    tensors = list(map(dynamic, (*inputs, *outputs)))
+    assert all(plugin.supports_format_combination(i, tensors, len(inputs)) for i in range(len(tensors)))
+    workspace = np.full(plugin.get_workspace_size(tensors[: len(inputs)], tensors[len(inputs) :]) + 16, 0xFF, np.uint8)
+    described = [list(map(describe, arrays)) for arrays in (inputs, outputs)]
+    plugin.on_shape_change(*described)
+    addresses = [[array.ctypes.data for array in arrays] for arrays in (inputs, outputs)]
+    plugin.enqueue(*described, *addresses, workspace.ctypes.data, stream)
+
+
+def evaluator(context):
+    class TwostrokeAttention(OpRun):
+        op_domain = python_shell.NAMESPACE
+        plugin = None
+
+        def _run(self, *inputs, **settings):
+            if context._stream is None:
+                return (inputs[0],)
+            self.plugin = self.plugin or create_plugin(**settings)
+            inputs = list(map(np.ascontiguousarray, inputs))
+            caches = zip(self.onnx_node.output[1:], inputs[python_shell.PAST_KEY :], strict=False)
+            outputs = [np.full_like(inputs[0], np.nan), *(context._tensor(name, past.shape) for name, past in caches)]
+            enqueue(self.plugin, inputs, outputs, context._stream)
+            return tuple(outputs)
+
+    graph = onnx.ModelProto()
+    graph.CopyFrom(context._build.graph)
+    del graph.functions[:]
+    return ReferenceEvaluator(graph, new_ops=[TwostrokeAttention])
