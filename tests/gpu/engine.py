@@ -25,6 +25,7 @@ class Build:
     outputs: dict = field(default_factory=dict)
     plugin_layers: int = 0
     tf32: bool = True
+    allocates_as_it_runs: bool = True
 
 
 def watch_builder(patch):
@@ -56,15 +57,11 @@ def watch_builder(patch):
         layers = map(network.get_layer, range(network.num_layers))
         build.plugin_layers = sum(layer.type == trt.LayerType.PLUGIN_V3 for layer in layers)
         build.tf32 = config.get_flag(trt.BuilderFlag.TF32)
+        build.allocates_as_it_runs = not config.get_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
         if engine is not None:
             builds[hashlib.sha256(memoryview(engine)).hexdigest()] = build
 
     after(trt.OnnxParser, "parse", parsed)
-    after(
-        trt.OnnxParser,
-        "parse_from_file",
-        lambda _, __, path: current.__setitem__(slice(None), [Build(onnx.load(path))]),
-    )
     after(trt.IBuilderConfig, "add_optimization_profile", lambda _, __, profile: current[0].profiles.append(profile))
     after(trt.Builder, "build_serialized_network", built)
     return builds

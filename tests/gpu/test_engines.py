@@ -43,6 +43,7 @@ def test_each_attention_layer_is_one_plugin_layer(no_gpu, exported, name, dtype)
     for build in builds.values():
         assert build.plugin_layers == len(Bundle.open(path).manifest.layers)
         assert not build.tf32
+        assert not build.allocates_as_it_runs
 
 
 def test_options_shape_the_engines_and_unchecked_ones_say_so(no_gpu, exported, cli, tmp_path):

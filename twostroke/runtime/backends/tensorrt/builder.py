@@ -4,10 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
+
 from twostroke.errors import TwostrokeError
+from twostroke.plugins import python_shell
 from twostroke.progress import Progress
 from twostroke.runtime.backends.tensorrt.library import TensorRT, name_the_rtx_library
-from twostroke.runtime.backends.tensorrt.spec import Shape
+from twostroke.runtime.backends.tensorrt.spec import AttentionKind, Shape
 from twostroke.user_cache import locked, read_entry, write_entry
 
 Profile = Sequence[dict[str, Shape]]  # the least, the usual and the greatest shapes
@@ -17,19 +21,21 @@ def build_engine(
     library: TensorRT,
     graph: Path,
     profiles: Sequence[Profile],
-    plugin_layers: int,
+    attention: AttentionKind,
     timing_key: str,
     progress: Progress,
 ) -> memoryview:
-    """With no plugin layers, attention is built from the node's definition in standard ops."""
     trt = library.api
+    model = ir.load(graph)
+    if attention == "native":  # from the node's definition in standard ops
+        InlinePass(lambda function: function.name == python_shell.NAME)(model)
+    plugin_layers = sum(node.domain == python_shell.NAMESPACE for node in model.graph)
     if library.is_rtx and plugin_layers:
         name_the_rtx_library()
     builder = library.require(trt.Builder(library.logger), "start its builder")
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, library.logger)
-    parsed = parser.parse_from_file(str(graph)) if plugin_layers else parser.parse(_inlined(graph), str(graph))
-    if not parsed:
+    if not parser.parse(ir.to_proto(model).SerializeToString(), str(graph)):  # the weights are found by that path
         reasons = "; ".join(parser.get_error(index).desc() for index in range(parser.num_errors))
         raise TwostrokeError(f"TensorRT cannot parse {graph}: {reasons}. Export the model for the cuda or cpu target.")
     # The parser expands the definition, without a word, if it does not find the plugin.
@@ -39,6 +45,8 @@ def build_engine(
 
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)  # on by default, and it keeps 10 bits of an fp32 mantissa
+    if library.is_rtx:  # or a layer may allocate as it runs, which a CUDA graph cannot capture
+        config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
     config.progress_monitor = monitor = _monitor(trt, progress)
     for shapes in profiles:
         profile = builder.create_optimization_profile()
@@ -57,13 +65,6 @@ def build_engine(
         library.require(engine, f"build an engine from {graph}")
         write_entry(file.name, bytes(timings.serialize()))
     return memoryview(engine)
-
-
-def _inlined(graph: Path) -> bytes:
-    import onnx_ir as ir
-    from onnx_ir.passes.common import InlinePass
-
-    return bytes(ir.to_proto(InlinePass()(ir.load(graph)).model).SerializeToString())
 
 
 def _monitor(trt: Any, progress: Progress) -> Any:

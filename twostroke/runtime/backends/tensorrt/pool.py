@@ -8,12 +8,12 @@ from twostroke.bundle.manifest import DecoderManifest
 from twostroke.errors import TwostrokeError
 from twostroke.plugins.binding import Copy, Kernels
 from twostroke.runtime.backends.gpu import Device
+from twostroke.runtime.backends.tensorrt.spec import entry_bytes
 from twostroke.runtime.batch import PageCopy
 
 FILLER_PAGE = 0  # for the rows that round a batch up to its CUDA graph's size. The scheduler's page p is page p + 1.
 _FIRST_PAGES = 512
 _COPIES_A_LAUNCH = 64
-_ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 
 class Pool:
@@ -24,7 +24,7 @@ class Pool:
     ) -> None:
         assert manifest.page_size is not None
         self._device, self._kernels, self._page_size = device, kernels, manifest.page_size
-        self._token_bytes = [_ITEM_BYTES[tensor.dtype] * tensor.entry_size for tensor in manifest.state]
+        self._token_bytes = [entry_bytes(tensor) for tensor in manifest.state]
         self._names = [(tensor.input, tensor.output) for tensor in manifest.state]
         page_bytes = self._page_size * sum(self._token_bytes)
         # Growing holds one tensor twice, and TensorRT wants some room for each CUDA graph.

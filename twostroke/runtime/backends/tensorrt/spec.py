@@ -12,12 +12,18 @@ from twostroke.bundle.manifest import (
     Manifest,
     ModuleManifest,
     StatelessManifest,
+    StateTensor,
 )
 from twostroke.runtime.batch import ENCODER_TOKENS, Limits
 
 Layout = Literal["split", "shared"]  # a decoder's
 AttentionKind = Literal["plugin", "native"]
 Shape = tuple[int, ...]
+
+_ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
+_LEAST_PAGES = 2  # the filler page, and one to use
+# The builder may allocate past and present at the usual shapes, to time its layers. No layer's time depends on them.
+_USUAL_PAGES = 16
 
 
 class EngineSpec(msgspec.Struct, frozen=True):
@@ -27,6 +33,7 @@ class EngineSpec(msgspec.Struct, frozen=True):
     tensorrt: str
     builder: str  # a digest of the plugin's and the builder's source
     gpu: str | None  # None: built without one, for any that TensorRT-RTX supports
+    cache_bytes: int | None  # what that GPU holds beside the weights
     layout: Layout | None
     attention: AttentionKind
     max_batch: int
@@ -53,9 +60,13 @@ class EngineSpec(msgspec.Struct, frozen=True):
         return -(-self.max_length // _page_size(manifest))
 
     def max_pages(self, manifest: DecoderManifest) -> int:
-        """With the page for filler rows. TensorRT limits a tensor to 2^31 elements."""
+        """With the page for filler rows."""
         widest = _page_size(manifest) * max(tensor.entry_size for tensor in manifest.state)
-        return min(self.max_batch * self.table_width(manifest) + 1, (2**31 - 1) // widest)
+        bounds = [self.max_batch * self.table_width(manifest) + 1, (2**31 - 1) // widest]  # TensorRT's largest tensor
+        if self.cache_bytes is not None:
+            page_bytes = _page_size(manifest) * sum(map(entry_bytes, manifest.state))
+            bounds.append(max(self.cache_bytes // page_bytes, _LEAST_PAGES))
+        return min(bounds)
 
     def profile(self, manifest: Manifest, decode: bool) -> list[dict[str, Shape]]:
         """The least, the usual and the greatest shapes."""
@@ -68,12 +79,17 @@ class EngineSpec(msgspec.Struct, frozen=True):
                 }
                 for i in range(3)
             ]
-        batch, pages, tokens = self.max_batch, self.max_pages(manifest), self.max_tokens
+        batch = self.max_batch
+        most_pages = self.max_pages(manifest)
+        usual_pages = min(_USUAL_PAGES, most_pages)
+        least = self.shapes(manifest, tokens=1, sequences=1, rows=1, pages=_LEAST_PAGES)
         if decode:
-            sizes = [(1, 1, 1, 2), (batch, batch, batch, pages), (batch, batch, batch, pages)]
+            usual = self.shapes(manifest, tokens=batch, sequences=batch, rows=batch, pages=usual_pages)
+            most = self.shapes(manifest, tokens=batch, sequences=batch, rows=batch, pages=most_pages)
         else:
-            sizes = [(1, 1, 1, 2), (self.limits.step_tokens, 1, 1, pages), (tokens, batch, tokens, pages)]
-        return [self.shapes(manifest, *each) for each in sizes]
+            usual = self.shapes(manifest, tokens=self.limits.step_tokens, sequences=1, rows=1, pages=usual_pages)
+            most = self.shapes(manifest, self.max_tokens, sequences=batch, rows=self.max_tokens, pages=most_pages)
+        return [least, usual, most]
 
     def misfit(self, manifest: StatelessManifest, shapes: dict[str, Shape]) -> str | None:
         """Why an encoder's or a module's inputs are outside the profile, if they are."""
@@ -113,6 +129,10 @@ class EngineSpec(msgspec.Struct, frozen=True):
 def attention_layers(manifest: Manifest) -> tuple[AttentionLayer, ...]:
     """Those that the plugin runs. A module's attention is made of standard operators."""
     return () if isinstance(manifest, ModuleManifest) else manifest.layers
+
+
+def entry_bytes(tensor: StateTensor) -> int:
+    return _ITEM_BYTES[tensor.dtype] * tensor.entry_size
 
 
 def _page_size(manifest: DecoderManifest) -> int:

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import msgspec
 
+from twostroke import plugins
 from twostroke.bundle import names
 from twostroke.bundle.integrity import reading_by_path
 from twostroke.bundle.manifest import Bundle, DecoderManifest, write_json
 from twostroke.bundle.publish import publishing
 from twostroke.errors import TwostrokeError, summary
-from twostroke.plugins import python_shell
 from twostroke.plugins.compile import source_fingerprint
 from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import Device, Gpu
@@ -46,18 +46,21 @@ Check = Callable[[Engines], None]
 def choose_spec(
     bundle: Bundle, gpu: Gpu | None, limits: Limits, layout: Layout | None = None, attention: AttentionKind = "plugin"
 ) -> EngineSpec:
+    weight_bytes = bundle.manifest.files[names.WEIGHTS]
     if not isinstance(bundle.manifest, DecoderManifest):
         layout = None
     elif layout is None:
-        layout = "shared" if gpu and 2 * bundle.manifest.files[names.WEIGHTS] > gpu.memory / 2 else "split"
+        layout = "shared" if gpu and 2 * weight_bytes > gpu.memory / 2 else "split"
     weights = file_digest(bundle.file(names.WEIGHTS))
     graphs = [file_digest(bundle.file(file)) for file in bundle.manifest.graphs]
-    sources = [Path(str(module.__file__)).read_bytes() for module in (python_shell, builder, spec)]
+    files = [*sorted(Path(plugins.__file__).parent.glob("*.py")), Path(builder.__file__), Path(spec.__file__)]
+    sources = [file.read_bytes() for file in files]
     return EngineSpec(
         bundle=fingerprint(weights, graphs, spec.attention_layers(bundle.manifest)),
         tensorrt=load_tensorrt().version,
         builder=fingerprint(source_fingerprint(), sources),
         gpu=f"{gpu.name}, sm_{gpu.sm}" if gpu else None,
+        cache_bytes=gpu.memory - weight_bytes if gpu else None,
         layout=layout,
         attention=attention,
         max_batch=limits.max_batch,
@@ -116,15 +119,16 @@ def _open(folder: Path) -> Engines:
 
 def _build(bundle: Bundle, wanted: EngineSpec, gpu: Gpu | None, folder: Path, progress: Progress) -> None:
     library, manifest, files = load_tensorrt(), bundle.manifest, {}
-    plugin_layers = len(spec.attention_layers(manifest)) if wanted.attention == "plugin" else 0
-    if plugin_layers:
+    if spec.attention_layers(manifest):
         library.use_kernels(gpu.sm if gpu else _WORKSPACE_SM, progress)
     for name, (graph, decodes) in wanted.engines.items():
         progress(f"building {name} with {library.version}")
         profiles = [wanted.profile(manifest, decode) for decode in decodes]
         timing_key = fingerprint(wanted.tensorrt, wanted.gpu)
         with Device(gpu).active() if gpu else nullcontext():
-            engine = builder.build_engine(library, bundle.path / graph, profiles, plugin_layers, timing_key, progress)
+            engine = builder.build_engine(
+                library, bundle.path / graph, profiles, wanted.attention, timing_key, progress
+            )
         (folder / name).write_bytes(engine)
         files[name] = hashlib.sha256(engine).hexdigest()
     write_json(folder / INDEX, _Index(wanted, files))
