@@ -70,6 +70,9 @@ class NoModel:
     def can_choose(self, choice):
         return True
 
+    def reserve(self, pages):
+        return pages
+
     def run(self, batch, choices=()):
         return Outputs([5] * len(choices), np.empty((0, 1), np.float32))
 

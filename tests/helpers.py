@@ -97,7 +97,11 @@ def watching(model):
         batches.append(batch)
         return run(batch, choices)
 
-    with mock.patch.object(backend, "run", run):
+    def launch(batch, *more):
+        batches.append(batch)
+        return type(backend).launch(backend, batch, *more)
+
+    with mock.patch.object(backend, "run", run), mock.patch.object(backend, "launch", launch, create=True):
         yield batches
 
 

@@ -24,6 +24,19 @@ class Machine(RuleBasedStateMachine):
         self.pages = PageAllocator(room * LIMIT // page_size, page_size)
         self.scheduler = Scheduler(self.pages, Limits(SLOTS, LIMIT, step_tokens=budget))
         self.budget, self.memory, self.groups = budget, {}, []
+        self.backed = 0  # pages that have memory
+        self.is_short = False
+
+    def reserve(self, pages):
+        if not self.is_short:
+            self.backed = max(self.backed, pages)
+        return min(pages, self.backed)
+
+    @rule(is_short=st.booleans())
+    def change_the_free_memory(self, is_short):
+        self.is_short = is_short
+        if not self.scheduler.waiting:
+            self.scheduler.lift_shortage()
 
     def slot(self, sequence, index):
         page, offset = divmod(index, self.pages.page_size)
@@ -51,11 +64,17 @@ class Machine(RuleBasedStateMachine):
     @rule(times=st.integers(1, 3))
     def step(self, times):
         for _ in range(times):
-            step = self.scheduler.schedule()
+            step = self.scheduler.schedule(self.reserve)
             chunks = {sequence: chunk for each in step.chunks.values() for sequence, chunk in each.items()}
             assert all(each in chunks for each in self.sequences() if each.pending and each.cached >= each.logits_from)
             assert sum(len(chunk.token_ids) for chunk in chunks.values()) <= self.budget + SLOTS
-            assert chunks or not self.scheduler.waiting
+            assert all(max(chunk.pages) < self.backed for chunk in chunks.values())
+            assert chunks or not self.scheduler.waiting or self.pages.usable < self.pages.page_count
+            for group in self.scheduler.stuck():
+                tokens = [len(sequence.token_ids) for sequence in group.sequences]
+                assert sum(map(self.pages.pages_for, tokens)) + group.slots - len(tokens) > self.pages.usable
+                self.scheduler.release(group)
+                self.groups.remove(group)
             for _, copy in step.copies:
                 self.memory |= {(copy.destination, i): self.memory[copy.source, i] for i in range(copy.tokens)}
             for sequence, chunk in chunks.items():
@@ -136,7 +155,7 @@ def serve(scheduler, arrivals, steps=10_000):
     for index in range(steps):
         for group in arrivals.get(index, ()):
             scheduler.add(group)
-        step = scheduler.schedule()
+        step = scheduler.schedule(reserve=lambda pages: pages)
         most = max(most, scheduler.pages.used)
         for group, chunks in step.chunks.items():
             scheduler.commit(group, chunks)
@@ -184,7 +203,7 @@ def test_a_step_that_several_callers_wait_for_may_be_shorter():
     scheduler, sizes = Scheduler(PageAllocator(4096, 16), Limits(8, 4096, shared_step_tokens=64)), []
     for group in group_of([1] * 3000), group_of([2] * 20):
         scheduler.add(group)
-        step = scheduler.schedule()
+        step = scheduler.schedule(reserve=lambda pages: pages)
         sizes.append([len(chunk.token_ids) for chunks in step.chunks.values() for chunk in chunks.values()])
     assert sizes == [[512], [44, 20]]
 

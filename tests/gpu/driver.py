@@ -7,13 +7,15 @@ data. Fresh memory is NaN. Every address must lie in a live allocation, and ever
 import ctypes
 import gc
 import inspect
+import itertools
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 from cuda.bindings import driver as real
 
-STREAM = 0x57EA
+STREAM = 0x57EA  # one that is always there
 
 
 class Error(Exception):
@@ -44,6 +46,10 @@ class Allocation:
         self._bytes.fill(0xFF)
 
 
+class _ThreadState(threading.local):
+    depth, stream, capture, running = 0, STREAM, None, False
+
+
 class Driver:
     """Stands in for the module pycuda.driver."""
 
@@ -51,8 +57,9 @@ class Driver:
 
     def __init__(self):
         self.device_memory, self.pinned_memory, self.graphs = {}, {}, {}
-        self.queue, self.capture, self.running = [], None, False
-        self._threads, self._lock, self._pushes = threading.local(), threading.RLock(), 0
+        self._queues, self._handles = {STREAM: []}, itertools.count(STREAM + 1)
+        self._threads, self._lock, self._pushes = _ThreadState(), threading.RLock(), 0
+        self._working = threading.RLock()  # the host build of the kernels runs one at a time
         self.reset()
 
     def reset(self):
@@ -64,16 +71,28 @@ class Driver:
 
     @property
     def depth(self):
-        return getattr(self._threads, "depth", 0)
+        return self._threads.depth
+
+    @property
+    def capture(self):
+        return self._threads.capture
+
+    @property
+    def queue(self):
+        """Of the stream that this thread used last."""
+        return self._queues[self._threads.stream]
 
     def require_context(self):
         assert self.depth, "no context is current on this thread"
 
     def submit(self, stream, work):
-        assert int(getattr(stream, "handle", stream)) == STREAM, "work went to another stream"
-        if self.running:
+        handle = int(getattr(stream, "handle", stream))
+        if self._threads.running or self.capture is not None:
+            assert handle == self._threads.stream, "work went to another stream"
+        if self._threads.running:
             return work()
         self.require_context()
+        self._threads.stream = handle
         return (self.queue if self.capture is None else self.capture).append(work)
 
     def view(self, address, size, table=None):
@@ -88,20 +107,25 @@ class Driver:
         self.transfers.append(array.nbytes)
         return self.view(array.ctypes.data, array.nbytes, self.pinned_memory)
 
-    def _synchronize(self):
+    def _synchronize(self, handle=STREAM, mark=None):
+        """Runs a stream's work: all of it, or no further than an event's mark."""
         self.require_context()
         assert self.capture is None, "a stream cannot be synchronised while it is captured"
-        self.running = True
+        queue, self._threads.stream, self._threads.running = self._queues[handle], handle, True
         try:
-            while self.queue:
-                self.queue.pop(0)()
+            with self._working:
+                while queue and (mark is None or mark in queue):
+                    queue.pop(0)()
+        except BaseException:
+            queue.clear()
+            raise
         finally:
-            self.running, self.queue = False, []
+            self._threads.running = False
 
     def _move(self, by):
         self._threads.depth = self.depth + by
         assert self.depth >= 0
-        # Streams share one queue here, so a dead model's finalizer must not wait for its own in another's step.
+        # A dead model's finalizer must not run in the middle of another's step, whose thread has one state.
         with self._lock:
             self._pushes += by
             (gc.disable if self._pushes else gc.enable)()
@@ -127,7 +151,21 @@ class Driver:
     def Stream(self, flags):  # noqa: N802
         self.require_context()
         assert flags == real.CUstream_flags.CU_STREAM_NON_BLOCKING
-        return SimpleNamespace(handle=STREAM, synchronize=self._synchronize)
+        handle = next(self._handles)
+        self._queues[handle] = []
+        return SimpleNamespace(handle=handle, synchronize=partial(self._synchronize, handle))
+
+    def Event(self, flags):  # noqa: N802
+        self.require_context()
+        assert flags == real.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        recorded = []
+
+        def record(stream):
+            assert self.capture is None
+            recorded[:] = [stream.handle, lambda: None]
+            self.submit(*recorded)
+
+        return SimpleNamespace(record=record, synchronize=lambda: recorded and self._synchronize(*recorded))
 
     def mem_get_info(self):
         self.require_context()
@@ -188,12 +226,12 @@ class Driver:
         ok = real.CUresult.CUDA_SUCCESS
 
         def begin(stream, mode):
-            assert (stream, type(mode), self.capture) == (STREAM, real.CUstreamCaptureMode, None)
-            self.capture = []
+            assert (stream in self._queues, type(mode), self.capture) == (True, real.CUstreamCaptureMode, None)
+            self._threads.stream, self._threads.capture = stream, []
             return (ok,)
 
         def end(stream):
-            work, self.capture = self.capture, None
+            work, self._threads.capture = self.capture, None
             return (ok, work) if self.can_capture else (real.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, None)
 
         def instantiate(graph, flags):

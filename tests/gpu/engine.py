@@ -79,11 +79,39 @@ class Runtime:
         return self._logger.log(trt.ILogger.ERROR, "not an engine")
 
 
+class RuntimeCache:
+    """Holds a line for each set of shapes that was compiled for. `_compiled` counts that work."""
+
+    _compiled = 0
+
+    def __init__(self):
+        self._lines = set()
+
+    def deserialize(self, blob):
+        self._lines |= set(blob.splitlines())
+        return True
+
+    def serialize(self):
+        return memoryview(b"\n".join(sorted(self._lines)))
+
+    def _compile(self, shapes):
+        line = repr(sorted(shapes.items())).encode()
+        RuntimeCache._compiled += line not in self._lines
+        self._lines.add(line)
+
+
 class RuntimeConfig:
-    __slots__ = ("_strategy", "dynamic_shapes_kernel_specialization_strategy")
+    __slots__ = ("_cache", "_strategy", "dynamic_shapes_kernel_specialization_strategy")
 
     def set_execution_context_allocation_strategy(self, strategy):
         self._strategy = strategy
+
+    def create_runtime_cache(self):
+        return RuntimeCache()
+
+    def set_runtime_cache(self, cache):
+        self._cache = cache
+        return True
 
 
 class Engine:
@@ -105,13 +133,14 @@ class Engine:
 
     def create_execution_context(self, settings):
         assert getattr(settings, "_strategy", settings) == trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        return Context(*self._parts)
+        return Context(*self._parts, getattr(settings, "_cache", None) or RuntimeCache())
 
 
 class Context:
-    def __init__(self, driver, build, logger):
+    def __init__(self, driver, build, logger, cache):
         driver.require_context()
         driver.allocations += 1
+        self._cache = cache
         self._driver, self._build, self._logger = driver, build, logger
         self._shapes, self._addresses, self._scratch, self._profile = {}, {}, None, 0
         self._changes, self._warm_at, self._dry = 0, None, (None, None)
@@ -156,6 +185,7 @@ class Context:
         if self._driver.capture is not None:
             assert self._warm_at == changes, "a capture needs one enqueue before it, with the same shapes"
         self._warm_at = changes
+        self._cache._compile(self._shapes)
 
         def run():
             assert self._changes == changes, "the context was changed after this work was enqueued or captured"

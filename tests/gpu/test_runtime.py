@@ -18,6 +18,7 @@ from tests.test_parity import swap_keys_and_values
 from twostroke import TwostrokeError
 from twostroke.doctor import best_target
 from twostroke.parity import check
+from twostroke.runtime.backends.gpu import Device
 from twostroke.runtime.backends.onnxruntime.session import CPU, CUDA
 from twostroke.runtime.backends.tensorrt import library, pool, staging
 from twostroke.runtime.batch import Batch, Chunk
@@ -45,17 +46,17 @@ def test_a_steady_step_is_one_replay_that_allocates_nothing_and_moves_no_logits(
         model.generate(PROMPTS[0], **lengths(3))
         steps = []  # the driver's counts before each
 
-        def run(*arguments, run=model._engine.core.backend.run):
+        def launch(*arguments, launch=model._engine.core.backend.launch):
             steps.append((driver.allocations, driver.replays, len(driver.transfers)))
-            return run(*arguments)
+            return launch(*arguments)
 
-        with mock.patch.object(model._engine.core.backend, "run", run):
+        with mock.patch.object(model._engine.core.backend, "launch", launch):
             model.generate(PROMPTS[0], **SAMPLED, **lengths(40))
         (allocations, replays, transfers), remaining = steps[2], len(steps) - 2
         del driver.transfers[:transfers]
         assert (driver.allocations, driver.replays - replays) == (allocations, remaining)
         block = model._engine.core.backend._staging._block.nbytes
-        assert block <= 8192
+        assert block <= 8448
         assert max(size for size in driver.transfers if size != block) <= 16
         assert len(driver.transfers) <= 2 * remaining + 3  # up and down, and a row of the table for each new page
 
@@ -72,11 +73,34 @@ def test_running_out_of_memory_says_what_to_lower_and_the_model_goes_on(gpu, pat
     with twostroke.load(path) as model:
         expected = model.generate(tokens(3), **lengths(5))
         gpu.driver.total = sum(each.size for each in gpu.driver.device_memory.values()) + 80_000
-        with pytest.raises(TwostrokeError, match="Lower max_batch"):
+        with pytest.raises(TwostrokeError, match="no memory left"):
             model.generate(tokens(100))
         assert model.generate(tokens(3), **lengths(5)) == expected
         gpu.driver.total = 2**32
         assert_close(model.forward(tokens(100)), torch_logits(family("llama"), tokens(100)))
+
+
+@pytest.mark.parametrize("free_bytes_lie", [False, True])
+def test_a_pool_that_cannot_grow_evicts_idle_pages_and_goes_on(gpu, path, exported, monkeypatch, free_bytes_lie):
+    monkeypatch.setattr(pool, "_FIRST_PAGES", 6)
+    rounds = [[tokens(17 + 3 * turn + row)[::-1] for row in range(3)] for turn in range(3)]
+    expected = [twostroke.load(exported()).generate(prompts, **lengths(20)) for prompts in rounds]
+    with twostroke.load(path) as model:
+        gpu.driver.total = sum(each.size for each in gpu.driver.device_memory.values())
+        if free_bytes_lie:  # as when another process takes them first
+            monkeypatch.setattr(Device, "free_bytes", lambda _: 2**32)
+        assert [model.generate(prompts, **lengths(20)) for prompts in rounds] == expected
+        assert model._engine.core.backend.pool.pages == 6
+
+
+def test_rtx_compiles_nothing_again_at_the_next_load(gpu, path):
+    for _ in range(2):
+        before = engine.RuntimeCache._compiled
+        with twostroke.load(path) as model:
+            model.generate([tokens(77), tokens(4)], **lengths(3))
+        compiled = engine.RuntimeCache._compiled - before
+    assert before > 0
+    assert compiled == 0
 
 
 @pytest.mark.parametrize("ending", ["close", "drop", "failed load"])

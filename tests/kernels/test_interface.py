@@ -17,7 +17,7 @@ def test_the_binding_lays_out_the_headers_structs(tmp_path):
         for struct, dtype in (("Choice", binding.CHOICE), ("Addend", binding.ADDEND))
         for name, (kind, offset) in dtype.fields.items()
     ]
-    for struct in binding.Attention, binding.Bias, binding.Sample, binding.Copy:
+    for struct in binding.Attention, binding.Bias, binding.Sample, binding.FeedBack, binding.Copy:
         facts[f"sizeof(Twostroke{struct.__name__})"] = ctypes.sizeof(struct)
         for name, kind in struct._fields_:
             field = getattr(struct, name)

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import DecoderManifest
@@ -18,7 +19,7 @@ from twostroke.checker.report import DivergingToken
 from twostroke.checker.runners import Side
 from twostroke.checker.taps import Observation, Tapped, observe
 from twostroke.errors import TwostrokeError
-from twostroke.runtime.batch import Backend, Batch, Chunk, Limits
+from twostroke.runtime.batch import Backend, Batch, Chunk, LaunchingBackend, Limits
 from twostroke.runtime.placement import Placement
 from twostroke.runtime.prompts import PromptReader, for_each
 from twostroke.runtime.sampling import Choice, candidates, constrain
@@ -155,6 +156,25 @@ def check_token_choice(placement: Placement) -> None:
             kept, _ = candidates(scores, choice.temperature or 1, choice.top_k or 1, choice.top_p + 0.01, 0)
             if backend.run(batch, [choice]).tokens[0] not in kept:
                 raise TwostrokeError(f"{placement.name} chooses other tokens than the host does, so it is not used.")
+        if isinstance(backend, LaunchingBackend) and not _feeds_tokens_back(backend):
+            raise TwostrokeError(f"{placement.name} decodes other tokens than it chose, so it is not used.")
+
+
+def _feeds_tokens_back(backend: LaunchingBackend) -> bool:
+    """Whether a step that takes its token from the last one caches what a step that is given that token does."""
+
+    def step(token: int, position: int) -> Batch:
+        return Batch.pack([Chunk([token], position, [0], [0])])
+
+    def logits_after(token: int) -> NDArray[np.float32]:
+        backend.run(step(token, 1))
+        return backend.run(step(0, 2)).logits.copy()
+
+    token_1 = Choice([0], biased=np.array([1]), biases=np.array([1e4], np.float32))
+    backend.launch(step(0, 0), [token_1], sources=[])
+    backend.launch(step(0, 1), [token_1], sources=[0])()
+    found = backend.run(step(0, 2)).logits.copy()
+    return bool(np.abs(found - logits_after(1)).max() <= np.abs(found - logits_after(0)).max() / 10)
 
 
 def _plan(cases: list[Case], limits: Limits) -> list[list[Span]]:

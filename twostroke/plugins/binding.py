@@ -45,11 +45,15 @@ class Bias(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "logits counts addends"), *_fields(c_int32, "rows vocab capacity"))
 
 
+class FeedBack(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "token_ids chosen sources"), *_fields(c_int32, "rows"))
+
+
 class Copy(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "caches token_bytes copies"), *_fields(c_int32, "cache_count copy_count page_size"))
 
 
-_FUNCTIONS = {Attention: "attention", Bias: "bias", Sample: "sample", Copy: "copy_pages"}
+_FUNCTIONS = {Attention: "attention", Bias: "bias", Sample: "sample", FeedBack: "feed_back", Copy: "copy_pages"}
 
 
 class Kernels:
@@ -65,7 +69,7 @@ class Kernels:
     def sample_workspace(self, rows: int, vocab: int) -> int:
         return int(self._library.twostroke_sample_workspace(rows, vocab))
 
-    def launch(self, call: Attention | Bias | Sample | Copy, stream: int) -> None:
+    def launch(self, call: Attention | Bias | Sample | FeedBack | Copy, stream: int) -> None:
         name = f"twostroke_{_FUNCTIONS[type(call)]}"
         if code := getattr(self._library, name)(ctypes.byref(call), c_void_p(stream)):
             raise TwostrokeError(f"{name} failed: {self._library.twostroke_error(code).decode()}.")

@@ -1,9 +1,9 @@
 """What the scheduler hands to a backend, and what a backend promises."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -123,6 +123,9 @@ class Backend(Protocol):
     def can_choose(self, choice: Choice) -> bool:
         """Whether `run` takes this choice. If not, the caller asks for the logits."""
 
+    def reserve(self, pages: int) -> int:
+        """Finds memory for its first pages. Returns how many have it: fewer than that only if memory is short."""
+
     def run(self, batch: Batch, choices: Sequence[Choice] = ()) -> Outputs:
         """Adds the batch's tokens to the cache. The choices are for its first rows of logits.
 
@@ -133,3 +136,15 @@ class Backend(Protocol):
         """Copies the leading tokens of each source page, in order."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class LaunchingBackend(Backend, Protocol):
+    """One whose device works while the host does something else."""
+
+    def launch(self, batch: Batch, choices: Sequence[Choice], sources: Sequence[int]) -> Callable[[], list[int]]:
+        """Starts a decode step with a choice for every row, and returns what waits for its tokens.
+
+        If there are `sources`, each row's token id is the one that this row of the previous launch chooses, and its
+        choice's history lacks that token. At most two launches are outstanding, and none when `run` is called.
+        """

@@ -6,16 +6,17 @@ from itertools import groupby
 from operator import itemgetter
 
 from twostroke.errors import RequestError, TwostrokeError
-from twostroke.runtime.batch import Backend, Batch, Chunk, Limits
+from twostroke.runtime import overlap
+from twostroke.runtime.batch import Backend, Batch, LaunchingBackend, Limits
 from twostroke.runtime.events import Reply
 from twostroke.runtime.pages import PageAllocator
-from twostroke.runtime.requests.base import Request
+from twostroke.runtime.requests.base import Request, Work
 from twostroke.runtime.sampling import Choice
 from twostroke.runtime.scheduler import Scheduler
-from twostroke.runtime.sequences import Group, TokenSequence
+from twostroke.runtime.sequences import Group
 from twostroke.runtime.speculation import Guesser
 
-Work = dict[Request, dict[TokenSequence, Chunk]]
+_NO_MEMORY = "there is no memory left for this request. Ask for less, or lower max_batch."
 
 
 class Core:
@@ -25,10 +26,14 @@ class Core:
         self.scheduler = Scheduler(pages, limits)
         self.requests: dict[Group, Request] = {}
         self.is_idle = True  # whether the last step found nothing to do
+        self._launcher = backend if isinstance(backend, LaunchingBackend) else None
+        self._launched: overlap.Launched | None = None
         self._failures = 0
         self._replies: list[tuple[Request, Reply]] = []
 
     def add(self, request: Request) -> None:
+        if not self.requests:  # memory may have been freed since it was last short
+            self.scheduler.lift_shortage()
         self.requests[request.group] = request
         self._attempt(request, partial(self.scheduler.add, request.group))
 
@@ -45,22 +50,48 @@ class Core:
 
     def step(self) -> list[tuple[Request, Reply]]:
         """Advances every running request. Returns all that they have had to say since the last step."""
-        step = self.scheduler.schedule()
-        for group, copies in groupby(step.copies, key=itemgetter(0)):
-            try:
-                self.backend.copy_pages([copy for _, copy in copies])
-            except Exception as error:
-                self._fail(self.requests.get(group), error)
-        work = {self.requests[group]: chunks for group, chunks in step.chunks.items() if group in self.requests}
-        if work:
-            self._guess(self._advance(work))
-        self.is_idle = not step.chunks
+        if self._launcher and self._launched:
+            last = self._launched
+            self._launched = overlap.launch_next(self._launcher, self.scheduler, last)
+            self._land(last)
+        else:
+            self._step_in_turn()
         return self.take_replies()
 
     def take_replies(self) -> list[tuple[Request, Reply]]:
         replies = self._replies
         self._replies = []
         return replies
+
+    def _step_in_turn(self) -> None:
+        step = self.scheduler.schedule(self.backend.reserve)
+        for group, copies in groupby(step.copies, key=itemgetter(0)):
+            try:
+                self.backend.copy_pages([copy for _, copy in copies])
+            except Exception as error:
+                self._fail(self.requests.get(group), error)
+        work = {self.requests[group]: chunks for group, chunks in step.chunks.items() if group in self.requests}
+        if work and self._launcher:
+            self._launched = overlap.launch(self._launcher, work)
+        if work and not self._launched:
+            self._guess(self._advance(work))
+        if not step.chunks:
+            for group in self.scheduler.stuck():
+                self.abort(self.requests[group], TwostrokeError(_NO_MEMORY))
+        self.is_idle = not step.chunks and not self.scheduler.may_have_work
+
+    def _land(self, launched: overlap.Launched) -> None:
+        try:
+            tokens = launched.wait()
+        except Exception as error:  # the device's, and no one request's
+            self._launched = None
+            for request in launched.work:
+                self._fail(request, error)
+            return
+        for (request, chunks), token in zip(launched.work.items(), tokens, strict=True):
+            if not request.done:
+                self.scheduler.commit(request.group, chunks)
+                self._attempt(request, partial(request.accept, token))
 
     def _advance(self, work: Work) -> list[Request]:
         """Returns the requests that got logits or a token."""
@@ -151,7 +182,7 @@ class Core:
             request.finish(error)
         for reply in request.replies:
             if isinstance(reply, MemoryError):
-                reply = TwostrokeError("there is no memory left for this request. Ask for less, or lower max_batch.")
+                reply = TwostrokeError(_NO_MEMORY)
             self._replies.append((request, reply))
         request.replies.clear()
         if request.done:

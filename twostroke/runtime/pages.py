@@ -26,6 +26,7 @@ class PageAllocator:
 
     def __init__(self, page_count: int, page_size: int, keeps_idle_pages: bool = True) -> None:
         self.page_count = page_count
+        self.usable = page_count  # fewer, while the backend lacks memory for the rest
         self.page_size = page_size
         self._worth_touching = page_count if keeps_idle_pages else self.pages_for(_ALWAYS_KEPT)
         self._holders: list[int] = []  # for each page that was ever handed out
@@ -41,7 +42,12 @@ class PageAllocator:
 
     @property
     def available(self) -> int:
-        return self.page_count - self.used
+        return self.usable - self.used
+
+    @property
+    def touched(self) -> int:
+        """No page from this one on has been handed out."""
+        return len(self._holders)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -57,7 +63,7 @@ class PageAllocator:
         assert self.available, "the scheduler makes room before it allocates"
         if self._free:
             page = heapq.heappop(self._free)
-        elif not self._idle or len(self._holders) < min(self._worth_touching, self.page_count):
+        elif not self._idle or len(self._holders) < min(self._worth_touching, self.usable):
             page = len(self._holders)
             self._holders.append(0)
         else:
@@ -114,6 +120,13 @@ class PageAllocator:
         if not tokens:
             self._by_previous.remove(content.previous, page)
             del self._contents[page]
+
+    def shrink(self, usable: int) -> None:
+        """Gives up the pages from this one on, which must be free."""
+        assert sum(page >= usable for page in self._free) == self.touched - usable
+        self.usable = usable
+        del self._holders[usable:]
+        self._free = sorted(page for page in self._free if page < usable)
 
     def forget_idle(self) -> None:
         idle = list(self._idle)

@@ -51,7 +51,17 @@ class Policy:
         self._temperature = max(options.temperature, 1e-30) if options.do_sample else 0.0
 
     def next_choice(self, history: list[int]) -> Choice:
-        options, length = self._options, len(history)
+        return self._choice(history, len(history))
+
+    def choice_ahead(self, history: list[int]) -> Choice | None:
+        """The choice after one more token, unless the host must know that token to make it."""
+        options = self._options
+        if options.no_repeat_ngram_size or options.presence_penalty or options.frequency_penalty:
+            return None
+        return self._choice(history, len(history) + 1)
+
+    def _choice(self, history: list[int], length: int) -> Choice:
+        options = self._options
         forced = []
         if options.forced_bos_token_id is not None and length == 1:
             forced = [options.forced_bos_token_id]

@@ -1,7 +1,7 @@
 """Continuous batching: decides which tokens run next, and which pages hold them. Integers only."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,6 +14,7 @@ from twostroke.runtime.waiting import WaitingGroups
 _WORTH_WAITING = 64  # tokens that a prompt would not have to compute, if it let another go ahead
 _LOOKAHEAD = 32  # waiting callers that are tried at each end of the queue, beyond those that are running
 
+Reserve = Callable[[int], int]  # as Backend.reserve
 Prefix = tuple[list[int], int]  # pages, and the tokens in them
 
 
@@ -58,7 +59,12 @@ class Scheduler:
             self.waiting.add(group)
             self._may_admit = True
 
-    def schedule(self) -> Step:
+    @property
+    def may_have_work(self) -> bool:
+        """Whether a step could run something, though the last one did not."""
+        return self._may_admit and bool(self.waiting)
+
+    def schedule(self, reserve: Reserve) -> Step:
         step = Step()
         for group in sorted(self.running, key=lambda each: each.ticket):
             self._grow(group, step)
@@ -66,12 +72,35 @@ class Scheduler:
             while self._admit_one(step):
                 pass
             self._may_admit = False
+        self._fit_into(reserve(self.pages.touched), step)
         for (group, sequence), count in self._share_tokens().items():
             start = sequence.cached
             wanted = range(max(sequence.logits_from - start, 0), count)
             chunk = Chunk(sequence.token_ids[start : start + count], start, sequence.pages, wanted)
             step.chunks.setdefault(group, {})[sequence] = chunk
         return step
+
+    def stuck(self) -> list[Group]:
+        """The waiting groups that memory is too short for, even with no other group at work."""
+        if self._may_admit or any(group.has_work for group in self.running):
+            return []
+        return self.waiting.fronts(_LOOKAHEAD)
+
+    def is_steady(self, decoding: list[Group]) -> bool:
+        """Whether the next step would hold these running groups, and no other."""
+        if self.may_have_work:
+            return False
+        return sum(group.has_work for group in self.running) == len(decoding)
+
+    def extend(self, sequences: list[TokenSequence], reserve: Reserve) -> bool:
+        """Gives each room for a token that it does not have yet, if there is room for all."""
+        full = [each for each in sequences if len(each.pages) < self.pages.pages_for(len(each.token_ids) + 1)]
+        touched = min(self.pages.touched + len(full), self.pages.usable)
+        if len(full) > self.pages.available or reserve(touched) < touched:
+            return False
+        for sequence in full:
+            sequence.pages.append(self.pages.allocate())
+        return True
 
     def commit(self, group: Group, chunks: dict[TokenSequence, Chunk]) -> None:
         for sequence, chunk in chunks.items():
@@ -126,7 +155,21 @@ class Scheduler:
             del sequence.pages[:]
         self._may_admit = True
 
+    def lift_shortage(self) -> None:
+        """Lets the backend be asked for all of its pages again."""
+        self.pages.usable = self.pages.page_count
+
     # Making room
+
+    def _fit_into(self, pages: int, step: Step) -> None:
+        """Sets aside the groups that were just given pages with no memory behind them. They will get idle ones."""
+        if pages >= self.pages.touched:
+            return
+        for group in list(self.running):
+            if any(page >= pages for sequence in group.sequences for page in sequence.pages):
+                self.set_aside(group)
+        step.copies = [(group, copy) for group, copy in step.copies if group in self.running]
+        self.pages.shrink(pages)
 
     def _grow(self, group: Group, step: Step) -> None:
         """Gives a running group the pages for its new tokens, at the cost of others or of itself."""

@@ -43,3 +43,8 @@ class Group:
     def has_work(self) -> bool:
         """A running one that its caller drives has none between the caller's steps."""
         return any(sequence.pending for sequence in self.sequences)
+
+    @property
+    def has_room_for_a_token(self) -> bool:
+        """Whether it may cache another, after those that it has."""
+        return all(len(sequence.token_ids) < self.max_tokens for sequence in self.sequences)

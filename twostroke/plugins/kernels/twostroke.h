@@ -85,6 +85,16 @@ typedef struct {
 
 TWOSTROKE_API int twostroke_bias(const TwostrokeBias* call, void* stream);
 
+// Replaces a step's token ids with those that the step before it chose. A negative code becomes token 0.
+typedef struct {
+    int32_t* token_ids;      // [rows]
+    const int32_t* chosen;   // as from twostroke_sample
+    const int32_t* sources;  // [rows] an index into `chosen`, or -1 to leave the id as it is
+    int32_t rows;
+} TwostrokeFeedBack;
+
+TWOSTROKE_API int twostroke_feed_back(const TwostrokeFeedBack* call, void* stream);
+
 // Copies the leading tokens of pages, in every cache at once. No destination may be another copy's source.
 typedef struct {
     void* const* caches;         // [cache_count]

@@ -17,6 +17,11 @@ from twostroke.errors import TwostrokeError, UnavailableError, summary
 OUT_OF_MEMORY = "the GPU is out of memory. Lower max_batch, max_length or cache_bytes, or use engines built as shared."
 # CU_STREAM_NON_BLOCKING: torch's work on the default stream neither waits for ours nor breaks a capture.
 _NON_BLOCKING = 1
+_DISABLE_TIMING = 2  # CU_EVENT_DISABLE_TIMING
+
+
+class OutOfMemoryError(TwostrokeError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ class Device:
         try:
             yield
         except self._cuda.MemoryError as error:
-            raise TwostrokeError(OUT_OF_MEMORY) from error
+            raise OutOfMemoryError(OUT_OF_MEMORY) from error
         except self._cuda.Error as error:
             raise TwostrokeError(f"CUDA failed: {summary(error)}.") from error
         finally:
@@ -118,6 +123,17 @@ class Device:
     def synchronize(self) -> None:
         self._owned.stream.synchronize()
 
+    def event(self) -> int:
+        self._owned.events.append(self._cuda.Event(_DISABLE_TIMING))
+        return len(self._owned.events) - 1
+
+    def record(self, event: int) -> None:
+        self._owned.events[event].record(self._owned.stream)
+
+    def wait(self, event: int) -> None:
+        """For the work that came before its last `record`, if it has had one."""
+        self._owned.events[event].synchronize()
+
     def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
         """What replays the work that `enqueue` puts on the stream, until `drop_graphs`. None of it runs now."""
         from cuda.bindings import driver
@@ -153,6 +169,7 @@ class _Owned:
         self.stream: Any = None
         self.memory: dict[int, Any] = {}
         self.pinned: list[Any] = []
+        self.events: list[Any] = []
         self.graphs: list[Callable[[], object]] = []
         self.callbacks: list[Callable[[], object]] = []
 
@@ -170,6 +187,7 @@ class _Owned:
                 self.memory.popitem()[1].free()
             while self.pinned:
                 self.pinned.pop().free()
+            self.events.clear()
             self.stream = None
             context.pop()
 

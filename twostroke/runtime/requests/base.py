@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from twostroke.runtime.batch import Chunk
 from twostroke.runtime.events import Ready, Reply
 from twostroke.runtime.sampling import Choice, Scores
 from twostroke.runtime.scheduler import Scheduler
@@ -30,6 +31,10 @@ class Request(ABC):
         """How to choose its next token, if that token is all that it needs. The backend may then keep the logits."""
         return None
 
+    def choice_ahead(self) -> Choice | None:
+        """The choice after that one, if it can be made without knowing the token between."""
+        return None
+
     def accept(self, token: int) -> None:
         """Takes the result of `choice`, in place of `advance`."""
         raise NotImplementedError
@@ -41,3 +46,6 @@ class Request(ABC):
     def finish(self, reply: Ready | BaseException | None = None) -> None:
         self.done = True
         self.replies.append(Ready() if reply is None else reply)
+
+
+Work = dict[Request, dict[TokenSequence, Chunk]]  # of one step

@@ -69,6 +69,9 @@ class Generation(Request):
     def choice(self) -> Choice | None:
         return None if self._needs_logits else self._policy.next_choice(self._sequence.token_ids)
 
+    def choice_ahead(self) -> Choice | None:
+        return self._policy.choice_ahead(self._sequence.token_ids)
+
     def question(self) -> Question:
         token_ids = self._sequence.token_ids
         return Question(token_ids, room=self._final_length - len(token_ids) - 1, asker=self._sequence)

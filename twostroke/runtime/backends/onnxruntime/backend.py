@@ -52,6 +52,9 @@ class OnnxRuntimeBackend:
     def can_choose(self, choice: Choice) -> bool:
         return True
 
+    def reserve(self, pages: int) -> int:
+        return pages  # its caches grow as they are written
+
     def run(self, batch: Batch, choices: Sequence[Choice] = ()) -> Outputs:
         logits = self._forward(batch)
         return Outputs(list(map(choose, logits, choices)), logits[len(choices) :])

@@ -1,6 +1,7 @@
-"""Runs a bundle's engines. A decode step is one CUDA graph: upload, engine, sampling, download."""
+"""Runs a bundle's engines. A decode step is an upload, one CUDA graph and a download."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import numpy as np
@@ -8,12 +9,12 @@ import numpy as np
 from twostroke.bundle import names
 from twostroke.bundle.manifest import Bundle, DecoderManifest
 from twostroke.errors import TwostrokeError
-from twostroke.plugins.binding import MAX_BANNED, Bias, Sample
-from twostroke.runtime.backends.gpu import Device, Gpu
+from twostroke.plugins.binding import MAX_BANNED, Bias, FeedBack, Sample
+from twostroke.runtime.backends.gpu import OUT_OF_MEMORY, Device, Gpu, OutOfMemoryError
 from twostroke.runtime.backends.tensorrt.execution import Executor
 from twostroke.runtime.backends.tensorrt.library import load_tensorrt
 from twostroke.runtime.backends.tensorrt.pool import Pool
-from twostroke.runtime.backends.tensorrt.staging import CHOICES, MAX_BIASED, Staging
+from twostroke.runtime.backends.tensorrt.staging import CHOICES, MAX_BIASED, SOURCES, Staging
 from twostroke.runtime.backends.tensorrt.store import Engines
 from twostroke.runtime.batch import Batch, Limits, Outputs, PageCopy
 from twostroke.runtime.sampling import Choice
@@ -31,12 +32,13 @@ class TensorRTBackend:
         manifest, spec, vocab_size = self._manifest, self._spec, self._manifest.vocab_size
         try:
             with device.active():
-                self._executor = Executor(self._library, device, [engines.path / name for name in spec.engines])
+                self._executor = Executor(self._library, device, engines)
                 self._staging = Staging(
                     device, spec.max_tokens, self._max_batch, spec.table_width(manifest), vocab_size
                 )
-                self._tokens = device.pinned(self._max_batch, np.int32)
-                self._tokens_address = device.allocate(self._tokens.nbytes)
+                # Launches take turns at two places for their tokens, each with the event that says they have come.
+                self._landings = [(device.pinned(self._max_batch, np.int32), device.event()) for _ in range(2)]
+                self._tokens_address = device.allocate(4 * self._max_batch)
                 self._workspace = device.allocate(self._kernels.sample_workspace(self._max_batch, vocab_size))
                 self._logits = device.pinned((self._max_batch, vocab_size), np.float32)
                 self._logits_address = device.allocate(self._logits.nbytes)
@@ -52,42 +54,82 @@ class TensorRTBackend:
     def can_choose(self, choice: Choice) -> bool:
         return len(choice.banned) <= MAX_BANNED and len(choice.biased) <= MAX_BIASED and not choice.forced
 
+    def reserve(self, pages: int) -> int:
+        if pages >= self.pool.pages:  # one of the pool's is the filler page
+            with suppress(OutOfMemoryError), self._device.active():
+                size = self.pool.next_size(pages + 1)
+                if size > self.pool.pages:
+                    self._drop_graphs()
+                    self.pool.grow(size)
+        return min(pages, self.pool.pages - 1)
+
     def run(self, batch: Batch, choices: Sequence[Choice] = ()) -> Outputs:
-        self._step(batch, choices)
-        return Outputs(self._tokens[: len(choices)].tolist(), self._logits[len(choices) : len(batch.logit_indices)])
+        rows = len(batch.logit_indices)
+        with self._stepping(batch):
+            wait = self._launch(batch, choices, sources=())
+            logits = self._logits[len(choices) : rows]
+            if len(logits):
+                self._device.download(logits, self._logits_address + len(choices) * logits.strides[0])
+            self._device.synchronize()
+        return Outputs(wait(), logits)
+
+    def launch(self, batch: Batch, choices: Sequence[Choice], sources: Sequence[int]) -> Callable[[], list[int]]:
+        with self._stepping(batch):
+            return self._launch(batch, choices, sources)
 
     def copy_pages(self, copies: Sequence[PageCopy]) -> None:
         if copies:
+            self._require_page(max(max(copy.source, copy.destination) for copy in copies))
             with self._device.active():
-                self._reserve(max(max(copy.source, copy.destination) for copy in copies), rows=0)
                 self.pool.copy(copies)
 
     def close(self) -> None:
         self._graphs.clear()
         self._device.close()
 
-    def _step(self, batch: Batch, choices: Sequence[Choice]) -> None:
+    @contextmanager
+    def _stepping(self, batch: Batch) -> Iterator[None]:
         self._check(batch)
-        device, sequences, rows = self._device, len(batch.cached_lengths), len(batch.logit_indices)
-        self._library.use_kernels(device.gpu.sm)
-        with device.active():
+        self._require_page(int(batch.page_table.max()))
+        self._library.use_kernels(self._device.gpu.sm)
+        with self._working():
+            self._reserve_logits(len(batch.logit_indices))
+            yield
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        with self._device.active():
             try:
-                self._reserve(int(batch.page_table.max()), rows)
-                if batch.is_decode:
-                    size = min(1 << (sequences - 1).bit_length(), self._max_batch)
-                    self._staging.write(batch, size, choices)
-                    self._decode(size)
-                else:
-                    self._staging.write(batch, sequences, choices)
-                    self._enqueue(False, len(batch.token_ids), sequences, max(rows, 1), len(choices))
-                if rows > len(choices):
-                    first = self._logits_address + len(choices) * self._logits.strides[0]
-                    device.download(self._logits[len(choices) : rows], first)
+                yield
             except BaseException:
-                self._staging.forget()
+                try:
+                    self._device.synchronize()
+                finally:
+                    self._staging.forget()
                 raise
-            finally:
-                device.synchronize()
+
+    def _launch(self, batch: Batch, choices: Sequence[Choice], sources: Sequence[int]) -> Callable[[], list[int]]:
+        sequences = len(batch.cached_lengths)
+        if batch.is_decode:
+            size = min(1 << (sequences - 1).bit_length(), self._max_batch)
+            self._staging.write(batch, size, choices, sources)
+            self._decode(size)
+        else:
+            self._staging.write(batch, sequences, choices, sources)
+            self._enqueue(False, len(batch.token_ids), sequences, max(len(batch.logit_indices), 1), len(choices))
+        self._landings.reverse()
+        place, landed = self._landings[0]
+        tokens = place[: len(choices)]
+        if choices:
+            self._device.download(tokens, self._tokens_address)
+        self._device.record(landed)
+
+        def wait() -> list[int]:
+            with self._working():
+                self._device.wait(landed)
+            return list(tokens.tolist())
+
+        return wait
 
     def _decode(self, size: int) -> None:
         if size in self._graphs:
@@ -98,8 +140,12 @@ class TensorRTBackend:
             self._graphs[size] = self._device.capture(enqueue)
 
     def _enqueue(self, decode: bool, tokens: int, sequences: int, rows: int, choices: int) -> None:
-        staging, shared = self._staging, self._spec.layout == "shared"
-        staging.upload()
+        staging = self._staging
+        stream = self._device.stream
+        shared = self._spec.layout == "shared"
+        if decode:
+            token_ids = staging.addresses[names.INPUT_IDS]
+            self._kernels.launch(FeedBack(token_ids, self._tokens_address, staging.addresses[SOURCES], tokens), stream)
         self._executor.enqueue(
             key=sequences if decode else "prefill",
             engine=int(decode and not shared),
@@ -109,24 +155,28 @@ class TensorRTBackend:
         )
         if choices:
             bias = (staging.bias_counts_address, staging.addends_address, choices, self._manifest.vocab_size)
-            self._kernels.launch(Bias(self._logits_address, *bias, MAX_BIASED), self._device.stream)
+            self._kernels.launch(Bias(self._logits_address, *bias, MAX_BIASED), stream)
             buffers = (staging.addresses[CHOICES], staging.seen_address, self._tokens_address, self._workspace)
-            call = Sample(self._logits_address, *buffers, choices, self._manifest.vocab_size)
-            self._kernels.launch(call, self._device.stream)
-            self._device.download(self._tokens[:choices], self._tokens_address)
+            self._kernels.launch(Sample(self._logits_address, *buffers, choices, self._manifest.vocab_size), stream)
 
-    def _reserve(self, last_page: int, rows: int) -> None:
-        if last_page + 1 < self.pool.pages and rows <= len(self._logits):
+    def _require_page(self, page: int) -> None:
+        if self.reserve(page + 1) <= page:
+            raise OutOfMemoryError(OUT_OF_MEMORY)
+
+    def _reserve_logits(self, rows: int) -> None:
+        if rows <= len(self._logits):
             return
-        self._graphs.clear()  # they hold the old addresses
+        self._drop_graphs()
+        logits = self._device.pinned((min(2 * rows, self._spec.max_tokens), self._logits.shape[1]), np.float32)
+        old = self._logits_address
+        self._logits_address = self._device.allocate(logits.nbytes)
+        self._logits = logits
+        self._device.free(old)
+
+    def _drop_graphs(self) -> None:
+        """Before a buffer moves: they hold its address."""
+        self._graphs.clear()
         self._device.drop_graphs()
-        if last_page + 1 >= self.pool.pages:
-            self.pool.grow(last_page + 2)
-        if rows > len(self._logits):
-            logits = self._device.pinned((min(2 * rows, self._spec.max_tokens), self._logits.shape[1]), np.float32)
-            old, self._logits_address = self._logits_address, self._device.allocate(logits.nbytes)
-            self._logits = logits
-            self._device.free(old)
 
     def _check(self, batch: Batch) -> None:
         """The GPU would read or write out of bounds, and say nothing."""

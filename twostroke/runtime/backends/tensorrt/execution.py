@@ -1,13 +1,15 @@
 """Deserialized engines, and execution contexts that share one scratch buffer."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from twostroke.errors import TwostrokeError
 from twostroke.runtime.backends.gpu import Device
 from twostroke.runtime.backends.tensorrt.library import TensorRT
+from twostroke.runtime.backends.tensorrt.runtime_cache import RuntimeCache
 from twostroke.runtime.backends.tensorrt.spec import Shape
+from twostroke.runtime.backends.tensorrt.store import Engines
+from twostroke.user_cache import fingerprint
 
 Bound = dict[tuple[str, str], object]  # what a context was last told
 
@@ -15,16 +17,24 @@ Bound = dict[tuple[str, str], object]  # what a context was last told
 class Executor:
     """Changing a context spoils a CUDA graph that was captured from it, so each key has a context of its own."""
 
-    def __init__(self, library: TensorRT, device: Device, files: Sequence[Path]) -> None:
+    def __init__(self, library: TensorRT, device: Device, engines: Engines) -> None:
         self._library, self._device = library, device
         self._contexts: dict[Hashable, tuple[Any, Bound]] = {}
         self._engines: list[Any] = []
         self._settings: list[Any] = []  # they must outlive their contexts
         runtime = [library.api.Runtime(library.logger)]
-        for holder in runtime, self._engines, self._settings, self._contexts:  # they are released in the opposite order
-            device.on_close(holder.clear)
-        for file in files:
+        device.on_close(runtime.clear)  # these are released in the opposite order
+        device.on_close(self._engines.clear)
+        for name in engines.spec.engines:
+            file = engines.path / name
             self._engines.append(library.require(runtime[0].deserialize_cuda_engine(file.read_bytes()), f"load {file}"))
+        self._runtime_cache = None
+        if library.is_rtx:
+            entry = f"runtime-{fingerprint(engines.digest, device.gpu.name)}"
+            self._runtime_cache = RuntimeCache(library, self._engines[0], entry)
+            device.on_close(self._runtime_cache.close)
+        device.on_close(self._settings.clear)
+        device.on_close(self._contexts.clear)
         self._tensors = [list(map(each.get_tensor_name, range(each.num_io_tensors))) for each in self._engines]
         self._scratch_bytes = max(engine.device_memory_size_v2 for engine in self._engines)
         self._scratch = device.allocate(self._scratch_bytes)
@@ -63,12 +73,16 @@ class Executor:
     def _new_context(self, engine: Any, profile: int) -> Any:
         trt, require = self._library.api, self._library.require
         settings = trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        if self._library.is_rtx and (profile or engine is not self._engines[0]):
-            # RTX would specialise its kernels for a shape in the background, after the graph had captured others.
-            strategy, settings = settings, engine.create_runtime_config()
-            settings.set_execution_context_allocation_strategy(strategy)
-            settings.dynamic_shapes_kernel_specialization_strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
-            self._settings.append(settings)
+        if self._runtime_cache:
+            config = engine.create_runtime_config()
+            config.set_execution_context_allocation_strategy(settings)
+            self._runtime_cache.attach(config)
+            if profile or engine is not self._engines[0]:
+                # RTX would specialise its kernels for a shape in the background, after the graph had captured others.
+                strategies = trt.DynamicShapesKernelSpecializationStrategy
+                config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER
+            self._settings.append(config)
+            settings = config
         context = require(engine.create_execution_context(settings), "create an execution context")
         context.set_device_memory(self._scratch, self._scratch_bytes)
         if profile:

@@ -31,9 +31,7 @@ class TensorRTGraph:
         self._device = Device(gpu)
         try:
             with self._device.active():
-                self._executor = Executor(
-                    self._library, self._device, [engines.path / name for name in self._spec.engines]
-                )
+                self._executor = Executor(self._library, self._device, engines)
         except BaseException:
             self._device.close()
             raise

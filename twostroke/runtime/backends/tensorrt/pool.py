@@ -27,8 +27,10 @@ class Pool:
         self._token_bytes = [entry_bytes(tensor) for tensor in manifest.state]
         self._names = [(tensor.input, tensor.output) for tensor in manifest.state]
         page_bytes = self._page_size * sum(self._token_bytes)
-        # Growing holds one tensor twice, and TensorRT wants some room for each CUDA graph.
-        affordable = int(0.9 * device.free_bytes() / (1 + 1 / len(self._token_bytes))) if budget is None else budget
+        free = device.free_bytes()
+        self._spare = free // 10 if budget is None else 0  # for TensorRT, which wants some for each CUDA graph
+        # Growing holds one tensor twice.
+        affordable = int((free - self._spare) / (1 + 1 / len(self._token_bytes))) if budget is None else budget
         self.limit = min(most, affordable // page_bytes)
         if self.limit < 2:
             raise TwostrokeError(
@@ -46,10 +48,16 @@ class Pool:
         """Past and present at one address, so that the plugin updates the cache in place."""
         return {name: address for pair, address in zip(self._names, self.addresses, strict=True) for name in pair}
 
+    def next_size(self, pages: int) -> int:
+        """That many pages and at least twice today's, as far as the memory that is free now allows."""
+        moved = self.pages * self._page_size * max(self._token_bytes)
+        room = self._device.free_bytes() - self._spare - moved
+        affordable = self.pages + room // (self._page_size * sum(self._token_bytes))
+        return min(max(pages, 2 * self.pages), self.limit, affordable)
+
     def grow(self, pages: int) -> None:
         """Moves the tensors. If it fails half way, each of them still holds all of the old pages."""
         assert self.pages < pages <= self.limit
-        pages = min(max(pages, 2 * self.pages), self.limit)
         for index, token_bytes in enumerate(self._token_bytes):
             new = self._device.allocate(pages * self._page_size * token_bytes)
             if index == len(self.addresses):

@@ -14,6 +14,7 @@ from twostroke.runtime.batch import Batch
 from twostroke.runtime.sampling import Choice
 
 CHOICES = "choices"
+SOURCES = "sources"
 MAX_BIASED = 4096  # tokens of one row
 _ALIGNMENT = 256  # of TensorRT's input addresses
 _GREEDY = (0, 0, 0, 0.0, 1.0, 0.0, 1.0, -1, [-1] * MAX_BANNED)
@@ -25,7 +26,7 @@ class Staging:
     def __init__(self, device: Device, max_tokens: int, max_batch: int, table_width: int, vocab_size: int) -> None:
         self._device, self._vocab_size = device, vocab_size
         sizes = {names.INPUT_IDS: max_tokens, names.POSITION_IDS: max_tokens, names.LOGIT_INDICES: max_tokens}
-        sizes |= {names.QUERY_OFFSETS: max_batch + 1, names.CACHED_LENGTHS: max_batch}
+        sizes |= {names.QUERY_OFFSETS: max_batch + 1, names.CACHED_LENGTHS: max_batch, SOURCES: max_batch}
         sizes[CHOICES] = max_batch * CHOICE.itemsize // 4
         starts = np.cumsum([0, *(-(-4 * size // _ALIGNMENT) * _ALIGNMENT for size in sizes.values())]).tolist()
         self._block = device.pinned(starts[-1] // 4, np.int32)
@@ -45,11 +46,29 @@ class Staging:
         self._bias_counts.fill(-1)  # not known
         self._addends = device.pinned((max_batch, MAX_BIASED), np.uint64).view(ADDEND)
         self.addends_address = device.allocate(self._addends.nbytes)
+        self._uploaded = device.event()
         # For each row of `seen` on the GPU: the history that it stands for, and how many of its tokens.
         self._histories: list[tuple[list[int] | None, int]] = [(None, 0)] * max_batch
 
-    def write(self, batch: Batch, sequences: int, choices: Sequence[Choice]) -> None:
-        """Filler rows, up to `sequences`, each decode token 0 into the filler page."""
+    def write(self, batch: Batch, sequences: int, choices: Sequence[Choice], sources: Sequence[int]) -> None:
+        """Uploads a step. Filler rows, up to `sequences`, each decode token 0 into the filler page."""
+        self._device.wait(self._uploaded)  # the last step may not have read these arrays yet
+        try:
+            self._write_batch(batch, sequences)
+            self._write_choices(choices, lacking=1 if sources else 0)
+            self._arrays[SOURCES].fill(-1)
+            self._arrays[SOURCES][: len(sources)] = sources
+            self._device.upload(self._block_address, self._block)
+        finally:
+            self._device.record(self._uploaded)
+
+    def forget(self) -> None:
+        """After a failed step, with the stream idle. Nothing is known about what is on the GPU."""
+        self._table.fill(-1)
+        self._bias_counts.fill(-1)
+        self._histories = [(None, 0)] * len(self._histories)
+
+    def _write_batch(self, batch: Batch, sequences: int) -> None:
         tokens, real = len(batch.token_ids), len(batch.cached_lengths)
         fillers = sequences - real
         for name, values, padding in (
@@ -68,6 +87,8 @@ class Staging:
             staged[:] = table[row]
             self._device.upload(self.addresses[names.PAGE_TABLE] + row * self._table.strides[0], staged)
 
+    def _write_choices(self, choices: Sequence[Choice], lacking: int) -> None:
+        """Each history lacks that many tokens, which the GPU has chosen."""
         self._choices[len(choices) :] = _GREEDY
         counts = [len(each.biased) for each in choices] + [0] * (len(self._bias_counts) - len(choices))
         if counts != self._bias_counts.tolist():
@@ -76,7 +97,7 @@ class Staging:
         for row, each in enumerate(choices):
             if len(each.biased):
                 self._write_bias(row, each)
-            seen_row = self._seen_row(each.history, choices) if each.repetition_penalty != 1 else -1
+            seen_row = self._seen_row(each.history, lacking, choices) if each.repetition_penalty != 1 else -1
             banned = [*each.banned, *[-1] * (MAX_BANNED - len(each.banned))]
             settings = (each.temperature, each.top_p, each.min_p, each.repetition_penalty)
             self._choices[row] = (
@@ -88,29 +109,22 @@ class Staging:
                 banned,
             )
 
-    def upload(self) -> None:
-        self._device.upload(self._block_address, self._block)
-
-    def forget(self) -> None:
-        """After a failed step, nothing is known about what is on the GPU."""
-        self._table.fill(-1)
-        self._bias_counts.fill(-1)
-        self._histories = [(None, 0)] * len(self._histories)
-
     def _write_bias(self, row: int, choice: Choice) -> None:
         addends = self._addends[row, : len(choice.biased)]
         addends["token"] = choice.biased
         addends["value"] = choice.biases
         self._device.upload(self.addends_address + row * self._addends.strides[0], addends)
 
-    def _seen_row(self, history: list[int], batch: Sequence[Choice]) -> int:
+    def _seen_row(self, history: list[int], lacking: int, batch: Sequence[Choice]) -> int:
         owners = [owner for owner, _ in self._histories]
         own = [row for row, owner in enumerate(owners) if owner is history]
         row = (own or [i for i, owner in enumerate(owners) if not any(owner is each.history for each in batch)])[0]
-        if not own or self._histories[row][1] != len(history):
+        length = len(history) + lacking
+        if not own or self._histories[row][1] != length:
+            assert not lacking, "the step that chose the last token has marked it"
             bits = np.zeros(32 * self._seen.shape[1], bool)
             bits[history] = True
             self._seen[row] = np.packbits(bits, bitorder="little").view(np.uint32)
             self._device.upload(self.seen_address + row * self._seen.strides[0], self._seen[row])
-        self._histories[row] = (history, len(history) + 1)  # the kernel adds the token that it chooses
+        self._histories[row] = (history, length + 1)  # the kernel adds the token that it chooses
         return row
