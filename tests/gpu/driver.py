@@ -65,6 +65,7 @@ class Driver:
     def reset(self):
         self.name, self.capability, self.total, self.can_capture = "Stand-in", (9, 0), 2**32, True
         self.allocations = self.replays = 0
+        self.has_faulted = False
         self.transfers = []  # the bytes of each copy across the bus
 
     # What the stand-ins themselves use
@@ -111,6 +112,10 @@ class Driver:
         """Runs a stream's work: all of it, or no further than an event's mark."""
         self.require_context()
         assert self.capture is None, "a stream cannot be synchronised while it is captured"
+        if self.has_faulted:
+            self._threads.stream = handle
+            self._queues[handle].clear()
+            raise Error("an illegal memory access was encountered")
         queue, self._threads.stream, self._threads.running = self._queues[handle], handle, True
         try:
             with self._working:

@@ -58,7 +58,8 @@ def test_a_steady_step_is_one_replay_that_allocates_nothing_and_moves_no_logits(
         block = model._engine.core.backend._staging._block.nbytes
         assert block <= 8448
         assert max(size for size in driver.transfers if size != block) <= 16
-        assert len(driver.transfers) <= 2 * remaining + 3  # up and down, and a row of the table for each new page
+        # Up and down, a row of the table for each new page, and the download of the step that was still running.
+        assert len(driver.transfers) <= 2 * remaining + 3 + 1
 
 
 def test_the_pool_grows_under_live_sequences(gpu, path, exported, monkeypatch):
@@ -123,6 +124,16 @@ def test_everything_is_given_back(gpu, path, ending):
             gc.collect()
     assert [set(each) for each in (driver.device_memory, driver.pinned_memory, driver.graphs)] == held
     assert driver.depth == 0
+
+
+def test_a_fault_in_a_kernel_ends_the_model(gpu, path):
+    with twostroke.load(path) as model:
+        gpu.driver.has_faulted = True
+        with pytest.raises(TwostrokeError, match=r"illegal memory access.*Restart the process"):
+            model.generate(PROMPTS)
+        gpu.driver.has_faulted = False
+        with pytest.raises(TwostrokeError, match="closed"):
+            model.generate(PROMPTS)
 
 
 def test_a_graph_that_cannot_be_captured_says_so(gpu, path):

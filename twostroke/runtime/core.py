@@ -7,6 +7,7 @@ from operator import itemgetter
 
 from twostroke.errors import RequestError, TwostrokeError
 from twostroke.runtime import overlap
+from twostroke.runtime.backends.gpu import DeviceLostError
 from twostroke.runtime.batch import Backend, Batch, LaunchingBackend, Limits
 from twostroke.runtime.events import Reply
 from twostroke.runtime.pages import PageAllocator
@@ -168,6 +169,8 @@ class Core:
 
     def _fail(self, request: Request | None, error: Exception) -> None:
         """For a failure in the backend, whose memory may be short. The pages that it has are then used first."""
+        if isinstance(error, DeviceLostError):  # it ends the worker, which tells every caller
+            raise error
         self._failures += 1
         if request is not None:
             self.scheduler.release(request.group)

@@ -112,6 +112,7 @@ def _post(replies: list[tuple[Request, Reply]]) -> None:
 
 
 def _closed(cause: BaseException | None) -> TwostrokeError:
-    error = TwostrokeError("the model is closed. Load it again.")
+    reason = cause if isinstance(cause, TwostrokeError) else "the model is closed. Load it again."
+    error = TwostrokeError(str(reason))
     error.__cause__ = cause
     return error

@@ -24,6 +24,10 @@ class OutOfMemoryError(TwostrokeError):
     pass
 
 
+class DeviceLostError(TwostrokeError):
+    """After a fault in a kernel, CUDA fails every later call of the process."""
+
+
 @dataclass(frozen=True)
 class Gpu:
     index: int
@@ -75,6 +79,8 @@ class Device:
         except self._cuda.MemoryError as error:
             raise OutOfMemoryError(OUT_OF_MEMORY) from error
         except self._cuda.Error as error:
+            if self._is_lost():
+                raise DeviceLostError(f"CUDA failed for good: {summary(error)}. Restart the process.") from error
             raise TwostrokeError(f"CUDA failed: {summary(error)}.") from error
         finally:
             self._context.pop()
@@ -162,6 +168,14 @@ class Device:
     def drop_graphs(self) -> None:
         self.synchronize()
         _call_all(self._owned.graphs)
+
+    def _is_lost(self) -> bool:
+        try:
+            if self._owned.stream:
+                self.synchronize()
+        except self._cuda.Error:
+            return True
+        return False
 
 
 class _Owned:
