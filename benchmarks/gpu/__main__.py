@@ -1,60 +1,54 @@
-"""Runs the checks that this machine allows, and writes one report. Exits with 1 if any failed."""
+"""Runs the checks that this machine allows, and writes one report. Exits with 1 if any failed, or none ran on a GPU."""
 
 import argparse
 import sys
-import time
-import traceback
 from pathlib import Path
 
-from benchmarks.gpu.correctness import compute_sanitizer, kernel_correctness
-from benchmarks.gpu.devices import WrongResultError
-from benchmarks.gpu.machine import Machine, NotRunError, table
-from benchmarks.gpu.runtime import engines, graph_replay
-from benchmarks.gpu.speed import decode_speed, prefill_speed, sampling_speed
+from benchmarks.gpu.runner import Section, check
 
-# A section takes the Machine and returns Markdown, or raises NotRunError; anything else that it raises is a failure.
-# Its docstring is its title. The slowest comes last, to take the time that is left.
-SECTIONS = [kernel_correctness, decode_speed, prefill_speed, sampling_speed, graph_replay, engines, compute_sanitizer]
-
-
-def run_section(section, machine):
-    try:
-        if machine.seconds_left() < 10:
-            raise NotRunError("the time ran out")
-        text = section(machine)
-    except NotRunError as reason:
-        return "not run", f"Not run: {str(reason).rstrip('.')}."
-    except WrongResultError as error:
-        return "FAILED", f"```\n{error}\n```"
-    except Exception:
-        return "FAILED", f"```\n{traceback.format_exc()}```"
-    return "ran, and missed a target" if "**missed**" in text else "ran", text
+# In order of what they tell for their time. Each is a function from the Machine to its cases.
+SECTIONS = [
+    Section("compile", "benchmarks.gpu.correctness:compile_kernels", 180, on_gpu=False),
+    Section("kernels", "benchmarks.gpu.correctness:kernels", 100, after="compile"),
+    Section("replay", "benchmarks.gpu.replay:graph_replay", 40, after="compile"),
+    Section("backend", "benchmarks.gpu.backend:whole_backend", 150, after="compile"),
+    Section("decode", "benchmarks.gpu.attention_speed:decode", 60, after="compile"),
+    Section("uneven", "benchmarks.gpu.attention_speed:uneven_decode", 60, after="compile"),
+    Section("prefill", "benchmarks.gpu.attention_speed:prefill", 60, after="compile"),
+    Section("sampling", "benchmarks.gpu.sampling_speed:sampling", 40, after="compile"),
+    Section("cpu", "benchmarks.gpu.cpu:known_answers", 70, on_gpu=False),
+    Section("cpu-threads", "benchmarks.gpu.cpu:thread_scaling", 60, on_gpu=False),
+    Section("cuda", "benchmarks.gpu.bundles:cuda_bundle", 150),
+    Section("tensorrt", "benchmarks.gpu.bundles:tensorrt_bundle", 400, after="compile"),
+    Section("sanitizer", "benchmarks.gpu.correctness:compute_sanitizer", 170, after="compile"),
+]
+SECONDS = 540  # for all of them
 
 
-def check(machine, sections, report):
-    titles = [section.__doc__.splitlines()[0] for section in sections]
-    results = dict.fromkeys(titles, ("not run", "Not run: the check ended before this section did."))
+def chosen_sections(names: list[str]) -> list[Section]:
+    """Those named and those that they need, or all."""
+    needed = [section.after for section in SECTIONS if section.name in names]
+    return [section for section in SECTIONS if not names or section.name in names + needed]
 
-    heading = ["# GPU check", machine.describe()]
 
-    def write():
-        summary = table(["Section", "Result"], [(title, status) for title, (status, _) in results.items()])
-        bodies = [f"## {title}\n\n{text}" for title, (_, text) in results.items()]
-        report.write_text("\n\n".join([*heading, summary, *bodies]) + "\n", encoding="utf-8")
+def main() -> int:
+    known = [section.name for section in SECTIONS]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(known)}; the default is all")
+    parser.add_argument("--only", default="", metavar="TEXT", help="run only the cases whose names hold this")
+    parser.add_argument("--seconds", type=float, default=SECONDS, help="the time limit of the whole check")
+    parser.add_argument("--report", type=Path, default=Path("build/gpu-check.md"))
+    arguments = parser.parse_args()
+    for name in arguments.sections:
+        if name not in known:
+            parser.error(f"there is no section {name}. Choose among {', '.join(known)}.")
 
-    # Written after every section, so that a crash leaves neither nothing nor an older run's report.
-    report.parent.mkdir(parents=True, exist_ok=True)
-    write()
-    for title, section in zip(titles, sections, strict=True):
-        start = time.monotonic()
-        status, text = results[title] = run_section(section, machine)
-        print(f"{title}: {text if status == 'not run' else status} ({time.monotonic() - start:.0f} s)", flush=True)
-        write()
-    print(f"The report is {report}")
-    return int(any(status == "FAILED" for status, _ in results.values()))
+    sections = chosen_sections(arguments.sections)
+    if arguments.sections:  # they have fewer others to leave time for
+        stretch = max(1, arguments.seconds / sum(section.seconds for section in sections))
+        sections = [section._replace(seconds=stretch * section.seconds) for section in sections]
+    return check(sections, arguments.report, arguments.seconds, arguments.only)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--report", type=Path, default=Path("build/gpu-check.md"))
-    sys.exit(check(Machine(), SECTIONS, parser.parse_args().report))
+    sys.exit(main())

@@ -1,30 +1,106 @@
 """The runtime's sections of `make gpu-check`, over the stand-ins."""
 
+from importlib import metadata
 from types import SimpleNamespace
 
+import numpy as np
+import onnxruntime as ort
 import pytest
+import tensorrt_rtx as trt
 import torch
 
-from benchmarks.gpu import runtime
-from benchmarks.gpu.machine import NotRunError
+from benchmarks.gpu import bundles, reference, replay
+from benchmarks.gpu.machine import Machine, NotRunError
+from benchmarks.gpu.runner import Section, check
+from benchmarks.gpu.stand_in import engine, plugin_api
+from benchmarks.gpu.step_time import Steps
 from tests.families import family
 from twostroke.runtime.backends.tensorrt import library
+from twostroke.runtime.sampling import Choice, choose
 
-MACHINE = SimpleNamespace(library=None, torch=torch)
+
+@pytest.fixture
+def host():
+    machine = Machine(60)
+    machine.torch, machine.where = torch, "cpu"
+    return machine
 
 
-def test_graph_replay(gpu, monkeypatch):
-    monkeypatch.setattr(runtime, "Kernels", lambda _: library.load_tensorrt().use_kernels(90))
-    assert "were right" in runtime.graph_replay(MACHINE)
+def rehearse(function, folder):
+    """The exit status, and the lines that give results."""
+    status = check([Section("backend", f"tests.gpu.rehearsal:{function}", 600)], folder / "report.md", 600)
+    lines = (folder / "report.md").read_text().splitlines()
+    return status, [line for line in lines if line.startswith(("ok: ", "FAILED: ", "not run: "))]
+
+
+def test_the_whole_backend_passes_and_each_planted_fault_fails_it(tmp_path):
+    status, lines = rehearse("sound_and_faulty", tmp_path)
+    assert [line.partition(",")[0] for line in lines] == ["ok: fp32"] * 9 + ["FAILED: planted"] * 6
+    assert not [line for line in lines if "Error" in line], "a fault must be caught by the comparison"
+    assert status == 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("function", "cases"), [("in_16_bits", 17), ("at_real_lengths", 9)])
+def test_the_whole_backend_passes(tmp_path, function, cases):
+    status, lines = rehearse(function, tmp_path)
+    assert (status, [line[:3] for line in lines]) == (0, ["ok:"] * cases)
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.8, "top_k": 50, "top_p": 0.9, "min_p": 0.01}])
+def test_rounding_excuses_a_near_tie_and_no_other_token(settings):
+    random = np.random.default_rng(0)
+    changed = excused = 0
+    for seed in range(300):
+        logits = random.standard_normal(2000, np.float32)
+        choice = Choice([0], seed, **settings)
+        expected = choose(logits.copy(), choice)
+        rounded = choose(logits + random.uniform(-0.03, 0.03, len(logits)).astype(np.float32), choice)
+        changed += rounded != expected
+        assert reference._is_within_rounding(rounded, logits, choice, 0.03)
+        other = int(np.argsort(-logits)[1 + seed % 20])
+        excused += other != expected and reference._is_within_rounding(other, logits, choice, 1e-4)
+    assert changed
+    assert excused <= 3
+
+
+def test_the_stand_in_offers_nothing_that_tensorrt_lacks():
+    module = engine.module()
+    pairs = [(module, trt), (module.Runtime, trt.Runtime), (plugin_api.Registry, trt.IPluginRegistry)]
+    for stand_in, real in *pairs, (engine.Engine, trt.ICudaEngine), (engine.Context, trt.IExecutionContext):
+        assert {name for name in dir(stand_in) if not name.startswith("_")} <= set(dir(real))
+
+
+def test_graph_replay(gpu, host):
+    host.device = SimpleNamespace(kernels=library.load_tensorrt().use_kernels(90))
+    ((_, case),) = replay.graph_replay(host)
+    case()
     assert gpu.driver.replays == 20
 
 
 @pytest.mark.full
-def test_engines(gpu):
-    assert "twostroke, native" in runtime.engines(MACHINE, family("gpt2").config, batch=2, prompt=5, new=3)
+@pytest.mark.parametrize(("section", "cases"), [(bundles.cuda_bundle, 1), (bundles.tensorrt_bundle, 2)])
+def test_a_bundle_from_export_to_generation(gpu, host, section, cases):
+    figures = [case() for _, case in section(host, family("gpt2").config, Steps(batch=2, prompt=5, first=1, last=3))]
+    assert ["transformers" in each for each in figures] == [True] * cases
 
 
-@pytest.mark.parametrize("section", [runtime.graph_replay, runtime.engines])
-def test_without_a_gpu_they_are_not_run(section):
+def test_the_cuda_section_says_what_onnxruntime_lacks(host, monkeypatch):
+    with pytest.raises(NotRunError, match="no CUDA provider"):
+        next(bundles.cuda_bundle(host))
+    monkeypatch.setattr(ort, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(ort, "__version__", "1.30.0")
+    with pytest.raises(NotRunError, match=r"needs onnxruntime.*this is 1\.30\.0"):
+        next(bundles.cuda_bundle(host))
+
+
+def test_a_clone_that_is_not_installed_gets_a_version(tmp_path, monkeypatch):
+    installed = metadata.version("twostroke")
+    monkeypatch.setattr("sys.path", [])
+    bundles.declare_version(tmp_path)
+    assert metadata.version("twostroke") == installed
+
+
+def test_without_pycuda_a_section_is_not_run(host):
     with pytest.raises(NotRunError, match="pycuda"):
-        section(MACHINE)
+        next(replay.graph_replay(host))
