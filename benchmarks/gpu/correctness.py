@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks.gpu import cases
 from benchmarks.gpu.devices import require
 from benchmarks.gpu.machine import Case, Machine, NotRunError
-from twostroke.plugins.compile import TOOLKIT, find_nvcc
+from twostroke.plugins.compile import find_nvcc
 
 PACKAGES = ("torch", "transformers", "onnxruntime", "onnxruntime-gpu", "pycuda", "cuda-bindings", "numpy")
 # Each tool, and the names of the cases that it watches. The last two are too slow for all of them.
@@ -37,10 +37,12 @@ def kernels(machine: Machine) -> Iterator[Case]:
 
 
 def compute_sanitizer(machine: Machine) -> Iterator[Case]:
-    toolkit = Path(os.environ.get("CUDA_HOME", TOOLKIT))
-    program = shutil.which("compute-sanitizer") or shutil.which(toolkit / "bin/compute-sanitizer")
+    nvcc = find_nvcc()
+    program = shutil.which("compute-sanitizer")
+    if nvcc and not program:
+        program = shutil.which("compute-sanitizer", path=nvcc.resolve().parent)
     if not program:
-        raise NotRunError("compute-sanitizer is neither on the PATH nor in the toolkit")
+        raise NotRunError("compute-sanitizer is neither on the PATH nor beside nvcc")
     for tool, names in TOOLS.items():
         watched = [sys.executable, "-m", cases.__name__, str(machine.library), "cuda", *names]
         yield tool, partial(_watch, machine, [program, "--tool", tool, "--error-exitcode", "1", *watched])

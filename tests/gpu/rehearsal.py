@@ -12,7 +12,7 @@ from benchmarks.gpu.machine import Machine
 from benchmarks.gpu.step_time import Steps
 from tests.gpu.driver import Driver
 from tests.kernels.host import host_library
-from twostroke.plugins.binding import Attention, Copy, Kernels, Sample
+from twostroke.plugins.binding import Attention, Copy, FeedBack, Kernels, Sample
 from twostroke.runtime.backends.tensorrt import library, pool
 from twostroke.runtime.batch import Limits
 
@@ -65,12 +65,17 @@ def _setting(kind, **fields):
     return alter
 
 
+def _skipping(kind):
+    return lambda call: None if isinstance(call, kind) else call
+
+
 def _faults(machine):
     """Each with the words of a case that must catch it."""
     altered = partial(mock.patch.object, machine, "alter")
     return [
         ("old keys are not read", "in chunks", altered(_setting(Attention, window=30))),
-        ("pages are not copied", "forked", altered(lambda call: None if isinstance(call, Copy) else call)),
+        ("pages are not copied", "forked", altered(_skipping(Copy))),
+        ("tokens are not fed back", "greedy", altered(_skipping(FeedBack))),
         ("a wrong scale", "greedy", altered(_setting(Attention, scale=0.15))),
         ("no graph", "greedy", mock.patch.object(machine.driver, "can_capture", False)),
         ("a short vocabulary", "seeded tokens", altered(_setting(Sample, vocab=250))),

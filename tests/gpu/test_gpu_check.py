@@ -35,7 +35,7 @@ def rehearse(function, folder):
 
 def test_the_whole_backend_passes_and_each_planted_fault_fails_it(tmp_path):
     status, lines = rehearse("sound_and_faulty", tmp_path)
-    assert [line.partition(",")[0] for line in lines] == ["ok: fp32"] * 9 + ["FAILED: planted"] * 6
+    assert [line.partition(",")[0] for line in lines] == ["ok: fp32"] * 9 + ["FAILED: planted"] * 7
     assert not [line for line in lines if "Error" in line], "a fault must be caught by the comparison"
     assert status == 1
 
