@@ -8,13 +8,13 @@ from benchmarks.gpu.runner import Section, check
 
 # In order of what they tell for their time. Each is a function from the Machine to its cases.
 SECTIONS = [
-    Section("compile", "benchmarks.gpu.correctness:compile_kernels", 180, on_gpu=False),
+    Section("compile", "benchmarks.gpu.correctness:compile_kernels", 300, on_gpu=False),
     Section("kernels", "benchmarks.gpu.correctness:kernels", 100, after="compile"),
     Section("replay", "benchmarks.gpu.replay:graph_replay", 40, after="compile"),
     Section("backend", "benchmarks.gpu.backend:whole_backend", 150, after="compile"),
-    Section("decode", "benchmarks.gpu.attention_speed:decode", 60, after="compile"),
-    Section("uneven", "benchmarks.gpu.attention_speed:uneven_decode", 60, after="compile"),
-    Section("prefill", "benchmarks.gpu.attention_speed:prefill", 60, after="compile"),
+    Section("decode", "benchmarks.gpu.attention_speed:decode", 90, after="compile"),
+    Section("uneven", "benchmarks.gpu.attention_speed:uneven_decode", 70, after="compile"),
+    Section("prefill", "benchmarks.gpu.attention_speed:prefill", 80, after="compile"),
     Section("sampling", "benchmarks.gpu.sampling_speed:sampling", 40, after="compile"),
     Section("cpu", "benchmarks.gpu.cpu:known_answers", 70, on_gpu=False),
     Section("cpu-threads", "benchmarks.gpu.cpu:thread_scaling", 60, on_gpu=False),

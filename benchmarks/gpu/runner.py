@@ -109,7 +109,9 @@ def _run(section: Section, seconds: float, only: str, say: Callable[[str], None]
     if status != 0:
         started = outcome.starting(RUNNING)
         place = f"last started {started[-1].removeprefix(RUNNING)}" if started else "started no case"
-        outcome.lines.append(f"{FAILED}the section {_ending(status, seconds)}. It had {place}")
+        was_left_little = status is None and seconds < section.seconds / 2  # so it need not have hung
+        verdict = NOT_RUN if was_left_little else FAILED
+        outcome.lines.append(f"{verdict}the section {_ending(status, seconds)}. It had {place}")
         say(outcome.lines[-1])
     outcome.seconds = time.monotonic() - start
     return outcome

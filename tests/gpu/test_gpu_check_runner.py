@@ -89,8 +89,10 @@ def test_a_missed_target_passes_but_only_if_something_ran_on_a_gpu(run):
     assert "nothing ran on a GPU" in report
 
 
-def test_nothing_starts_once_the_time_has_run_out(run):
+def test_running_out_of_time_is_reported_and_is_no_hang(run, monkeypatch):
     assert "not run: the time ran out" in run(section(sound), seconds=1)[1]
+    monkeypatch.setattr(runner, "_LEAST_SECONDS", 0)
+    assert "not run: the section was stopped" in run(section(hanging), seconds=0.2)[1]
     with pytest.raises(NotRunError, match="before slow"):
         run_cases(Machine(0), sound(None))
 
