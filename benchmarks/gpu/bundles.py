@@ -1,11 +1,9 @@
 """A random GPT-2 in fp16 from export to generation, where the machine has onnxruntime-gpu or TensorRT."""
 
-import sys
 import tempfile
 import tomllib
 from collections.abc import Iterator
 from functools import cache, partial
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,15 +41,6 @@ def tensorrt_bundle(machine: Machine, config: "GPT2Config | None" = None, steps:
     yield from _end_to_end(machine, "tensorrt", ["plugin", "native"], config, steps)
 
 
-def declare_version(folder: Path) -> None:
-    """Export and the first load ask for twostroke's version, which a clone that is not installed does not have."""
-    if not any(metadata.distributions(name="twostroke")):
-        record = folder / "twostroke.dist-info"
-        record.mkdir()
-        (record / "METADATA").write_text(f"Name: twostroke\nVersion: {PROJECT['version']}\n")
-        sys.path.append(str(folder))
-
-
 def _require_minimum(package: str, version: str) -> None:
     for requirement in map(Requirement, PROJECT["dependencies"]):
         if requirement.name == package and not requirement.specifier.contains(version, prereleases=True):
@@ -68,7 +57,6 @@ def _end_to_end(
 
     model = GPT2LMHeadModel(config or GPT2Config()).eval()
     with tempfile.TemporaryDirectory() as folder:
-        declare_version(Path(folder))
 
         @cache
         def bundle() -> Path:

@@ -1,6 +1,5 @@
 """The runtime's sections of `make gpu-check`, over the stand-ins."""
 
-from importlib import metadata
 from types import SimpleNamespace
 
 import numpy as np
@@ -92,13 +91,6 @@ def test_the_cuda_section_says_what_onnxruntime_lacks(host, monkeypatch):
     monkeypatch.setattr(ort, "__version__", "1.30.0")
     with pytest.raises(NotRunError, match=r"needs onnxruntime.*this is 1\.30\.0"):
         next(bundles.cuda_bundle(host))
-
-
-def test_a_clone_that_is_not_installed_gets_a_version(tmp_path, monkeypatch):
-    installed = metadata.version("twostroke")
-    monkeypatch.setattr("sys.path", [])
-    bundles.declare_version(tmp_path)
-    assert metadata.version("twostroke") == installed
 
 
 def test_without_pycuda_a_section_is_not_run(host):
