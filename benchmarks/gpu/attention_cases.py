@@ -158,7 +158,7 @@ def decode(*cached, **options):
 def _for_dtype(dtype):
     for size in HEAD_SIZES:
         yield decode(0, 37, 300, dtype=dtype, head_size=size, heads=6, kv_heads=2)
-        yield Case((45, 1, 3), (0, 70, 14), dtype, head_size=size, heads=6, kv_heads=2)
+        yield Case((45, 3, 7), (0, 70, 140), dtype, head_size=size, heads=6, kv_heads=2)
     for group in 1, 4, 7, 8, 17, 40, 71, 130:
         yield decode(5, 150, dtype=dtype, heads=2 * group, kv_heads=2)
     yield decode(20, 140, dtype=dtype, heads=130, head_size=256)  # outgrows shared memory
@@ -174,6 +174,14 @@ def _for_dtype(dtype):
     yield Case((1, 1), None, dtype, causal=False)
     yield Case((70, 3), None, dtype)
     yield Case((70, 3), (20, 5), dtype, causal=False, window=30)
+    yield decode(5, 900, 20, 70, dtype=dtype)  # ragged
+    yield Case((4, 1, 8, 9), (700, 3, 126, 250), dtype)  # guesses, of which the last outgrow a decode tile
+    yield Case((8, 3), (250, 61), dtype, window=100)
+    yield Case((7, 2), (124, 0), dtype, causal=False)
+    yield Case((130, 1, 20), (500, 300, 0), dtype)  # a chunk, beside a sequence that decodes
+    # Scores of 10^10 and 10^26, either side of 0.
+    for scale in 1e9, 1e25:
+        yield Case((1, 1, 70), (0, 300, 0), dtype, heads=8, scale=scale)
     yield decode(4, 140, dtype=dtype, page_size=5)
     yield Case((20, 2), (3, 70), dtype, page_size=1)
     yield decode(0, 140, dtype=dtype, skipped_pages=2**23)  # 2^32 elements
@@ -183,12 +191,19 @@ def _for_dtype(dtype):
 CASES = [case for dtype in DTYPES for case in _for_dtype(dtype)]
 LONG_CASES = [
     *(decode(32_768, 2, dtype=dtype) for dtype in DTYPES),
-    *(Case((3,), (32_767,), dtype) for dtype in DTYPES),
-    decode(*range(0, 420, 2)),  # more sequences than there are splits to go round
+    *(Case((3, 9), (32_767, 8000), dtype) for dtype in DTYPES),
+    decode(*range(0, 420, 2)),  # more sequences than a warp can look at in one go
+    Case((1, 9, 2, 70) * 10, tuple(range(0, 400, 10))),  # likewise, for both kernels at once
 ]
 # Full chips and long pipelines, which take too long to emulate.
 GPU_CASES = [
     *(decode(*[2047] * 8, dtype=dtype, heads=32, kv_heads=8, head_size=128) for dtype in DTYPES),
     *(Case((700, 1, 333), (0, 900, 100), dtype, heads=32, kv_heads=8, head_size=128) for dtype in DTYPES),
     Case((1024, 512), (0, 0), heads=12, kv_heads=12, head_size=64),
+    decode(16_000, *range(20, 340, 20), heads=32, kv_heads=8, head_size=128),  # one long sequence among short ones
+    decode(*range(0, 600, 6), heads=32, kv_heads=8, head_size=64),  # several sequences to a block
+    Case((4, 5, 1, 5), (6000, 4000, 900, 30), "bf16", heads=32, kv_heads=8, head_size=128),  # guesses
+    Case((512,), (1536,), heads=32, kv_heads=8, head_size=128),  # the runtime's chunks
+    Case((512,), (512,), heads=12, kv_heads=12, head_size=64),
+    Case((128,) * 40, (10,) * 40, heads=32, kv_heads=8),  # so many tiles that none is cut
 ]

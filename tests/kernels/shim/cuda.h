@@ -48,10 +48,14 @@ void sync_block(const char* file, int line);
 void sync_warp(const char* file, int line);
 void queue_copy(Copy copy);
 bool next_copy(Copy& copy);
+void commit_copies();
+bool next_committed_copy(Copy& copy, int groups_left);
+int processors();
 
 // Warp-wide instructions. They order no memory, on the device or here.
 uint64_t shuffle(unsigned mask, uint64_t value, int source_lane);
 bool any(unsigned mask, bool value);
+int sum(unsigned mask, int value);
 void load_matrices(uint32_t* out, uint4 row, bool transposed);
 void mma(float* c, const uint32_t* a, uint32_t b0, uint32_t b1, bool is_bf16);
 
@@ -60,6 +64,7 @@ void mma(float* c, const uint32_t* a, uint32_t b0, uint32_t b1, bool is_bf16);
 #define __syncthreads() shim::sync_block(__FILE__, __LINE__)
 #define __syncwarp() shim::sync_warp(__FILE__, __LINE__)
 #define __any_sync shim::any
+#define __reduce_add_sync shim::sum
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {

@@ -5,6 +5,7 @@
 //
 // Two variables plant faults, to show that the sanitizers catch them. SHIM_SKIP_BARRIER=decode.cu:42 removes the
 // barrier on that line, and SHIM_SHORT_SHARED=16 takes that many bytes from the end of shared memory.
+// SHIM_PROCESSORS=2 shrinks the chip from an H100's 132, so that small calls give each block much to do.
 #include "fibers.h"
 
 #include <stdio.h>
@@ -13,6 +14,7 @@
 #include <ucontext.h>
 
 #include <mutex>
+#include <utility>
 
 #ifdef SHIM_TSAN
 #include <sanitizer/tsan_interface.h>
@@ -38,8 +40,10 @@ struct Fiber {
     void* sanitizer;
     ucontext_t* birth;  // until it first runs
     Fiber* next;        // in the list of the ready, or of a barrier
-    int copy_count;
+    // The copies in flight are a queue, in a ring. Each knows how many groups had been committed before it.
+    unsigned first_copy, copy_count, groups;
     Copy copies[kMostCopies];
+    unsigned copy_groups[kMostCopies];
 };
 
 struct Barrier {
@@ -55,7 +59,17 @@ struct Warp {
     void* operands[32];
 };
 
+// What a block did, for tests of how work is divided. host.py has its twin.
+struct Activity {
+    int64_t launch;
+    int64_t copied_bytes;
+    int64_t overlapped_bytes;  // that stayed in flight past a wait, summed over the waits
+    int64_t warp_instructions;
+};
+
 std::mutex one_grid;
+Activity activity, *watched;
+int64_t watch_capacity, watch_count;
 Fiber fibers[kMostThreads], host, *current, *ready;
 Barrier block;
 Warp warps[kMostThreads / 32];
@@ -163,12 +177,16 @@ void run_grid(int blocks, int threads, int shared_bytes, void (*kernel)(const vo
             fiber.next = ready;
             ready = &fiber;
         }
+        activity = {activity.launch};
         running = threads;
         __tsan_release(&block_start);
         yield();
         __tsan_acquire(&block_end);
         if (running) fail("some threads wait for others that will never come");
+        if (watched && watch_count == watch_capacity) fail("too many blocks to watch");
+        if (watched) watched[watch_count++] = activity;
     }
+    ++activity.launch;
     free(shared);
 }
 
@@ -183,18 +201,48 @@ void sync_warp(const char* file, int line) { synchronise(warps[threadIdx.x / 32]
 void in_lockstep(void (*instruction)(void* const*), void* operands) {
     Warp& warp = warps[threadIdx.x / 32];
     warp.operands[threadIdx.x % 32] = operands;
-    if (meet(warp.barrier, 32, reinterpret_cast<intptr_t>(instruction))) instruction(warp.operands);
+    if (!meet(warp.barrier, 32, reinterpret_cast<intptr_t>(instruction))) return;
+    instruction(warp.operands);
+    ++activity.warp_instructions;
 }
 
 void queue_copy(Copy copy) {
     if (current->copy_count == kMostCopies) fail("too many copies in flight");
-    current->copies[current->copy_count++] = copy;
+    const unsigned at = (current->first_copy + current->copy_count++) % kMostCopies;
+    current->copies[at] = copy;
+    current->copy_groups[at] = current->groups;
+    activity.copied_bytes += sizeof(uint4);
 }
 
 bool next_copy(Copy& copy) {
     if (!current->copy_count) return false;
-    copy = current->copies[--current->copy_count];
+    copy = current->copies[current->first_copy];
+    current->first_copy = (current->first_copy + 1) % kMostCopies;
+    --current->copy_count;
     return true;
+}
+
+void commit_copies() { ++current->groups; }
+
+bool next_committed_copy(Copy& copy, int groups_left) {
+    const bool is_due = current->groups - current->copy_groups[current->first_copy] > unsigned(groups_left);
+    if (is_due) return next_copy(copy);
+    activity.overlapped_bytes += current->copy_count * sizeof(uint4);
+    return false;
+}
+
+int processors() {
+    const char* const count = getenv("SHIM_PROCESSORS");
+    return count ? atoi(count) : 132;
+}
+
+// Records each later block's Activity, until it is called with null. Returns how many it had recorded.
+extern "C" [[gnu::visibility("default")]] int64_t shim_watch(void* blocks, int64_t capacity) {
+    const std::lock_guard lock(one_grid);
+    watched = static_cast<Activity*>(blocks);
+    watch_capacity = capacity;
+    activity.launch = 0;
+    return std::exchange(watch_count, 0);
 }
 
 }  // namespace shim

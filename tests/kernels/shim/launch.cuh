@@ -7,10 +7,10 @@ namespace twostroke {
 
 inline const char* runtime_error(int) { return "unknown error"; }
 
-// As on an H100, so that decode splits its keys here as it would there.
+// By an H100's shared memory and threads. Registers, which may allow fewer, are not known here.
 template <class Arguments>
 int resident_blocks(void (*)(Arguments), const Grid& grid, int& blocks) {
-    blocks = 132 * min(228 * 1024 / (grid.shared_bytes + 1024), 2048 / grid.threads);
+    blocks = shim::processors() * min(228 * 1024 / (grid.shared_bytes + 1024), 2048 / grid.threads);
     return 0;
 }
 

@@ -21,6 +21,13 @@ inline void wait_for_copies() {
     for (shim::Copy copy; shim::next_copy(copy);) *copy.to = *copy.from;
 }
 
+using shim::commit_copies;
+
+template <int Groups>
+void wait_for_copies_but() {
+    for (shim::Copy copy; shim::next_committed_copy(copy, Groups);) *copy.to = *copy.from;
+}
+
 inline uint4 matrix_row(const void* row) {
     if (!shim::is_shared(row)) shim::fail("ldmatrix reads shared memory");
     return *static_cast<const uint4*>(row);

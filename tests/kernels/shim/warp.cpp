@@ -44,6 +44,16 @@ struct Vote {
     }
 };
 
+struct Sum {
+    int value;
+
+    static void run(Sum* const* lanes) {
+        int sum = 0;
+        for (int lane = 0; lane < 32; ++lane) sum += lanes[lane]->value;
+        for (int lane = 0; lane < 32; ++lane) lanes[lane]->value = sum;
+    }
+};
+
 // Lanes 8m to 8m + 7 give the rows of matrix m. Four lanes in a row then receive one row of it, in register m, or
 // with .trans one column.
 struct LoadMatrices {
@@ -107,6 +117,13 @@ uint64_t shuffle(unsigned mask, uint64_t value, int source_lane) {
 bool any(unsigned mask, bool value) {
     if (mask != 0xffffffffu) fail("only whole warps vote here");
     Vote lane{value};
+    execute(lane);
+    return lane.value;
+}
+
+int sum(unsigned mask, int value) {
+    if (mask != 0xffffffffu) fail("only whole warps sum here");
+    Sum lane{value};
     execute(lane);
     return lane.value;
 }

@@ -1,4 +1,4 @@
-// Checks an attention call and picks its kernel.
+// Checks an attention call and picks its kernels.
 #include <math.h>
 
 #include <initializer_list>
@@ -25,6 +25,7 @@ int check(const TwostrokeAttention& call) {
     if (!call.key_cache && !call.value_cache) return 0;
     if (!is_aligned(call.key_cache, 16) || !is_aligned(call.value_cache, 16)) return kBadPointer;
     if (!is_aligned(call.cached_lengths, 4) || !is_aligned(call.page_table, 4)) return kBadPointer;
+    if (!is_aligned(call.workspace, 16)) return kBadPointer;
     if (call.page_size < 1 || call.table_width < 1) return kBadShape;
     return int64_t{call.page_size} * call.table_width > kMostRows ? kBadShape : 0;
 }
@@ -36,5 +37,10 @@ int twostroke_attention(const TwostrokeAttention* call, void* stream) {
     using namespace twostroke;
     if (!call) return kBadPointer;
     if (int error = check(*call)) return error;
-    return call->key_cache && call->tokens == call->sequences ? decode(*call, stream) : prefill(*call, stream);
+    // Only the device knows each sequence's count of tokens, so a kernel runs if any sequence could be its own.
+    const int least_tokens = call->sequences == 1 ? call->tokens : 1;
+    if (suits_decode(*call, least_tokens)) {
+        if (int error = decode(*call, stream)) return error;
+    }
+    return suits_decode(*call, most_tokens(*call)) ? 0 : prefill(*call, stream);
 }

@@ -1,6 +1,5 @@
-// Attention for any number of new tokens a sequence. A block takes one tile of one sequence's query rows for one K/V
-// head, and walks the keys that they see: it scores a tile of keys while the values arrive, and mixes the values while
-// the next keys arrive.
+// Attention for sequences with many query rows. A block's warps divide a tile's rows, and walk a piece's keys: they
+// score one step's keys while its values arrive, and mix the values while the next keys arrive.
 #include <launch.cuh>
 
 #include "attention.cuh"
@@ -10,31 +9,6 @@ namespace twostroke {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarp;
-
-template <class H>
-struct Tiling {
-    using T = typename H::T;
-    // Two slabs a warp halve the reads of shared memory, where the registers allow it.
-    static constexpr bool kIsWide = sizeof(T) == 2 && H::kSize <= 128;
-    static constexpr int kKeys = kIsWide ? 64 : H::kRowBytes < 1024 ? 32 : 16;
-    using Warp = WarpAttention<H, kIsWide ? 2 : 1, kKeys>;
-    // The largest fp32 head has no room for four warps' queries, so two of them only help to copy.
-    static constexpr int kRows = (H::kRowBytes < 1024 ? kWarps : 2) * Warp::kRows;
-
-    struct Shared {
-        T queries[kRows * H::kStride];
-        T keys[kKeys * H::kStride];
-        T values[kKeys * H::kStride];
-        KeyValue<T> sources[2 * kKeys];  // of this tile of keys, and of the next
-        // The loop needs these seldom, and has no registers to spare for them.
-        int2 visible[kRows];  // each row's first key, and the one after its last
-        Place place;
-        int first_row, rows;
-    };
-    static constexpr int kSharedBytes = sizeof(Shared) + kWarps * Warp::kScratchFloats * sizeof(float);
-    static_assert(kSharedBytes <= kSharedLimit);
-};
 
 // Numbers the tiles of query rows without a running sum over the sequences. At most one number a sequence goes unused.
 __host__ __device__ inline int first_tile(int sequence, int start, int group, int tile_rows) {
@@ -55,44 +29,70 @@ __device__ __forceinline__ int sequence_of_tile(const TwostrokeAttention& call, 
 }
 
 template <class H>
-__global__ void __launch_bounds__(kThreads) prefill_kernel(const TwostrokeAttention call) {
+struct Tiling {
+    using T = typename H::T;
+    static constexpr int kThreads = kWarps * kWarp;
+    // Two slabs a warp halve the reads of shared memory, where the registers allow it.
+    static constexpr bool kIsWide = sizeof(T) == 2 && H::kSize <= 128;
+    static constexpr int kKeys = kIsWide ? 64 : H::kRowBytes < 1024 ? 32 : 16;
+    using Warp = WarpAttention<H, kIsWide ? 2 : 1, kKeys>;
+    // The largest fp32 head has no room for four warps' queries, so two of them only help to copy.
+    static constexpr int kRows = (H::kRowBytes < 1024 ? kWarps : 2) * Warp::kRows;
+
+    struct Shared {
+        T queries[kRows * H::kStride];
+        T keys[kKeys * H::kStride];
+        T values[kKeys * H::kStride];
+        KeyValue<T> sources[2 * kKeys];  // of this step, and of the next
+        // The loop needs these seldom, and has no registers to spare for them.
+        int2 visible[kRows];  // each row's first key, and the one after its last
+        Progress progress;
+    };
+    static constexpr int kSharedBytes = sizeof(Shared) + kWarps * Warp::kScratchFloats * sizeof(float);
+    static_assert(kSharedBytes <= kSharedLimit);
+
+    __device__ static __forceinline__ Tile tile(const TwostrokeAttention& call, int number) {
+        const int index = sequence_of_tile(call, number, group_of(call), kRows);
+        Tile tile = whole_sequence(call, index);
+        tile.first_row = (number - first_tile(index, tile.place.start, group_of(call), kRows)) * kRows;
+        tile.rows = suits_decode(call, tile.tokens) ? 0 : min(kRows, tile.rows - tile.first_row);
+        return tile;
+    }
+};
+
+template <class H>
+__device__ __forceinline__ void attend(const Plan& plan, typename Tiling<H>::Shared& shared) {
     using T = typename H::T;
     using Warp = typename Tiling<H>::Warp;
-    constexpr int kRows = Tiling<H>::kRows, kKeys = Tiling<H>::kKeys;
-    auto& shared = *reinterpret_cast<typename Tiling<H>::Shared*>(shared_memory());
+    constexpr int kRows = Tiling<H>::kRows, kKeys = Tiling<H>::kKeys, kThreads = Tiling<H>::kThreads;
+    const TwostrokeAttention& call = plan.call;
+    const Piece& piece = shared.progress.piece;
+    const auto sequence = [&] { return Sequence<H>{piece.place, call}; };
 
-    // Later tiles see more keys, so they start first.
-    const int tile = (gridDim.x - 1 - blockIdx.x) / call.kv_heads, group = call.heads / call.kv_heads;
-    const int index = sequence_of_tile(call, tile, group, kRows);
-    const int start = call.query_offsets[index], tokens = call.query_offsets[index + 1] - start;
-    const int cached = call.key_cache ? call.cached_lengths[index] : 0;
-    const Sequence<H> sequence{{index, int(blockIdx.x % call.kv_heads), start, cached}, call};
-    const int first_row = (tile - first_tile(index, start, group, kRows)) * kRows;
-    const int rows = min(kRows, tokens * group - first_row);
-    if (rows <= 0) return;
-
-    const auto visible = [&](int row) {
-        const int position = cached + (first_row + min(row, rows - 1)) / group;
-        return int2{call.window ? max(0, position - call.window + 1) : 0, call.causal ? position + 1 : cached + tokens};
-    };
-    const int begin = visible(0).x;
-    if (threadIdx.x < kRows) shared.visible[threadIdx.x] = visible(threadIdx.x);
-    if (threadIdx.x == 0) shared.place = sequence, shared.first_row = first_row, shared.rows = rows;
-
+    if (threadIdx.x < kRows) shared.visible[threadIdx.x] = piece.visible(call, threadIdx.x);
+    const Tile tile = piece;
     load_tile<H>(shared.queries, kRows, kThreads, [&](int row) {
-        return static_cast<const T*>(call.query) + sequence.query_offset(first_row + min(row, rows - 1));
+        const int64_t offset = Sequence<H>{tile.place, call}.query_offset(tile.first_row + min(row, tile.rows - 1));
+        return static_cast<const T*>(call.query) + offset;
     });
-    // Tiles use the two halves of `sources` in turn.
+    // Steps use the two halves of `sources` in turn.
     const auto sources = [&](int at) { return shared.sources + (at & kKeys); };
-    if (threadIdx.x < kKeys) sources(begin)[threadIdx.x] = sequence.locate(begin + threadIdx.x, visible(kRows - 1).y);
+    const auto locate = [&](int at) {
+        if (threadIdx.x < kKeys) sources(at)[threadIdx.x] = sequence().locate(at + threadIdx.x, piece.end);
+    };
+    const int begin = piece.begin;
+    locate(begin);
     __syncthreads();
     load_tile<H>(shared.keys, kKeys, kThreads, [&](int key) { return sources(begin)[key].key; });
-    // A token is written by the block that has its first row.
-    if (call.key_cache) sequence.template append<4>(ceil_div(first_row, group), ceil_div(first_row + rows, group));
+    // A token is written by the first piece of the tile that has its first row.
+    if (call.key_cache && piece.is_first) {
+        const int group = group_of(call);
+        sequence().template append<4>(ceil_div(tile.first_row, group), ceil_div(tile.first_row + tile.rows, group));
+    }
 
     // On the tensor cores, a warp past the last row repeats it: a branch round the products would cost registers.
     const int warp_row = threadIdx.x / kWarp * Warp::kRows;
-    const bool has_rows = Warp::kOnTensorCores || warp_row < rows;
+    const bool has_rows = Warp::kOnTensorCores || warp_row < tile.rows;
     T* const queries = shared.queries + (has_rows ? warp_row : 0) * H::kStride;
     float* const scratch = reinterpret_cast<float*>(&shared + 1) + threadIdx.x / kWarp * Warp::kScratchFloats;
     Warp warp;
@@ -100,13 +100,9 @@ __global__ void __launch_bounds__(kThreads) prefill_kernel(const TwostrokeAttent
     for (int at = begin, is_last = false; !is_last; at += kKeys) {
         wait_for_copies();
         __syncthreads();
-        const int end = shared.visible[kRows - 1].y;
-        is_last = at + kKeys >= end;
+        is_last = at + kKeys >= piece.end;
         load_tile<H>(shared.values, kKeys, kThreads, [&](int key) { return sources(at)[key].value; });
-        if (!is_last && threadIdx.x < kKeys) {
-            const Sequence<H> same{shared.place, call};
-            sources(at + kKeys)[threadIdx.x] = same.locate(at + kKeys + threadIdx.x, end);
-        }
+        if (!is_last) locate(at + kKeys);
         if (has_rows) warp.score(queries, shared.keys);
 
         wait_for_copies();
@@ -115,15 +111,20 @@ __global__ void __launch_bounds__(kThreads) prefill_kernel(const TwostrokeAttent
             load_tile<H>(shared.keys, kKeys, kThreads, [&](int key) { return sources(at + kKeys)[key].key; });
         }
         if (!has_rows) continue;
-        const float factor = warp.cap(call.scale, call.softcap);
-        // Most tiles need no mask: the last row sees their first key, and the first row their last.
+        warp.cap(call.scale, call.softcap);
+        // Most steps need no mask: the last row sees their first key, and the first row their last.
         if (at < shared.visible[kRows - 1].x || at + kKeys > shared.visible[0].y) {
             warp.mask(at, [&](int row) { return shared.visible[warp_row + row]; });
         }
-        warp.weigh(factor);
+        warp.weigh(score_factor(call.scale, call.softcap));
         warp.mix(shared.values, scratch);
     }
     if (!has_rows) return;
+    if (piece.slot >= 0) {
+        const auto place = [&](int row) { return plan.partial(piece.slot, piece.place.kv_head, warp_row + row); };
+        warp.save_partials(piece.rows - warp_row, place);
+        return;
+    }
 
     // The results pass through the warp's own queries, so that they leave in whole chunks.
     Warp::for_rows([&](int slab, int half) {
@@ -131,9 +132,9 @@ __global__ void __launch_bounds__(kThreads) prefill_kernel(const TwostrokeAttent
     });
     __syncwarp();
     const int column = Warp::lane() % H::kLanes * H::kChunk;
-    const int warp_rows = min(Warp::kRows, shared.rows - warp_row);
+    const int warp_rows = min(Warp::kRows, piece.rows - warp_row);
     for (int row = Warp::lane() / H::kLanes; row < warp_rows; row += kWarp / H::kLanes) {
-        const int64_t offset = Sequence<H>{shared.place, call}.query_offset(shared.first_row + warp_row + row);
+        const int64_t offset = sequence().query_offset(piece.first_row + warp_row + row);
         T* const to = static_cast<T*>(call.output) + offset + column;
 #pragma unroll
         for (int at = 0; at < H::kSize; at += H::kLanes * H::kChunk) {
@@ -142,13 +143,20 @@ __global__ void __launch_bounds__(kThreads) prefill_kernel(const TwostrokeAttent
     }
 }
 
+template <class H>
+__global__ void __launch_bounds__(Tiling<H>::kThreads) prefill_kernel(const Plan plan) {
+    let_next_kernel_start();
+    auto& shared = *reinterpret_cast<typename Tiling<H>::Shared*>(shared_memory());
+    for_pieces<Tiling<H>>(plan, shared.progress, [&] { attend<H>(plan, shared); });
+}
+
 }  // namespace
 
 int prefill(const TwostrokeAttention& call, void* stream) {
     return with_head(call, [&](auto head) {
         using H = decltype(head);
-        const int64_t tiles = first_tile(call.sequences, call.tokens, call.heads / call.kv_heads, Tiling<H>::kRows);
-        return launch(prefill_kernel<H>, {tiles * call.kv_heads, kThreads, Tiling<H>::kSharedBytes}, stream, call);
+        const int tiles = first_tile(call.sequences, call.tokens, group_of(call), Tiling<H>::kRows);
+        return launch_tiles(kernel_of<Tiling<H>>(prefill_kernel<H>), call, tiles, stream);
     });
 }
 

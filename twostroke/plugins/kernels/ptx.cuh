@@ -27,6 +27,15 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
 // Waits for this thread's copies. Other threads may read them after a barrier.
 __device__ __forceinline__ void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Closes a group: this thread's copies since the last one, if any.
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for this thread's groups of copies, but for the latest few.
+template <int Groups>
+__device__ __forceinline__ void wait_for_copies_but() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(Groups) : "memory");
+}
+
 // Loads four 8x8 matrices of 16-bit elements. Lane 8m + r names row r of matrix m.
 __device__ __forceinline__ void load_matrices(uint32_t (&out)[4], const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -1,6 +1,6 @@
 // Token choice. The first kernel spreads over the chip, to apply the penalty and the bans and to find the best score of
 // each segment of the vocabulary. The second gives each row a block, which finds the top-k and top-p thresholds by
-// selection, reading only the segments that can hold a candidate, and then draws.
+// selection, and then draws. Each pass reads only the segments whose best score shows that they can matter to it.
 #include <math.h>
 
 #include <launch.cuh>
@@ -25,7 +25,7 @@ struct Row {
     float* scores;  // [segments * kSegment] padded with -inf; in live segments they later become weights
     Mass* masses;   // [segments] what each has left after all filters
     float* maxima;  // [segments]
-    int* live;      // [segments] those that hold a candidate, in any order
+    int* live;      // [segments] those that can still hold a candidate
 
     __host__ __device__ static size_t bytes(int vocab) {
         constexpr unsigned kEach = kSegment * sizeof(float) + sizeof(Mass) + sizeof(float) + sizeof(int);
@@ -38,6 +38,22 @@ struct Row {
         masses = reinterpret_cast<Mass*>(scores + segments * kSegment);
         maxima = reinterpret_cast<float*>(masses + segments);
         live = reinterpret_cast<int*>(maxima + segments);
+    }
+
+    // Lists the segments whose best score passes a test, and returns their count. Every thread must call it.
+    template <class Passes>
+    __device__ __forceinline__ int list_live(Selector& selector, Passes passes) const {
+        Mass own = 0;
+#pragma unroll 1
+        for (int at = threadIdx.x; at < segments; at += blockDim.x) own += passes(maxima[at]);
+        Mass count;
+        int next = selector.scan(own, count);
+#pragma unroll 1
+        for (int at = threadIdx.x; at < segments; at += blockDim.x) {
+            if (passes(maxima[at])) live[next++] = at;
+        }
+        __syncthreads();
+        return count;
     }
 
     // Calls visit(first token, four scores) for this thread's share of the live segments. A warp takes whole segments,
@@ -78,7 +94,6 @@ struct Row {
 struct Shared {
     Selector selector;
     float warp_maxima[kWarp];
-    int live_count;
 };
 
 __device__ __forceinline__ float warp_max(float value) {
@@ -139,8 +154,9 @@ __device__ __forceinline__ uint64_t uniform(uint64_t seed, int counter) {
 // The k-th best of the scores that `for_scores(visit)` visits.
 template <class ForScores>
 __device__ __forceinline__ float kth_best(Selector& selector, int k, ForScores for_scores) {
-    const Found found = selector.select(
-        k - 1, 0, [&](auto add) { for_scores([&](float score) { add(flip(__float_as_uint(score)), 1); }); });
+    const Found found = selector.select(k - 1, 0, [&](auto add, uint32_t) {
+        for_scores([&](float score) { add(flip(__float_as_uint(score)), 1); });
+    });
     return __uint_as_float(flip(found.at));
 }
 
@@ -152,9 +168,8 @@ __device__ __forceinline__ int choose_greedily(Selector& selector, const Row& ro
     return first + first_best(row.scores + first, kSegment);
 }
 
-__device__ __forceinline__ int draw(Shared& shared, const Row& row, const TwostrokeChoice& choice, int vocab,
+__device__ __forceinline__ int draw(Selector& selector, const Row& row, const TwostrokeChoice& choice, int vocab,
                                     float best) {
-    Selector& selector = shared.selector;
     const int top_k = choice.top_k > 0 && choice.top_k < vocab ? choice.top_k : 0;
 
     // The k-th best of the segments' maxima is a floor for the k-th best score.
@@ -164,12 +179,8 @@ __device__ __forceinline__ int draw(Shared& shared, const Row& row, const Twostr
             for (int at = threadIdx.x; at < row.segments; at += blockDim.x) visit(row.maxima[at]);
         });
     }
-    for (int at = threadIdx.x; at < row.segments; at += blockDim.x) {
-        row.masses[at] = 0;
-        if (row.maxima[at] >= least_score) row.live[atomicAdd(&shared.live_count, 1)] = at;
-    }
-    __syncthreads();
-    const int live = shared.live_count;
+    for (int at = threadIdx.x; at < row.segments; at += blockDim.x) row.masses[at] = 0;
+    int live = row.list_live(selector, [&](float score) { return score >= least_score; });
     if (top_k) {
         least_score = kth_best(selector, top_k, [&](auto visit) {
             row.for_tokens(live, [&](int, float score) {
@@ -179,11 +190,31 @@ __device__ __forceinline__ int draw(Shared& shared, const Row& row, const Twostr
     }
 
     const float temperature = fmaxf(choice.temperature, 1e-30f);
+    const auto weight_of = [&](float score) { return score >= least_score ? expf((score - best) / temperature) : 0; };
+
+    // Leaves out the segments in which every token is lighter than `weight`, or than one unit. A segment never comes
+    // back, since only the live ones get their weights. The margin is for expf, which may not rise steadily.
+    float least_weight = 1 / kUnitMass;
+    const auto skip_lighter = [&](float weight) {
+        least_weight = fmaxf(least_weight, weight);
+        if (live <= int(blockDim.x / kWarp)) return;  // a pass is one round as it is
+        live = row.list_live(selector, [&](float score) { return weight_of(score) >= 0.999f * least_weight; });
+    };
+    // Top-p needs the total from before min-p.
+    const float min_p = fminf(choice.min_p, 1);
+    skip_lighter(choice.top_p < 1 ? 0 : min_p);
+
+    // Top-p is sure to drop the tokens under `negligible`: together they come to half of what it would drop even if the
+    // best token were all there is. So it needs only their sum.
+    const float top_p = fmaxf(choice.top_p, 0);
+    const float negligible = 0.5f * (1 - top_p) / float(live * kSegment);
     Mass own = 0;
+    Mass own_negligible = 0;
     row.for_live(live, [&](int token, float4 four) {
         const auto weigh = [&](float score) {
-            const float weight = score >= least_score ? expf((score - best) / temperature) : 0;
+            const float weight = weight_of(score);
             own += mass_of(weight);
+            own_negligible += weight < negligible ? mass_of(weight) : 0;
             return weight;
         };
         *reinterpret_cast<float4*>(row.scores + token) = {weigh(four.x), weigh(four.y), weigh(four.z), weigh(four.w)};
@@ -195,16 +226,20 @@ __device__ __forceinline__ int draw(Shared& shared, const Row& row, const Twostr
     if (choice.top_p < 1) {
         Mass total;
         selector.scan(own, total);
-        const Mass share = Mass((1 - double(fmaxf(choice.top_p, 0))) * double(total));
+        const Mass share = Mass((1 - double(top_p)) * double(total));
         const Mass droppable = share < total ? share : total - 1;
         // All the weights under this one together are droppable. The half leaves room for rounding.
         const float floor = float(droppable) * (0.5f / kUnitMass) / float(live * kSegment);
-        const Found edge = selector.select(droppable, __float_as_uint(floor), [&](auto add) {
-            row.for_tokens(live, [&](int, float weight) { add(__float_as_uint(weight), mass_of(weight)); });
+        const Found edge = selector.select(droppable, __float_as_uint(floor), [&](auto add, uint32_t lowest) {
+            skip_lighter(fmaxf(negligible, __uint_as_float(lowest)));
+            add(0, own_negligible);
+            row.for_tokens(live, [&](int, float weight) {
+                if (weight >= negligible) add(__float_as_uint(weight), mass_of(weight));
+            });
         });
         lightest = __uint_as_float(edge.at);
         if (edge.left >= mass_of(lightest)) {
-            const auto for_tied = [&](auto add) {
+            const auto for_tied = [&](auto add, uint32_t) {
                 row.for_tokens(live, [&](int token, float weight) {
                     // Shifted, so that the first digit spreads them over bins.
                     if (weight == lightest) add(uint32_t(token) << 9, mass_of(lightest));
@@ -214,7 +249,6 @@ __device__ __forceinline__ int draw(Shared& shared, const Row& row, const Twostr
         }
     }
 
-    const float min_p = fminf(choice.min_p, 1);
     const auto kept = [&](int token, float weight) -> Mass {
         const bool in_top_p = weight > lightest || (weight == lightest && token >= first_tied);
         return in_top_p && weight >= min_p ? mass_of(weight) : 0;
@@ -243,7 +277,6 @@ __global__ void __launch_bounds__(kMostThreads) choose_kernel(const TwostrokeSam
     for (int at = threadIdx.x; at < row.segments; at += blockDim.x) best = fmaxf(best, row.maxima[at]);
     best = warp_max(best);
     if (threadIdx.x % kWarp == 0) shared.warp_maxima[threadIdx.x / kWarp] = best;
-    if (threadIdx.x == 0) shared.live_count = 0;
     __syncthreads();
     best = warp_max(shared.warp_maxima[threadIdx.x % (blockDim.x / kWarp)]);
 
@@ -253,7 +286,7 @@ __global__ void __launch_bounds__(kMostThreads) choose_kernel(const TwostrokeSam
     } else if (best == -INFINITY) {
         token = TWOSTROKE_NO_TOKEN_LEFT;
     } else if (choice.temperature > 0) {
-        token = draw(shared, row, choice, call.vocab, best);
+        token = draw(shared.selector, row, choice, call.vocab, best);
     } else {
         token = choose_greedily(shared.selector, row, best);
     }

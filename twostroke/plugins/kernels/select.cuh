@@ -51,8 +51,9 @@ struct Selector {
         return found;
     }
 
-    // The lowest key at which the mass of all keys up to it exceeds the budget, by radix selection. `for_items(add)`
-    // calls add(key, mass) for this thread's share of the items. The answer must be at least `floor`.
+    // The lowest key at which the mass of all keys up to it exceeds the budget, by radix selection. The answer must be
+    // at least `floor`. `for_items(add, lowest)` calls add(key, mass) for this thread's share of the items, and may
+    // leave out keys under `lowest`.
     template <class ForItems>
     __device__ __forceinline__ Found select(Mass budget, uint32_t floor, ForItems for_items) {
         Found result{0, budget};
@@ -64,7 +65,7 @@ struct Selector {
             __syncthreads();
             // Most of a vocabulary lies under the floor and in a few bins, where atomic adds would queue.
             Mass beneath = 0;
-            for_items([&](uint32_t key, Mass mass) {
+            const auto count = [&](uint32_t key, Mass mass) {
                 if ((key & prefix) != result.at) return;
                 const uint32_t digit = (key & ~prefix) >> shift;
                 if (digit < least) {
@@ -72,7 +73,8 @@ struct Selector {
                 } else {
                     add(digit, mass);
                 }
-            });
+            };
+            for_items(count, result.at);
             beneath = scan_warp(beneath);
             if (threadIdx.x % kWarp == kWarp - 1) add(0, beneath);
             __syncthreads();

@@ -8,17 +8,29 @@ namespace twostroke {
 // Both are finite, so that no difference is NaN. A masked score lies so far under the floor that its weight is 0 even
 // in a row that has seen no key yet.
 constexpr float kMasked = -3e38f;
-constexpr float kFloor = -1e20f;
+constexpr float kFloor = -1e38f;
 constexpr float kLog2E = 1.4426950408889634f;
 
+// Takes a score, which is a product of a query and a key or with a softcap its tanh, to units of log 2.
+__device__ __forceinline__ float score_factor(float scale, float softcap) {
+    return (softcap == 0 ? scale : softcap) * kLog2E;
+}
+
 struct Softmax {
-    float max = kFloor;  // the best score, or nearly, in units of log 2
-    float sum = 0;       // of exp2(score - max)
+    float max = kFloor;  // the best score, or nearly
+    float sum = 0;       // of weights
+
+    // The difference comes first. nvcc would fuse `score * factor - scaled_max`, which leaves the rounding error of
+    // `scaled_max` where 0 should be. For very large scores that alone overflows the weight.
+    __device__ __forceinline__ float weight(float score, float factor) const {
+        return fast_exp2((score - max) * factor);
+    }
 
     // Makes room for a score, and returns the factor by which everything weighted so far shrinks.
-    __device__ __forceinline__ float raise(float score) {
-        const float raised = fmaxf(max, score), shrink = fast_exp2(max - raised);
-        max = raised;
+    __device__ __forceinline__ float raise(float score, float factor) {
+        const float before = max;
+        max = fmaxf(max, score);
+        const float shrink = weight(before, factor);
         sum *= shrink;
         return shrink;
     }
@@ -41,10 +53,11 @@ struct Partial {
     Softmax softmax;
     float4 value{0, 0, 0, 0};
 
-    __device__ __forceinline__ void merge(const float* row, int head_size, int column) {
+    __device__ __forceinline__ void merge(const float* row, int head_size, int column, float factor) {
         const float2 state = *reinterpret_cast<const float2*>(row + head_size);
         const float4 other = *reinterpret_cast<const float4*>(row + column);
-        const float own = softmax.raise(state.x), its = fast_exp2(state.x - softmax.max);
+        const float own = softmax.raise(state.x, factor);
+        const float its = softmax.weight(state.x, factor);
         softmax.sum += its * state.y;
         value = float4{own * value.x + its * other.x, own * value.y + its * other.y, own * value.z + its * other.z,
                        own * value.w + its * other.w};

@@ -50,6 +50,15 @@ __device__ __forceinline__ void load_tile(typename H::T* tile, int rows, int thr
     }
 }
 
+// The query heads to a K/V head.
+__host__ __device__ inline int group_of(const TwostrokeAttention& call) { return call.heads / call.kv_heads; }
+
+// Among the [tokens * heads] of the queries and of the output, for a sequence whose tokens begin at `start`.
+__device__ __forceinline__ unsigned query_number(const TwostrokeAttention& call, int start, int kv_head, unsigned row) {
+    const unsigned group = group_of(call);
+    return (start + row / group) * call.heads + kv_head * group + row % group;
+}
+
 struct Place {
     int index, kv_head;
     int start;   // of the sequence's new tokens, among the packed ones
@@ -63,15 +72,13 @@ struct Sequence : Place {
 
     const TwostrokeAttention& call;
 
-    __device__ __forceinline__ int group() const { return call.heads / call.kv_heads; }
-
     // Unsigned, since signs would cost instructions and registers.
     __device__ static __forceinline__ int64_t offset(uint64_t token, unsigned heads, unsigned head) {
         return (token * heads + head) * H::kSize;
     }
 
     __device__ __forceinline__ int64_t query_offset(unsigned row) const {
-        return offset(start + row / group(), call.heads, kv_head * group() + row % group());
+        return uint64_t{query_number(call, start, kv_head, row)} * H::kSize;
     }
 
     __device__ __forceinline__ int64_t packed_offset(unsigned token) const {

@@ -76,9 +76,9 @@ struct WarpAttention {
         }
     }
 
-    // Applies the softcap, if any, and returns the factor that takes the scores to units of log 2.
-    __device__ __forceinline__ float cap(float scale, float softcap) {
-        if (softcap == 0) return scale * kLog2E;
+    // Applies the softcap, if any, but for its last product, which is in score_factor.
+    __device__ __forceinline__ void cap(float scale, float softcap) {
+        if (softcap == 0) return;
         const float ratio = __fdividef(scale, softcap);
         for_rows([&](int slab, int half) {
             for_scores(slab, half, [&](float& score, int) {
@@ -87,7 +87,6 @@ struct WarpAttention {
                                        : tanhf(ratio * score);
             });
         });
-        return softcap * kLog2E;
     }
 
     // For the tile that starts at key `at`. `visible(row)` gives a row's first key, and the one after its last.
@@ -112,20 +111,21 @@ struct WarpAttention {
         for_rows([&](int slab, int half) {
             float own = kMasked;
             for_scores(slab, half, [&](float& score, int) { own = fmaxf(own, score); });
-            best[slab][half] = own * factor;
-            outgrown |= best[slab][half] > softmax[slab][half].max + kLag;
+            best[slab][half] = own;
+            outgrown |= (own - softmax[slab][half].max) * factor > kLag;
         });
         if (__any_sync(kAllLanes, outgrown)) {
             for_rows([&](int slab, int half) {
                 const float pair = fmaxf(best[slab][half], __shfl_xor_sync(kAllLanes, best[slab][half], 1));
-                const float shrink = softmax[slab][half].raise(fmaxf(pair, __shfl_xor_sync(kAllLanes, pair, 2)));
+                const float whole = fmaxf(pair, __shfl_xor_sync(kAllLanes, pair, 2));
+                const float shrink = softmax[slab][half].raise(whole, factor);
 #pragma unroll
                 for (int i = 0; i < H::kSize / 4; ++i) result[slab][i / 2][2 * half + i % 2] *= shrink;
             });
         }
         for_rows([&](int slab, int half) {
             for_scores(slab, half, [&](float& score, int) {
-                score = fast_exp2(score * factor - softmax[slab][half].max);
+                score = softmax[slab][half].weight(score, factor);
                 softmax[slab][half].sum += score;
             });
         });
@@ -188,6 +188,18 @@ struct WarpAttention {
             const float(&own)[4] = result[slab][piece];
             store_pair(to + column(piece), own[2 * half] * factor, own[2 * half + 1] * factor);
         }
+    }
+
+    // Writes the first `rows` as partial results, each to `place(row)`. Every lane must call it.
+    template <class Place>
+    __device__ __forceinline__ void save_partials(int rows, Place place) const {
+        for_rows([&](int slab, int half) {
+            const float sum = total(slab, half);
+            if (row(slab, half) >= rows) return;
+            float* const to = place(row(slab, half));
+            store_row(to, slab, half, 1);
+            if (column(0) == 0) store_pair(to + H::kSize, softmax[slab][half].max, sum);
+        });
     }
 };
 
