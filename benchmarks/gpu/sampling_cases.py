@@ -61,9 +61,13 @@ class Case:
     top_p: float = 1.0
     min_p: float = 0.0
     step: float = 0.0  # logits are rounded to this, to make ties
+    tail: float = 0.0  # all but the middle 99 logits lie this far under the best
 
     def logits(self):
         logits = 3 * np.random.default_rng(self.vocab).standard_normal(self.vocab, np.float32)
+        if self.tail:
+            in_head = abs(np.arange(self.vocab) - self.vocab // 2) < 50
+            logits = np.where(in_head, logits, logits[in_head].max() - np.float32(self.tail))
         return np.round(logits / self.step) * self.step if self.step else logits
 
     def check(self, device, candidates=sorted_candidates):
@@ -142,8 +146,13 @@ CASES = [
     Case(1, top_k=3, top_p=0.5),
     *(Case(vocab, step=step, **each) for vocab, step in [(7, 0), (301, 0), (1153, 2.0)] for each in FILTERS),
     Case(256, top_k=3, top_p=0.5, step=100.0),  # all equal, and 0.0 beside -0.0
+    Case(4500, top_p=0.9, tail=11.5),  # segments that top-p skips, but whose sum moves its threshold
 ]
 LONG_CASES = [
     *(Case(vocab, **FILTERS[index]) for vocab in (50_257, 151_936) for index in (5, 9)),
     Case(50_257, top_k=50, top_p=0.8, step=2.0),
+    Case(50_257, top_p=0.99, temperature=0.3),  # segments with no mass at all
+    Case(50_257, top_p=0.9, min_p=0.02, step=1.0),
+    Case(50_257, min_p=0.01),
+    Case(50_257, top_k=3000, top_p=0.95, temperature=0.3),
 ]

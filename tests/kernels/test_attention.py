@@ -1,11 +1,25 @@
+import ctypes
+import subprocess
+
 import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime
 import pytest
 
-from benchmarks.gpu.attention_cases import CASES, GPU_CASES, LONG_CASES, Case, Problem, decode, narrow, widen
+from benchmarks.gpu.attention_cases import (
+    CASES,
+    GPU_CASES,
+    HEAD_SIZES,
+    LONG_CASES,
+    Case,
+    Problem,
+    decode,
+    narrow,
+    widen,
+)
 from benchmarks.gpu.devices import WrongResultError
+from tests.kernels.host import BUILDS, COMPILER
 from twostroke.errors import TwostrokeError
 from twostroke.exporter.lowering.paged_attention import definition
 
@@ -17,6 +31,23 @@ DTYPES = ["fp32", "fp16", "bf16"]
 )
 def test_matches_float64_and_writes_only_the_new_slots(host, case):
     Problem(case).check(host)
+
+
+@pytest.mark.parametrize("case", [each for each in CASES + LONG_CASES if each.dtype == "bf16" and each.cached], ids=str)
+def test_a_block_may_take_several_pieces(host, monkeypatch, case):
+    monkeypatch.setenv("SHIM_PROCESSORS", "1")
+    Problem(case).check(host)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_batch_may_be_cut_anywhere(host, monkeypatch, seed):
+    random = np.random.default_rng(seed)
+    monkeypatch.setenv("SHIM_PROCESSORS", str(random.choice([1, 2, 5, 132])))
+    sequences = random.choice([1, 2, 5, 40])
+    new = random.choice([1, 1, 2, 5, 6, 43, 90], sequences)
+    cached = random.choice([0, 1, 63, 64, 65, 127, 200, 500], sequences)
+    window = random.choice([0, 0, 64, 150])
+    Problem(Case(tuple(new), tuple(cached), heads=3, window=window)).check(host)
 
 
 def run_definition(problem):
@@ -81,6 +112,26 @@ def test_scores_may_pass_the_range_of_fp16(host, case, sign):
     problem.check(host)
 
 
+@pytest.mark.parametrize("case", [decode(300, dtype="bf16"), Case((70,), (130,), "fp32")], ids=str)
+@pytest.mark.parametrize("size", [2.0**16, -(2.0**16), 2.0**58, -(2.0**58)])
+def test_scores_may_be_nearly_as_large_as_fp32_holds(host, case, size):
+    problem = Problem(case)
+    problem.query[:] = narrow(np.float32([size]), case.dtype)
+    problem.key[:] = narrow(np.float32([abs(size)]), case.dtype)
+    problem.key_cache[problem.slots(0, 0, case.cached[0])] = problem.key[0]
+    problem.check(host)
+
+
+def test_the_emulation_fuses_products_and_sums_as_nvcc_does(tmp_path):
+    source = 'extern "C" [[gnu::visibility("default")]] float rest(float a, float b, float c) { return a * b - c; }'
+    command = [*COMPILER, *BUILDS[None][0], "-shared", "-xc++", "-", "-o", tmp_path / "rest.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    rest = ctypes.CDLL(str(tmp_path / "rest.so")).rest
+    rest.argtypes = [ctypes.c_float] * 3
+    rest.restype = ctypes.c_float
+    assert rest(4097, 4097, np.float32(4097**2)) == 1
+
+
 @pytest.mark.parametrize("fault", ["window", "scale", "nan"])
 def test_the_comparison_can_fail(host, fault):
     problem = Problem(Case((20,), (30,), "bf16", window=24))
@@ -125,3 +176,8 @@ def test_a_bad_call_is_refused(host, field, value, message):
 def test_a_workspace_serves_any_smaller_batch(host):
     sizes = [host.kernels.attention_workspace(sequences, 32, 128) for sequences in range(1, 2000)]
     assert sizes == sorted(sizes)
+
+
+@pytest.mark.parametrize("head_size", HEAD_SIZES)
+def test_a_workspace_stays_small(host, head_size):
+    assert host.kernels.attention_workspace(4096, 128, head_size) < 41 * 2**20

@@ -12,6 +12,7 @@ from benchmarks.gpu.sampling_cases import (
     sample,
     seed_for,
 )
+from tests.kernels.host import watch
 from twostroke.errors import TwostrokeError
 from twostroke.runtime.sampling import candidates, draw, uniform
 
@@ -44,6 +45,16 @@ def test_draws_as_the_host_does_in_any_row(host):
         expected.append(tokens[draw(weights, uniform(choice["seed"].item(), choice["counter"].item()))])
     assert sample(host, logits, choices)[0].tolist() == expected
     assert sample(host, logits[::-5], choices[::-5])[0].tolist() == expected[::-5]
+
+
+def test_top_p_skips_the_segments_that_cannot_matter(host):
+    def instructions(tail):
+        logits = Case(151_936, tail=tail).logits()[None]
+        blocks = watch(lambda: sample(host, logits, make_choices(1, temperature=1, top_p=0.9)))
+        return blocks["warp_instructions"][-1]
+
+    # The last pass takes five shuffles for each segment that it reads. The flat tail keeps all 1,187 of them in play.
+    assert instructions(tail=5) - instructions(tail=16) >= 5 * 1180
 
 
 def test_the_ends_of_the_range_draw_no_banned_token(host):

@@ -11,11 +11,14 @@ import pytest
 from tests.kernels.host import host_library
 from twostroke.plugins.compile import KERNELS
 
-DECODE, PREFILL = "new=(1,1,1),cached=(0,37,300),", "new=(45,1,3),cached=(0,70,14),"
+DECODE = "new=(1,1,1,1),cached=(5,900,20,70),dtype=bf16"
+PREFILL = "new=(45,3,7),cached=(0,70,140),"
 SAMPLING = "vocab=1153, temperature=1.3"
 # For each file with barriers, a case that passes them all.
 WITNESSES = {
-    "decode.cu": DECODE + "heads=6,kv_heads=2,head_size=64",
+    "decode.cu": DECODE,
+    "merge.cu": DECODE,
+    "pieces.cuh": DECODE,
     "prefill.cu": PREFILL + "heads=6,kv_heads=2,head_size=64",
     "warp_attention.cuh": PREFILL + "dtype=fp32,heads=6,kv_heads=2,head_size=64",
     "sample.cu": SAMPLING,
@@ -36,6 +39,8 @@ def run(sanitizer, *names, program=("-m", "benchmarks.gpu.cases"), **faults):
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
         "TSAN_OPTIONS": "halt_on_error=1",
         "OPENBLAS_NUM_THREADS": "1",
+        # Races lie between the pieces that one block takes. Overruns lie where many blocks fill the workspace.
+        "SHIM_PROCESSORS": "1" if sanitizer == "thread" else "132",
     }
     command = [sys.executable, *program, host_library(sanitizer), "host", *names]
     root = Path(__file__).parents[2]

@@ -1,5 +1,5 @@
-// Attention for sequences with few query rows: one new token, or a few guesses. A tile is all of one sequence's rows for
-// one K/V head, and the block's warps divide each step's keys. Memory is the limit, so two steps are loaded at a time.
+// Attention for sequences with few query rows: one new token, or a few guesses. A tile is all of one sequence's rows
+// for one K/V head, and a block's warps divide each step's keys. Memory is the limit, so two steps load at a time.
 #include <launch.cuh>
 
 #include "attention.cuh"

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const Plan plan) {
     const int row = first_row + team / row_teams;
     const int first_piece = team % row_teams;
     const float factor = score_factor(call.scale, call.softcap);
-    const auto team_partial = [&](int at) { return reinterpret_cast<float*>(shared_memory()) + at * partial_floats(size); };
+    float* const own = reinterpret_cast<float*>(shared_memory()) + team * partial_floats(size);
 
     Partial partial;
     if (row < end_row) {
@@ -45,12 +45,14 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const Plan plan) {
             const int slot = Plan::slot(cut.first_share + piece, cut.first_share);
             partial.merge(plan.partial(slot, kv_head, row), size, column, factor);
         }
-        partial.save(team_partial(team), size, column);
+        partial.save(own, size, column);
     }
     __syncthreads();
     if (row >= end_row || first_piece > 0) return;
 #pragma unroll 1
-    for (int other = 1; other < row_teams; ++other) partial.merge(team_partial(team + other), size, column, factor);
+    for (int other = 1; other < row_teams; ++other) {
+        partial.merge(own + other * partial_floats(size), size, column, factor);
+    }
     const int64_t query = query_number(call, cut.start, kv_head, cut.first_row + row);
     partial.finish(static_cast<T*>(call.output) + query * size, column);
 }

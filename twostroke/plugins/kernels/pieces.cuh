@@ -31,7 +31,9 @@ struct Plan {
     // slots: for the tile that it continues, and for the one that it leaves unfinished.
     __device__ __forceinline__ Cut* cuts() const { return static_cast<Cut*>(call.workspace); }
 
-    __device__ static __forceinline__ int slot(int share, int first_share) { return 2 * share + (share == first_share); }
+    __device__ static __forceinline__ int slot(int share, int first_share) {
+        return 2 * share + (share == first_share);
+    }
 
     __device__ __forceinline__ float* partial(int slot, int kv_head, int row) const {
         const int number = (slot * call.kv_heads + kv_head) * slot_rows + row;
@@ -75,7 +77,7 @@ struct Piece : Tile {
 
 // How far a block has come through its share. Positions count steps along the line.
 struct Cursor {
-    int share_steps;
+    int share_steps;  // 0 without shares
     int position, end;
     int tile, tile_position;  // the first tile that may lie ahead, and where it begins
 };
@@ -189,7 +191,7 @@ __device__ __forceinline__ void for_pieces(const Plan& plan, Progress& progress,
 #pragma unroll 1
     while (true) {
         if (threadIdx.x < kWarp) {
-            const Piece piece = plan.shares ? divider.next(cursor) : divider.whole_tile();
+            const Piece piece = cursor.share_steps ? divider.next(cursor) : divider.whole_tile();
             if (threadIdx.x == 0) progress = {piece, cursor};
         }
         __syncthreads();

@@ -143,8 +143,10 @@ __device__ __forceinline__ void attend(const Plan& plan, typename Tiling<H>::Sha
     }
 }
 
+// Without the 1, ptxas spills a few of fp32's registers to fit one more block on a multiprocessor. 0 lets it choose.
 template <class H>
-__global__ void __launch_bounds__(Tiling<H>::kThreads) prefill_kernel(const Plan plan) {
+__global__ void __launch_bounds__(Tiling<H>::kThreads, Tiling<H>::Warp::kOnTensorCores ? 0 : 1)
+    prefill_kernel(const Plan plan) {
     let_next_kernel_start();
     auto& shared = *reinterpret_cast<typename Tiling<H>::Shared*>(shared_memory());
     for_pieces<Tiling<H>>(plan, shared.progress, [&] { attend<H>(plan, shared); });

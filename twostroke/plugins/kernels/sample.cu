@@ -57,23 +57,23 @@ struct Row {
     }
 
     // Calls visit(first token, four scores) for this thread's share of the live segments. A warp takes whole segments,
-    // several at a time, since one block must keep many loads in flight.
-    template <class Visit>
+    // `Batch` at a time, since one block must keep many loads in flight. Each of 1,024 threads gets 64 registers, which
+    // hold 3, or 2 where the visit computes much.
+    template <int Batch = 3, class Visit>
     __device__ __forceinline__ void for_live(int count, Visit visit) const {
-        constexpr int kBatch = 3;  // 4 outgrows the 64 registers that each of 1,024 threads gets
         const int warps = blockDim.x / kWarp;
 #pragma unroll 1
-        for (int base = threadIdx.x / kWarp; base < count; base += kBatch * warps) {
-            int tokens[kBatch];
-            float4 fours[kBatch];
+        for (int base = threadIdx.x / kWarp; base < count; base += Batch * warps) {
+            int tokens[Batch];
+            float4 fours[Batch];
 #pragma unroll
-            for (int i = 0; i < kBatch; ++i) {
+            for (int i = 0; i < Batch; ++i) {
                 const int segment = live[base + i * warps < count ? base + i * warps : base];
                 tokens[i] = segment * kSegment + threadIdx.x % kWarp * 4;
                 fours[i] = *reinterpret_cast<const float4*>(scores + tokens[i]);
             }
 #pragma unroll
-            for (int i = 0; i < kBatch; ++i) {
+            for (int i = 0; i < Batch; ++i) {
                 if (base + i * warps < count) visit(tokens[i], fours[i]);
             }
         }
@@ -201,8 +201,7 @@ __device__ __forceinline__ int draw(Selector& selector, const Row& row, const Tw
         live = row.list_live(selector, [&](float score) { return weight_of(score) >= 0.999f * least_weight; });
     };
     // Top-p needs the total from before min-p.
-    const float min_p = fminf(choice.min_p, 1);
-    skip_lighter(choice.top_p < 1 ? 0 : min_p);
+    skip_lighter(choice.top_p < 1 ? 0 : fminf(choice.min_p, 1));
 
     // Top-p is sure to drop the tokens under `negligible`: together they come to half of what it would drop even if the
     // best token were all there is. So it needs only their sum.
@@ -210,7 +209,7 @@ __device__ __forceinline__ int draw(Selector& selector, const Row& row, const Tw
     const float negligible = 0.5f * (1 - top_p) / float(live * kSegment);
     Mass own = 0;
     Mass own_negligible = 0;
-    row.for_live(live, [&](int token, float4 four) {
+    row.for_live<2>(live, [&](int token, float4 four) {
         const auto weigh = [&](float score) {
             const float weight = weight_of(score);
             own += mass_of(weight);
@@ -226,13 +225,16 @@ __device__ __forceinline__ int draw(Selector& selector, const Row& row, const Tw
     if (choice.top_p < 1) {
         Mass total;
         selector.scan(own, total);
+        __syncthreads();
+        Mass dropped;
+        selector.scan(own_negligible, dropped);
         const Mass share = Mass((1 - double(top_p)) * double(total));
         const Mass droppable = share < total ? share : total - 1;
         // All the weights under this one together are droppable. The half leaves room for rounding.
         const float floor = float(droppable) * (0.5f / kUnitMass) / float(live * kSegment);
-        const Found edge = selector.select(droppable, __float_as_uint(floor), [&](auto add, uint32_t lowest) {
+        const Mass budget = droppable - dropped;
+        const Found edge = selector.select(budget, __float_as_uint(floor), [&](auto add, uint32_t lowest) {
             skip_lighter(fmaxf(negligible, __uint_as_float(lowest)));
-            add(0, own_negligible);
             row.for_tokens(live, [&](int, float weight) {
                 if (weight >= negligible) add(__float_as_uint(weight), mass_of(weight));
             });
@@ -249,6 +251,7 @@ __device__ __forceinline__ int draw(Selector& selector, const Row& row, const Tw
         }
     }
 
+    const float min_p = fminf(choice.min_p, 1);
     const auto kept = [&](int token, float weight) -> Mass {
         const bool in_top_p = weight > lightest || (weight == lightest && token >= first_tied);
         return in_top_p && weight >= min_p ? mass_of(weight) : 0;
