@@ -13,7 +13,6 @@ from twostroke.plugins.compile import KERNELS
 
 DECODE = "new=(1,1,1,1),cached=(5,900,20,70),dtype=bf16"
 PREFILL = "new=(45,3,7),cached=(0,70,140),"
-SAMPLING = "vocab=1153, temperature=1.3"
 # For each file with barriers, a case that passes them all.
 WITNESSES = {
     "decode.cu": DECODE,
@@ -21,8 +20,8 @@ WITNESSES = {
     "pieces.cuh": DECODE,
     "prefill.cu": PREFILL + "heads=6,kv_heads=2,head_size=64",
     "warp_attention.cuh": PREFILL + "dtype=fp32,heads=6,kv_heads=2,head_size=64",
-    "sample.cu": SAMPLING,
-    "select.cuh": SAMPLING,
+    "sample.cu": "vocab=301, temperature=1.0, top_k=0, top_p=0.9",
+    "select.cuh": "vocab=1153, temperature=1.3",
 }
 BARRIERS = [
     (path.name, number)
@@ -56,7 +55,9 @@ def test_the_kernels_are_clean(sanitizer):
 
 @pytest.mark.parametrize("file", ["decode.cu", "prefill.cu", "sample.cu"])
 def test_an_overrun_of_shared_memory_is_caught(file):
-    assert "heap-buffer-overflow" in run("address", WITNESSES[file], SHIM_SHORT_SHARED="16").stderr
+    result = run("address", WITNESSES[file], SHIM_SHORT_SHARED="16")
+    # A write that only ends past the memory is not named an overflow, but is placed like one.
+    assert re.search(r"is located \d+ bytes (to the right of|after) \d+-byte region", result.stderr), result.stderr
 
 
 def test_an_overrun_of_global_memory_is_caught():

@@ -92,8 +92,8 @@ struct Row {
 };
 
 struct Shared {
-    Selector selector;
     float warp_maxima[kWarp];
+    Selector selector;
 };
 
 __device__ __forceinline__ float warp_max(float value) {
