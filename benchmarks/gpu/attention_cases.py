@@ -201,9 +201,9 @@ GPU_CASES = [
     *(Case((700, 1, 333), (0, 900, 100), dtype, heads=32, kv_heads=8, head_size=128) for dtype in DTYPES),
     Case((1024, 512), (0, 0), heads=12, kv_heads=12, head_size=64),
     decode(16_000, *range(20, 340, 20), heads=32, kv_heads=8, head_size=128),  # one long sequence among short ones
-    decode(*range(0, 600, 6), heads=32, kv_heads=8, head_size=64),  # several sequences to a block
+    Case((1, 2) * 50, tuple(range(0, 600, 6)), heads=32, kv_heads=8, head_size=64),  # several sequences to a block
     Case((4, 5, 1, 5), (6000, 4000, 900, 30), "bf16", heads=32, kv_heads=8, head_size=128),  # guesses
     Case((512,), (1536,), heads=32, kv_heads=8, head_size=128),  # the runtime's chunks
     Case((512,), (512,), heads=12, kv_heads=12, head_size=64),
-    Case((128,) * 40, (10,) * 40, heads=32, kv_heads=8),  # so many tiles that none is cut
+    Case((128,) * 40, (10,) * 40, heads=64, kv_heads=8),  # so many tiles that an H100 cuts none
 ]

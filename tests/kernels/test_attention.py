@@ -50,6 +50,12 @@ def test_any_batch_may_be_cut_anywhere(host, monkeypatch, seed):
     Problem(Case(tuple(new), tuple(cached), heads=3, window=window)).check(host)
 
 
+def test_each_case_has_its_own_name():
+    """`make gpu-check` keeps them by name, and long names are cut short."""
+    cases = CASES + LONG_CASES + GPU_CASES
+    assert len(set(map(str, cases))) == len(cases)
+
+
 def run_definition(problem):
     case, function = problem.case, ir.serde.serialize_function(definition())
     names = "query", "key", "value", "query_offsets", "key_cache", "value_cache", "cached_lengths", "page_table"
