@@ -1,5 +1,6 @@
 #include <launch.cuh>
 
+#include "experts.cuh"
 #include "twostroke.h"
 
 const char* twostroke_error(int code) {
@@ -11,6 +12,9 @@ const char* twostroke_error(int code) {
         case kBadShape: return "a count is out of range, or the heads are not a multiple of the K/V heads";
         case kBadPointer: return "a pointer is null or misaligned";
         case kBadOption: return "the scale must be positive, the window and the softcap at least 0, and all finite";
+        case kBadBank: return "there must be 1 to 4,096 experts, whose sizes are multiples of 8 and of the block";
+        case kBadLevels: return "quantized weights must have 4 or 8 bits, and blocks of a power of two from 32 up";
+        case kBadActivation: return "the activation must be a known one, with finite parameters and no negative limit";
         default: return runtime_error(code);
     }
 }

@@ -1,8 +1,8 @@
 // The kernels' C interface. It needs no CUDA or TensorRT header.
 //
-// Pointers are device pointers, aligned to 16 bytes where they hold activations or caches. A call checks its arguments,
-// enqueues work on `stream` and returns 0, or a code for twostroke_error. It allocates nothing, never synchronises and
-// reads no device memory on the host, so a CUDA graph can capture it.
+// Pointers are device pointers, aligned to 16 bytes where they hold activations, weights or caches. A call checks its
+// arguments, enqueues work on `stream` and returns 0, or a code for twostroke_error. It allocates nothing, never
+// synchronises and reads no device memory on the host, so a CUDA graph can capture it.
 #pragma once
 
 #include <stddef.h>
@@ -39,6 +39,40 @@ typedef struct {
 // Enough for any call with at most this many sequences. It needs no GPU.
 TWOSTROKE_API size_t twostroke_attention_workspace(int32_t sequences, int32_t heads, int32_t head_size);
 TWOSTROKE_API int twostroke_attention(const TwostrokeAttention* call, void* stream);
+
+enum { TWOSTROKE_SWISH = 0, TWOSTROKE_GELU_TANH = 1 };
+
+// A bank of gated experts: for each token, the output of each expert that it chose. experts.onnxtxt is its definition.
+//
+//   gate, up = gate_up x + gate_up_bias
+//   output = down (activation(min(gate, limit)) * (clamp(up, -limit, limit) + beta)) + down_bias
+//
+// Quantized weights are signed levels, in 32-bit words. Level j of a word starts at bit 16 (j % 2) + bits (j / 2), so
+// that one shift finds two neighbours. A weight is its level times its block's scale, rounded to `dtype`.
+typedef struct {
+    const void* hidden;          // [tokens, width]
+    const int32_t* chosen;       // [tokens, choices]; one that names no expert gets an output of NaN
+    const void* gate_up;         // [experts, 2 * inner, width], the gate's rows first
+    const void* down;            // [experts, width, inner]
+    const void* gate_up_scales;  // [experts, 2 * inner, width / block], if quantized
+    const void* down_scales;     // [experts, width, inner / block], likewise
+    const void* gate_up_bias;    // [experts, 2 * inner], or null
+    const void* down_bias;       // [experts, width], or null
+    void* output;                // [tokens, choices, width]
+    void* workspace;             // of twostroke_experts_workspace bytes, in any state
+    int32_t dtype, tokens, choices, experts;
+    int32_t width, inner;  // multiples of 8, and of the block
+    int32_t bits;          // 4 or 8, or 0 for weights of `dtype`
+    int32_t block;         // a power of two from 32 up, if quantized
+    int32_t activation;
+    float alpha;  // swish is x sigmoid(alpha x)
+    float beta;
+    float limit;  // 0 for none
+} TwostrokeExperts;
+
+// Enough for any call with at most this many tokens. It needs no GPU.
+TWOSTROKE_API size_t twostroke_experts_workspace(int32_t tokens, int32_t choices, int32_t inner, int32_t dtype);
+TWOSTROKE_API int twostroke_experts(const TwostrokeExperts* call, void* stream);
 
 enum { TWOSTROKE_MAX_BANNED = 8, TWOSTROKE_NOT_FINITE = -1, TWOSTROKE_NO_TOKEN_LEFT = -2 };
 
