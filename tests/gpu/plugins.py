@@ -8,6 +8,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from twostroke.plugins import python_shell
+from twostroke.plugins.attention import PAST_KEY, AttentionOperation
 
 NUMPY = {
     trt.bool: np.bool_,
@@ -20,9 +21,9 @@ NUMPY = {
 TRT = {np.dtype(kind): name for name, kind in NUMPY.items()}
 
 
-def create_plugin(**settings):
+def create_plugin(name=AttentionOperation.name, **settings):
     """As TensorRT does it: made for the builder, serialized, made again for the runtime, and attached to a context."""
-    creator = trt.get_plugin_registry().get_creator(python_shell.NAME, python_shell.VERSION, python_shell.NAMESPACE)
+    creator = trt.get_plugin_registry().get_creator(name, python_shell.VERSION, python_shell.NAMESPACE)
     kinds = {trt.PluginFieldType.FLOAT32: np.float32, trt.PluginFieldType.INT32: np.int32}
     arrays = [(each.name, np.array([settings[each.name]], kinds[each.type]), each.type) for each in creator.field_names]
     fields = trt.PluginFieldCollection([trt.PluginField(*each) for each in arrays])
@@ -61,12 +62,25 @@ def evaluator(context):
                 return (inputs[0],)
             self.plugin = self.plugin or create_plugin(**settings)
             inputs = list(map(np.ascontiguousarray, inputs))
-            caches = zip(self.onnx_node.output[1:], inputs[python_shell.PAST_KEY :], strict=False)
+            caches = zip(self.onnx_node.output[1:], inputs[PAST_KEY:], strict=False)
             outputs = [np.full_like(inputs[0], np.nan), *(context._tensor(name, past.shape) for name, past in caches)]
             enqueue(self.plugin, inputs, outputs, context._stream)
             return tuple(outputs)
 
+    class TwostrokeExperts(OpRun):
+        op_domain = python_shell.NAMESPACE
+        plugin = None
+
+        def _run(self, hidden, chosen, *weights, **settings):
+            output = np.full((*chosen.shape, hidden.shape[1]), np.nan, hidden.dtype)
+            if context._stream is None:
+                return (np.zeros_like(output),)
+            self.plugin = self.plugin or create_plugin(self.onnx_node.op_type, **settings)
+            inputs = list(map(np.ascontiguousarray, (hidden, chosen, *weights)))
+            enqueue(self.plugin, inputs, [output], context._stream)
+            return (output,)
+
     graph = onnx.ModelProto()
     graph.CopyFrom(context._build.graph)
     del graph.functions[:]
-    return ReferenceEvaluator(graph, new_ops=[TwostrokeAttention])
+    return ReferenceEvaluator(graph, new_ops=[TwostrokeAttention, TwostrokeExperts])

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from twostroke.bundle import names
 from twostroke.bundle.manifest import AttentionLayer, Head, StateTensor
 from twostroke.exporter.graphs import Job, save
-from twostroke.exporter.lowering import dense_attention, experts, paged_attention, uncached_attention
+from twostroke.exporter.lowering import dense_attention, paged_attention, plugin_experts, uncached_attention
 from twostroke.exporter.ops import Ops, replace
 
 
@@ -24,7 +24,7 @@ def lower_decoder(
             paged_attention.lower(lowered, layers, state, job.target.page_size, decode)
         else:
             dense_attention.lower(graph, layers, state, decode, ragged=job.target.ragged)
-        experts.lower_standard(graph, decode)
+        plugin_experts.lower(lowered)
         _name_axes(graph, "sequences" if decode else "tokens", names.INPUT_IDS, names.POSITION_IDS)
         _name_axes(graph, "sequences" if decode else "rows", names.LOGIT_INDICES, names.LOGITS)
         save(lowered, file, job)
@@ -35,7 +35,7 @@ def lower_encoder(traced: ir.Model, layers: tuple[AttentionLayer, ...], head: He
     lowered = traced.clone()
     graph = lowered.graph
     uncached_attention.lower(lowered, layers, job.target)
-    experts.lower_standard(graph, decode=False)
+    plugin_experts.lower(lowered)
     _name_axes(graph, "tokens", *(value.name for value in (*graph.inputs, *graph.outputs)))
     _name_axes(graph, "sequences + 1", names.QUERY_OFFSETS)
     if head == "sequence":

@@ -1,1 +1,1 @@
-"""CUDA kernels behind a C interface, and the TensorRT plugin around them."""
+"""CUDA kernels behind a C interface, and the TensorRT plugins around them."""

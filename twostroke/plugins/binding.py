@@ -9,6 +9,7 @@ import numpy as np
 from twostroke.errors import TwostrokeError
 
 DTYPES = {"fp32": 0, "fp16": 1, "bf16": 2}
+ACTIVATIONS = {"swish": 0, "gelu_tanh": 1}
 MAX_BANNED = 8
 
 CHOICE = np.dtype(
@@ -37,6 +38,15 @@ class Attention(ctypes.Structure):
     )
 
 
+class Experts(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "hidden chosen gate_up down gate_up_scales down_scales gate_up_bias down_bias"),
+        *_fields(c_void_p, "output workspace"),
+        *_fields(c_int32, "dtype tokens choices experts width inner bits block activation"),
+        *_fields(c_float, "alpha beta limit"),
+    )
+
+
 class Sample(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "logits choices seen tokens workspace"), *_fields(c_int32, "rows vocab"))
 
@@ -53,7 +63,14 @@ class Copy(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "caches token_bytes copies"), *_fields(c_int32, "cache_count copy_count page_size"))
 
 
-_FUNCTIONS = {Attention: "attention", Bias: "bias", Sample: "sample", FeedBack: "feed_back", Copy: "copy_pages"}
+_FUNCTIONS = {
+    Attention: "attention",
+    Experts: "experts",
+    Bias: "bias",
+    Sample: "sample",
+    FeedBack: "feed_back",
+    Copy: "copy_pages",
+}
 
 
 class Kernels:
@@ -61,15 +78,19 @@ class Kernels:
         self._library = ctypes.CDLL(str(library))
         self._library.twostroke_error.restype = ctypes.c_char_p
         self._library.twostroke_attention_workspace.restype = c_size_t
+        self._library.twostroke_experts_workspace.restype = c_size_t
         self._library.twostroke_sample_workspace.restype = c_size_t
 
     def attention_workspace(self, sequences: int, heads: int, head_size: int) -> int:
         return int(self._library.twostroke_attention_workspace(sequences, heads, head_size))
 
+    def experts_workspace(self, tokens: int, choices: int, inner: int, dtype: int) -> int:
+        return int(self._library.twostroke_experts_workspace(tokens, choices, inner, dtype))
+
     def sample_workspace(self, rows: int, vocab: int) -> int:
         return int(self._library.twostroke_sample_workspace(rows, vocab))
 
-    def launch(self, call: Attention | Bias | Sample | FeedBack | Copy, stream: int) -> None:
+    def launch(self, call: Attention | Experts | Bias | Sample | FeedBack | Copy, stream: int) -> None:
         name = f"twostroke_{_FUNCTIONS[type(call)]}"
         if code := getattr(self._library, name)(ctypes.byref(call), c_void_p(stream)):
             raise TwostrokeError(f"{name} failed: {self._library.twostroke_error(code).decode()}.")

@@ -1,4 +1,4 @@
-"""A bank of SwiGLU experts. No form copies weights for each token of a prompt, or reads unchosen ones to decode.
+"""A bank of SwiGLU experts for onnxruntime.
 
 The node takes hidden [tokens, width], chosen [tokens, k], gate_up [experts, 2 * inner, width] and
 down [experts, width, inner], and gives each chosen expert's output: [tokens, k, width].
@@ -24,25 +24,6 @@ def lower_fused(graph: ir.Graph) -> None:
         attributes |= {"activation_alpha": 1.0, "activation_beta": 0.0}
         inputs = [rows, route, _interleaved(graph, gate_up), None, down]
         replace(node, ops.Reshape(ops.node("MoE", inputs, attributes, "com.microsoft")[0], [-1, k, width]))
-
-
-def lower_standard(graph: ir.Graph, decode: bool) -> None:
-    """Standard ops with static shapes: a prompt runs through every expert, and a decode step gathers the chosen."""
-    for node in nodes_of(graph, OPAQUE_EXPERTS, "twostroke"):
-        hidden, chosen, gate_up, down = node.inputs
-        ops = Ops(graph, node)
-        if decode:
-            columns = _swiglu(ops, ops.Unsqueeze(hidden, [1, 3]), ops.Gather(gate_up, chosen), ops.Gather(down, chosen))
-            output = ops.Squeeze(columns, [3])
-        else:
-            every = ops.Transpose(_swiglu(ops, ops.Transpose(hidden), gate_up, down), perm=[2, 0, 1])
-            output = ops.GatherElements(every, ops.Expand(ops.Unsqueeze(chosen, [2]), [1, 1, dims(down)[1]]), axis=1)
-        replace(node, output)
-
-
-def _swiglu(ops: Ops, columns: ir.Value, gate_up: ir.Value | None, down: ir.Value | None) -> ir.Value:
-    gate, up = ops.node("Split", [ops.MatMul(gate_up, columns)], {"axis": -2, "num_outputs": 2}, outputs=2)
-    return ops.MatMul(down, ops.Mul(ops.Mul(gate, ops.Sigmoid(gate)), up))
 
 
 def _interleaved(graph: ir.Graph, gate_up: ir.Value) -> ir.Value:

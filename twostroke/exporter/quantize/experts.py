@@ -1,4 +1,4 @@
-"""Rounds the banks of experts that onnxruntime's MoE nodes read, each expert for the tokens that were routed to it."""
+"""Rounds the banks of experts, each expert for the tokens that were routed to it."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -7,7 +7,9 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from twostroke.exporter.experts import OPAQUE_EXPERTS
 from twostroke.exporter.graphs import Job
+from twostroke.exporter.lowering.plugin_experts import pack_levels
 from twostroke.exporter.ops import Ops, nodes_of, replace
 from twostroke.exporter.quantize import rounding
 from twostroke.exporter.quantize.calibrate import Calibration
@@ -20,19 +22,21 @@ _FEWEST_TOKENS = 64  # an expert that saw fewer is rounded for all of the text
 @dataclass(frozen=True)
 class Bank:
     module: str
-    gate_up: ir.TensorProtocol  # [experts, 2 * inner, width], each gate row beside its up row
+    gate_up: ir.TensorProtocol  # [experts, 2 * inner, width]
     down: ir.TensorProtocol  # [experts, width, inner]
     grid: rounding.Grid
+    is_fused: bool  # onnxruntime's MoE has each gate row beside its up row. Our plugin has the gate's rows first.
 
 
 def find_banks(graph: ir.Graph, bits: int) -> list[Bank]:
     banks = {}
-    for node in nodes_of(graph, "MoE", "com.microsoft"):
+    for node in _bank_nodes(graph):
+        is_fused = node.op_type == "MoE"
         gate_up = _tensor(node.inputs[2])
-        down = _tensor(node.inputs[4])
+        down = _tensor(node.inputs[4 if is_fused else 3])
         if block := next((size for size in (64, 32) if not any(x % size for x in down.shape.numpy()[1:])), None):
-            grid = rounding.Grid(bits, block, signed_scales=False)
-            banks[node.metadata_props["module"]] = Bank(node.metadata_props["module"], gate_up, down, grid)
+            grid = rounding.Grid(bits, block, signed_scales=not is_fused)
+            banks[node.metadata_props["module"]] = Bank(node.metadata_props["module"], gate_up, down, grid, is_fused)
     return list(banks.values())
 
 
@@ -43,24 +47,47 @@ def round_bank(bank: Bank, calibration: Calibration, job: Job) -> Arrays:
         gate_up, down = (torch.from_numpy(each.astype(np.float32)).T.contiguous() for each in pair)
         routed = seen[(routes == expert).any(1)]
         inputs = (routed if len(routed) >= _FEWEST_TOKENS else seen).float()
-        gate, up = (inputs @ gate_up).unflatten(1, (-1, 2)).unbind(2)
+        both = inputs @ gate_up
+        gate, up = both.unflatten(1, (-1, 2)).unbind(2) if bank.is_fused else both.chunk(2, dim=1)
         for kind, matrix, given in ("gate_up", gate_up, inputs), ("down", down, torch.nn.functional.silu(gate) * up):
             rounded = rounding.round_matrix(matrix, bank.grid, given, TORCH_DTYPES[job.dtype])
-            for name, array in Matrix(f"{bank.module}.{kind}", rounded, job.target, bank.down.dtype).arrays.items():
+            for name, array in _stored_form(f"{bank.module}.{kind}", rounded, bank, job).items():
                 parts[name].append(array.reshape(len(array), -1))
     return {name: np.stack(arrays) for name, arrays in parts.items()}
 
 
 def substitute_bank(graph: ir.Graph, bank: Bank, stored: dict[str, ir.Value]) -> None:
-    settings = {"expert_weight_bits": bank.grid.bits, "block_size": bank.grid.block}
-    settings |= {"accuracy_level": 4, "weights_prepacked": 0}
-    gate_up, down = (
-        [stored[f"{bank.module}.{kind}.{x}"] for x in ("levels", "scales")] for kind in ("gate_up", "down")
+    gate_up, down, gate_up_scales, down_scales = (
+        stored[f"{bank.module}.{kind}.{part}"] for part in ("levels", "scales") for kind in ("gate_up", "down")
     )
-    for node in nodes_of(graph, "MoE", "com.microsoft"):
-        if node.metadata_props["module"] == bank.module:
-            inputs, attributes = [*node.inputs[:2], *gate_up, None, *down], {**node.attributes, **settings}
-            replace(node, Ops(graph, node).node("QMoE", inputs, attributes, "com.microsoft")[0])
+    for node in _bank_nodes(graph):
+        if node.metadata_props["module"] != bank.module:
+            continue
+        ops = Ops(graph, node)
+        if bank.is_fused:
+            settings = {"expert_weight_bits": bank.grid.bits, "block_size": bank.grid.block}
+            settings |= {"accuracy_level": 4, "weights_prepacked": 0}
+            inputs = [*node.inputs[:2], gate_up, gate_up_scales, None, down, down_scales]
+            (output,) = ops.node("QMoE", inputs, {**node.attributes, **settings}, "com.microsoft")
+        else:
+            settings = {"bits": bank.grid.bits, "block": bank.grid.block}
+            inputs = [*node.inputs[:2], gate_up, down, gate_up_scales, down_scales]
+            (output,) = ops.node(OPAQUE_EXPERTS, inputs, settings, "twostroke")
+        replace(node, output)
+
+
+def _bank_nodes(graph: ir.Graph) -> list[ir.Node]:
+    return [*nodes_of(graph, "MoE", "com.microsoft"), *nodes_of(graph, OPAQUE_EXPERTS, "twostroke")]
+
+
+def _stored_form(name: str, rounded: rounding.Rounded, bank: Bank, job: Job) -> Arrays:
+    """One expert's levels and scales, each with a row for each output."""
+    if bank.is_fused:
+        return Matrix(name, rounded, job.target, bank.down.dtype).arrays
+    return {
+        f"{name}.levels": pack_levels(rounded.levels.numpy().T, bank.grid.bits),
+        f"{name}.scales": np.ascontiguousarray(rounded.scales.numpy().T, bank.down.dtype.numpy()),
+    }
 
 
 def _tensor(weight: ir.Value | None) -> ir.TensorProtocol:

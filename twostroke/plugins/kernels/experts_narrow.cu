@@ -96,7 +96,7 @@ __device__ __forceinline__ void sum_in_fp32(float (&sums)[4], const ExpertProduc
 
 // Without the count of blocks, the compiler saves registers by putting each load off until it is needed.
 template <class F>
-__global__ void __launch_bounds__(kThreads, 4) narrow_tiles_kernel(const ExpertProduct product) {
+__global__ void __launch_bounds__(kThreads, F::kIsFp32 ? 1 : 4) narrow_tiles_kernel(const ExpertProduct product) {
     wait_for_previous_kernel();
     let_next_kernel_start();
     const ExpertTile tile = product.tiles[blockIdx.x % product.tile_count];

@@ -16,7 +16,7 @@ constexpr int kUnits = kWarps * kUnitGroups * kGroup;
 
 template <class F>
 struct Stage {
-    static constexpr int kSteps = F::kBits == 4 ? 1 : 2;  // in each, a lane takes one chunk of each of its weights' rows
+    static constexpr int kSteps = F::kBits ? 1 : 2;  // in each, a lane takes one chunk of each of its weights' rows
     static constexpr int kChunks = kSteps * kQuad;
     static constexpr int kPieces = kChunks * F::kPieces;  // of one row of input
     // Two quads read at once, each 4 pieces of its row. The padding puts those in different banks.

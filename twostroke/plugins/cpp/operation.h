@@ -1,0 +1,40 @@
+// What cpp_shell.cpp and the operations share. An operation is a struct of a node's attributes, with:
+//
+//   kName, fields()                   its name, and its attributes as TensorRT reads and writes them
+//   input_count(), output_count()
+//   is_int32(position)                of that input; every other tensor has the first input's type
+//   output_shapes(inputs, outputs)
+//   workspace_bytes(dtype, inputs)
+//   enqueue(launch)                   0, or a code for twostroke_error
+#pragma once
+
+#include <NvInferRuntime.h>
+#include <cuda_runtime_api.h>
+
+#include <array>
+
+#include "../kernels/twostroke.h"
+
+namespace twostroke {
+
+struct Launch {
+    int32_t dtype;
+    const nvinfer1::PluginTensorDesc* tensors;  // the inputs
+    const void* const* inputs;
+    void* const* outputs;
+    void* workspace;
+    cudaStream_t stream;
+
+    int64_t size(int input, int axis) const { return tensors[input].dims.d[axis]; }
+    const int32_t* indices(int input) const { return static_cast<const int32_t*>(inputs[input]); }
+};
+
+inline nvinfer1::PluginField field(const char* name, const float& value) {
+    return {name, &value, nvinfer1::PluginFieldType::kFLOAT32, 1};
+}
+
+inline nvinfer1::PluginField field(const char* name, const int32_t& value) {
+    return {name, &value, nvinfer1::PluginFieldType::kINT32, 1};
+}
+
+}  // namespace twostroke
