@@ -22,6 +22,8 @@ def widen(model: ir.Model) -> None:
 
     # Each reader gets a Cast right before it, so that a session which does not fold them holds one at a time.
     for node in list(graph):
+        if node.op_type == "TwostrokeExperts":  # its definition widens only the chosen experts, one at a time
+            continue
         for index, stored in enumerate(node.inputs):
             if stored is None or not stored.is_initializer() or stored.dtype not in _NARROW:
                 continue
