@@ -92,6 +92,5 @@ def readers_of_experts(path, file):
 
 def test_experts_are_not_copied_in_prefill_and_only_the_chosen_are_read_in_decode(exported):
     paged, dense = exported("mixtral", "tensorrt"), exported("mixtral")
-    assert readers_of_experts(paged, "prefill.onnx") == {"MatMul"}
-    assert readers_of_experts(paged, "decode.onnx") == {"Gather"}
+    assert readers_of_experts(paged, "prefill.onnx") == readers_of_experts(paged, "decode.onnx") == {"TwostrokeExperts"}
     assert readers_of_experts(dense, "prefill.onnx") == readers_of_experts(dense, "decode.onnx") == {"MoE"}

@@ -90,7 +90,7 @@ def test_encoders(machine, tmp_path, name, target, scheme):
             pytest.param(target, dtype, "int8", 0.3, marks=pytest.mark.full)
             for target, dtype in [("cpu", "bf16"), ("cuda", "fp16")]
         ),
-        pytest.param("tensorrt", "fp16", "int8", 0.5, marks=pytest.mark.full),
+        pytest.param("tensorrt", "fp16", "int8", 0.3, marks=pytest.mark.full),
     ],
 )
 def test_experts(tmp_path, capsys, target, dtype, scheme, most):
@@ -100,7 +100,7 @@ def test_experts(tmp_path, capsys, target, dtype, scheme, most):
     kl = text_losses(prompt, model.forward(prompt), torch_logits(source, prompt)).mean
     assert 0 < kl < (0.005 if scheme == "int8" else 0.15)
     assert model.bundle.manifest.quantization.size_ratio <= most
-    assert ("experts stay unquantized" in capsys.readouterr().err) == (target == "tensorrt")
+    assert "experts stay unquantized" not in capsys.readouterr().err
 
 
 @pytest.mark.full

@@ -36,12 +36,13 @@ def no_gpu(machine):
 
 
 @pytest.mark.parametrize(("name", "dtype"), QUICK + [pytest.param(*each, marks=pytest.mark.full) for each in REST])
-def test_each_attention_layer_is_one_plugin_layer(no_gpu, exported, name, dtype):
+def test_each_attention_layer_and_bank_of_experts_is_one_plugin_layer(no_gpu, exported, name, dtype):
     path = exported(name, "tensorrt", dtype)
     builds = builds_in(no_gpu, twostroke.build(path))
     assert list(builds) == ["decode.engine", "prefill.engine"]
+    in_each_layer = 2 if name in ("mixtral", "qwen3_moe") else 1
     for build in builds.values():
-        assert build.plugin_layers == len(Bundle.open(path).manifest.layers)
+        assert build.plugin_layers == in_each_layer * len(Bundle.open(path).manifest.layers)
         assert not build.tf32
         assert not build.allocates_as_it_runs
 
@@ -124,10 +125,11 @@ ctypes.CDLL(sys.argv[1])
 library.TensorRT.use_kernels = lambda *_: None
 twostroke.build(sys.argv[2])
 assert not python_shell._creators
-creator = trt.get_plugin_registry().get_creator(python_shell.NAME, python_shell.VERSION, python_shell.NAMESPACE)
 fields = lambda creator: [(each.name, each.type) for each in creator.field_names]
-assert fields(creator) == fields(python_shell._creator(trt, None))"""
+for kind in python_shell.OPERATIONS:
+    creator = trt.get_plugin_registry().get_creator(kind.name, python_shell.VERSION, python_shell.NAMESPACE)
+    assert fields(creator) == fields(python_shell._creator(trt, None, kind))"""
     environment = os.environ | {"TWOSTROKE_CACHE": str(tmp_path / "cache"), "TWOSTROKE_TENSORRT": "tensorrt_rtx"}
-    run = python(code, plugin, exported("gemma2", "tensorrt"), env=environment)
+    run = python(code, plugin, exported("mixtral", "tensorrt"), env=environment)
     assert run.returncode == 0, run.stderr
     assert len(list(tmp_path.glob("cache/engines-*/*.engine"))) == 2

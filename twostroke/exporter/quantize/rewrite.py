@@ -62,7 +62,7 @@ def quantize_trace(traced: ir.Model, manifest: Manifest, scheme: Scheme, calibra
             job.progress(f"rounding bank {index + 1} of {len(banks)} of experts")
         arrays |= round_bank(bank, calibration, job)
     if len(banks) < len(calibration.routes):
-        job.progress.warn("experts stay unquantized on tensorrt, and where 32 does not divide their sizes")
+        job.progress.warn("experts stay unquantized where 32 does not divide their sizes")
     if scheme == "int4":
         job.progress("measuring which matrices need 8 bits")
         others = sum(each.nbytes for each in tensors) + sum(each.nbytes for each in arrays.values())
