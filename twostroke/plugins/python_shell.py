@@ -13,7 +13,7 @@ from twostroke.plugins.operation import Launch, Operation
 
 NAMESPACE, VERSION = "twostroke", "1"
 OPERATIONS: tuple[type[Operation], ...] = (AttentionOperation, ExpertsOperation)
-NAME = AttentionOperation.name
+NAME = AttentionOperation.name  # of the one node whose definition TensorRT can build as well
 
 _creators: list[Any] = []  # the registry does not own them
 
