@@ -46,7 +46,7 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
     const PluginFieldCollection* getFieldsToSerialize() noexcept override { return &own_.collection; }
     const char* getPluginName() const noexcept override { return Operation::kName; }
     const char* getPluginVersion() const noexcept override { return kVersion; }
-    const char* getPluginNamespace() const noexcept override { return Operation::kNamespace; }
+    const char* getPluginNamespace() const noexcept override { return kNamespace; }
     int32_t getNbOutputs() const noexcept override { return own_.operation.output_count(); }
 
     // The kernels keep no state.
@@ -102,7 +102,7 @@ class Creator final : public IPluginCreatorV3One {
    public:
     const char* getPluginName() const noexcept override { return Operation::kName; }
     const char* getPluginVersion() const noexcept override { return kVersion; }
-    const char* getPluginNamespace() const noexcept override { return Operation::kNamespace; }
+    const char* getPluginNamespace() const noexcept override { return kNamespace; }
     const PluginFieldCollection* getFieldNames() noexcept override { return &blank_.collection; }
 
     IPluginV3* createPlugin(const char*, const PluginFieldCollection* given, TensorRTPhase) noexcept override {
