@@ -1,6 +1,7 @@
 """Calls of a bank of experts, with NaN in every expert that no token chose, and a float64 reference for them."""
 
 from dataclasses import dataclass, fields, replace
+from functools import partial
 
 import numpy as np
 
@@ -173,6 +174,14 @@ class Problem:
 
     def check(self, device):
         self.check_output(self.run(device))
+
+
+def _check(case, device):
+    Problem(case).check(device)
+
+
+def named(cases):
+    return {f"experts {case}": partial(_check, case) for case in cases}
 
 
 def check_bad_choices(device):
