@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.gpu import attention_cases, sampling_cases
+from benchmarks.gpu import attention_cases, experts_cases, sampling_cases
 from benchmarks.gpu.devices import Host, Torch, require
 from twostroke.plugins.binding import Copy
 
@@ -42,6 +42,9 @@ SHORT |= {"sampling greedily": sampling_cases.check_greedy, "page copies": check
 SHORT |= {"page copies past 2^32 bytes": partial(check_copies, skipped_pages=2**22)}
 LONG = named(attention_cases.LONG_CASES, sampling_cases.LONG_CASES)
 GPU_ONLY = named(attention_cases.GPU_CASES, [])
+SHORT |= experts_cases.named(experts_cases.CASES) | {"experts with bad choices": experts_cases.check_bad_choices}
+LONG |= experts_cases.named(experts_cases.LONG_CASES)
+GPU_ONLY |= experts_cases.named(experts_cases.GPU_CASES)
 
 
 def main(library, where, *texts):

@@ -22,6 +22,9 @@ WITNESSES = {
     "warp_attention.cuh": PREFILL + "dtype=fp32,heads=6,kv_heads=2,head_size=64",
     "sample.cu": "vocab=301, temperature=1.0, top_k=0, top_p=0.9",
     "select.cuh": "vocab=1153, temperature=1.3",
+    "experts.cu": "experts tokens=70,",
+    "experts_narrow.cu": "experts tokens=2,experts=3,",
+    "experts_wide.cu": "experts tokens=9,choices=1,",
 }
 BARRIERS = [
     (path.name, number)
