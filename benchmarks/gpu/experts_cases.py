@@ -229,9 +229,9 @@ SHAPES = {
 }
 # Full chips and long pipelines, which take too long to emulate.
 GPU_CASES = [
-    replace(SHAPES["Qwen3-30B-A3B"], tokens=tokens, dtype=dtype, bits=bits, experts=12)
+    replace(SHAPES["Qwen3-30B-A3B"], tokens=tokens, dtype=dtype, bits=bits, choices=3, experts=6)
     for dtype, bits in [("bf16", 0), ("fp16", 8), ("bf16", 4)]
-    for tokens in (4, 150)
+    for tokens in (4, 300)
 ]
 
 

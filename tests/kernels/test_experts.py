@@ -1,3 +1,4 @@
+import ctypes
 import re
 from dataclasses import replace
 
@@ -25,6 +26,16 @@ BOTH_KERNELS = [5, 40]  # tokens
 )
 def test_matches_float64_and_reads_no_unchosen_expert(host, case):
     Problem(case).check(host)
+
+
+@pytest.mark.parametrize("bits", [0, 4])
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 6), (8, 2), (9, 40), (64, 2)])
+def test_up_to_64_tokens_load_each_chosen_expert_once(host, tokens, experts, bits):
+    problem = Problem(Case(tokens, bits=bits, experts=experts, width=256, inner=256))
+    loaded = ctypes.c_int64.in_dll(ctypes.CDLL(host_library()), "shim_weight_bytes")
+    loaded.value = 0
+    problem.run(host)
+    assert loaded.value == len(np.unique(problem.chosen)) * (problem.gate_up[0].nbytes + problem.down[0].nbytes)
 
 
 def node_of(problem):
@@ -56,6 +67,12 @@ def run_definition(problem):
 def test_matches_the_ops_function_body(host, case):
     problem = Problem(case)
     np.testing.assert_allclose(problem.run(host), run_definition(problem), rtol=0, atol=2e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("bits", [0, 8, 4])
+def test_the_function_body_rounds_where_the_kernels_do(bits):
+    problem = Problem(Case(6, "fp16", bits, **CLAMPED))
+    problem.check_output(run_definition(problem))
 
 
 def test_a_choice_that_names_no_expert_gives_nan_as_in_the_function_body(host):

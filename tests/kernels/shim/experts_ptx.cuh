@@ -3,10 +3,16 @@
 
 #include <ptx.cuh>
 
+// How many bytes of weights have been loaded, for the tests to read.
+extern "C" {
+[[gnu::weak, gnu::visibility("default")]] int64_t shim_weight_bytes;
+}
+
 namespace twostroke {
 
 inline uint4 load_once(const uint4* global) {
     if (shim::is_shared(global)) shim::fail("ld.global reads global memory");
+    atomicAdd<int64_t>(&shim_weight_bytes, sizeof *global);
     return *global;
 }
 

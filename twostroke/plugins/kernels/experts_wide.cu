@@ -140,7 +140,7 @@ __device__ __forceinline__ void multiply_tile(const ExpertProduct& product, cons
 }
 
 template <class F>
-__global__ void __launch_bounds__(kThreads) wide_tiles_kernel(const ExpertProduct product) {
+__global__ void __launch_bounds__(kThreads, 2) wide_tiles_kernel(const ExpertProduct product) {
     wait_for_previous_kernel();
     let_next_kernel_start();
     // An expert's tiles are neighbours in the grid, so they run together and its weights leave device memory once.
