@@ -15,9 +15,9 @@ import tensorrt_rtx as trt
 import twostroke
 from benchmarks.gpu.experts_cases import CLAMPED, Case, Problem
 from tests.gpu import plugins
+from tests.gpu.driver import STREAM
 from tests.gpu.test_engines import builds_in
 from tests.gpu.test_profiles import log  # noqa: F401 (a fixture)
-from tests.gpu.driver import STREAM
 from tests.kernels.host import host_library
 from tests.kernels.test_experts import node_of
 from tests.test_encoders import tiny

@@ -1,5 +1,6 @@
-// A product for tiles of up to 8 rows: a small batch's decode step, and all of fp32. It is bound by reading the weights,
-// so the work is cut finely enough for one token to fill the chip: a block takes 8 units, and its warps divide the inputs.
+// A product for tiles of up to 8 rows: a small batch's decode step, and all of fp32. It is bound by reading the
+// weights, so the work is cut finely enough for one token to fill the chip: a block takes 8 units, and its warps divide
+// the inputs.
 #include <launch.cuh>
 
 #include "experts_output.cuh"
@@ -44,7 +45,9 @@ __device__ __forceinline__ void sum_on_tensor_cores(float (&sums)[4], const Expe
         for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
             for (int i = 0; i < F::kPieces; ++i) {
-                multiply_pieces<typename F::T>(sums, chunks[step][0].piece(i), chunks[step][1].piece(i), pieces[step][i]);
+                const uint4 upper = chunks[step][0].piece(i);
+                const uint4 lower = chunks[step][1].piece(i);
+                multiply_pieces<typename F::T>(sums, upper, lower, pieces[step][i]);
             }
         }
     }

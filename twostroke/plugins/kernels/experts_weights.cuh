@@ -106,7 +106,8 @@ struct UnitWeights {
             const int64_t row = weight_row(product, expert, min(unit, product.outputs / 2 - 1), side);
             rows[side] = static_cast<const uint4*>(product.weights) + row * chunks;
             if constexpr (F::kBits != 0) {
-                scales[side] = static_cast<const typename F::T*>(product.scales) + row * (product.inputs >> block_shift);
+                const int blocks = product.inputs >> block_shift;
+                scales[side] = static_cast<const typename F::T*>(product.scales) + row * blocks;
             }
         }
     }

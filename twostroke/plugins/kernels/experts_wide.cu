@@ -1,6 +1,6 @@
-// A product for tiles of up to 64 rows: a prompt, or a large batch's decode step. A block takes 64 units, which its warps
-// divide. They go through the inputs in stages, and while one is multiplied the next is on its way: its weights to the
-// registers, and its part of the tile's rows to shared memory.
+// A product for tiles of up to 64 rows: a prompt, or a large batch's decode step. A block takes 64 units, which its
+// warps divide. They go through the inputs in stages, and while one is multiplied the next is on its way: its weights
+// to the registers, and its part of the tile's rows to shared memory.
 #include <launch.cuh>
 
 #include "experts_output.cuh"
@@ -54,7 +54,7 @@ struct InputCopies {
             const int place = min(i * kRowStep + int(threadIdx.x) / S::kPieces, tile.count - 1);
             sources[i] = product.order[tile.first + place] / product.repeats;
         }
-        // The input has its pieces by step, lane and index in the chunk. Shared memory has them by step, index and lane.
+        // The input's pieces go by step, lane and index in the chunk, and shared memory's by step, index and lane.
         const int column = threadIdx.x % S::kPieces;
         const int step = column / kQuad / F::kPieces;
         const int index = column / kQuad % F::kPieces;
