@@ -235,26 +235,32 @@ GPU_CASES = [
 ]
 
 
-def stage_for_timing(device, case):
-    """A checked call at a real size, the buffers that it points to, and the bytes of weights that it must read.
+def stage_for_timing(device, case, routings=16):
+    """Checked calls at a real size, the buffers that they point to, and the mean bytes of weights that one must read.
 
-    Making a whole bank up on the host would take minutes, so every expert is a copy of one, made on the device.
+    Each call chooses its own experts, so that timing them in turn finds few weights in L2. Making a whole bank up on
+    the host would take minutes, so every expert is a copy of one, made on the device.
     """
     import torch
 
     problem = Problem(replace(case, experts=1, counts=(case.tokens * case.choices,)))
-    call, buffers = problem.stage(device)
-    chosen = np.random.default_rng(0).random((case.tokens, case.experts)).argsort(1)[:, : case.choices]
-    buffers["chosen"] = device.put(chosen.astype(np.int32))
-    call.chosen = buffers["chosen"].address
-    call.experts = case.experts
+    template, buffers = problem.stage(device)
+    template.experts = case.experts
     expert_bytes = 0
     for name in buffers.keys() & WEIGHTS:
         one = torch.from_numpy(getattr(problem, name).reshape(-1).view(np.uint8))
         buffers[name] = one.to(device.name).repeat(case.experts)
-        setattr(call, name, buffers[name].data_ptr())
+        setattr(template, name, buffers[name].data_ptr())
         expert_bytes += len(one)
-    device.launch(call)
+
+    ranks = np.random.default_rng(0).random((routings, case.tokens, case.experts)).argsort(2)
+    choices = ranks[..., : case.choices].astype(np.int32)
+    buffers["routings"] = [device.put(chosen) for chosen in choices]
+    calls = [Experts.from_buffer_copy(template) for _ in choices]
+    for call, buffer in zip(calls, buffers["routings"], strict=True):
+        call.chosen = buffer.address
+
+    device.launch(calls[0])
     problem.chosen[2:] = -1  # the reference is slow, so it takes the first two tokens only
     problem.check_output(buffers["output"].read(), slice(2))
-    return call, buffers, expert_bytes * len(np.unique(chosen))
+    return calls, buffers, expert_bytes * np.mean([len(np.unique(chosen)) for chosen in choices])

@@ -162,7 +162,8 @@ def test_a_bad_call_is_refused(host, changes, message):
 def test_a_call_for_timing_is_checked_and_counts_the_chosen_experts_bytes():
     device = Torch(host_library(), "cpu")
     case = replace(experts_cases.SHAPES["Qwen3-30B-A3B"], bits=4, width=128, inner=64)
-    _, _, size = experts_cases.stage_for_timing(device, case)
+    calls, _buffers, size = experts_cases.stage_for_timing(device, case)
+    assert len({ctypes.string_at(call.chosen, 4 * 8) for call in calls}) == 16
     assert size == 8 * 3 * 128 * 64 * (4 / 8 + 2 / 64)
     device.launch = lambda call: None
     with pytest.raises(WrongResultError):
