@@ -43,7 +43,7 @@ FLASH_TARGET = 0.9
 
 
 def decode(machine: Machine, shapes: Mapping[str, Heads] = SHAPES, batches: Batches = DECODE) -> Iterator[Case]:
-    bandwidth = _copy_bandwidth(machine)
+    bandwidth = copy_bandwidth(machine)
     print(f"A copy moves {bandwidth / 1e3:.0f} GB/s, reads and writes together.")
     for shape, batch in product(shapes, batches):
         yield f"{shape}, {batch}", partial(_time_decode, machine, shapes[shape], batches[batch], bandwidth)
@@ -59,7 +59,7 @@ def prefill(machine: Machine, shapes: Mapping[str, Heads] = SHAPES, batches: Bat
         yield f"{shape}, {batch}", partial(_time_prefill, machine, shapes[shape], batches[batch])
 
 
-def _copy_bandwidth(machine: Machine) -> float:
+def copy_bandwidth(machine: Machine) -> float:
     """Bytes a microsecond."""
     source = torch.randn(4 * machine.l2_bytes, device=machine.where)
     return 2 * source.nbytes / machine.microseconds(partial(torch.empty_like(source).copy_, source))

@@ -1,5 +1,6 @@
 """The kernels' sections of `make gpu-check`, with the host build and torch's CPU tensors where the GPU would be."""
 
+from dataclasses import replace
 from itertools import islice, pairwise
 from types import SimpleNamespace
 from unittest import mock
@@ -9,7 +10,7 @@ import torch
 from torch.nn.attention import SDPBackend
 from torch.nn.attention.bias import causal_lower_right
 
-from benchmarks.gpu import attention_rivals, attention_speed, correctness, sampling_speed
+from benchmarks.gpu import attention_rivals, attention_speed, correctness, experts_speed, sampling_speed
 from benchmarks.gpu.attention_workload import Heads, Row, Workload
 from benchmarks.gpu.devices import WrongResultError
 from benchmarks.gpu.machine import Machine, NotRunError
@@ -148,3 +149,11 @@ def test_compute_sanitizers_verdict_is_passed_on(machine, tmp_path, monkeypatch,
     else:
         with pytest.raises(error):
             case()
+
+
+def test_the_experts_are_timed_in_every_width_of_weights(machine):
+    machine.microseconds = lambda *works: (works[-1](), 1.0)[1]
+    layer = replace(experts_speed.LAYER, width=64, inner=64, experts=9)
+    figures = [case() for _, case in experts_speed.experts(machine, layer, counts=[2])]
+    assert len(figures) == 3
+    assert all("share of a copy's rate" in each for each in figures)
