@@ -23,6 +23,7 @@ from twostroke.exporter.passes import projections, rotary, rows
 from twostroke.exporter.trace import module_of
 from twostroke.exporter.weights import write_weights
 from twostroke.progress import Progress
+from twostroke.version import VERSION
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Job:
             "model_type": model_type,
             "target": self.target.name,
             "dtype": self.dtype,
-            "versions": {package: version(package) for package in ("twostroke", "torch", "transformers")},
+            "versions": {"twostroke": VERSION, "torch": version("torch"), "transformers": version("transformers")},
         }
 
     def check_layers(self, layers: tuple[AttentionLayer, ...]) -> None:
