@@ -63,7 +63,7 @@ class Driver:
         self.reset()
 
     def reset(self):
-        self.name, self.capability, self.total, self.can_capture = "Stand-in", (9, 0), 2**32, True
+        self.name, self.capability, self.total, self.can_capture = "Stand-in", (8, 9), 2**32, True
         self.allocations = self.replays = 0
         self.has_faulted = False
         self.transfers = []  # the bytes of each copy across the bus

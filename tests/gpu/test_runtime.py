@@ -252,7 +252,7 @@ def test_doctor_and_the_default_target_follow_the_machine(machine, cli):
     assert "pycuda is not installed" in cli("doctor")[1]
     assert best_target() == "cpu"
     with machine.plugged_in():
-        assert "Stand-in, sm_90" in cli("doctor")[1]
+        assert "Stand-in, sm_89" in cli("doctor")[1]
         assert best_target() == "tensorrt"
 
 
