@@ -228,9 +228,14 @@ def _primary_context(cuda: Any, index: int) -> Any:
 
 
 def _driver() -> Any:
+    install = "python scripts/install_pycuda.py"
     try:
         return importlib.import_module("pycuda.driver")
     except ModuleNotFoundError as error:
-        raise UnavailableError('pycuda is not installed. In a clone: pip install ".[gpu]".') from error
+        raise UnavailableError(f'pycuda is not installed. In a clone: {install}; pip install ".[gpu]".') from error
     except ImportError as error:
+        if "undefined symbol: cu" in str(error):
+            raise UnavailableError(
+                f"pycuda was compiled for a newer CUDA than this driver's. Compile it again, in a clone: {install}."
+            ) from error
         raise UnavailableError(f"pycuda finds no NVIDIA driver ({summary(error)}). Check nvidia-smi.") from error
