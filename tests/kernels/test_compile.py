@@ -66,13 +66,14 @@ def bare(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "path/bin"))
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
-    monkeypatch.setattr(compiler, "TOOLKIT", tmp_path / "toolkit")
+    monkeypatch.setattr("twostroke.plugins.nvcc.TOOLKIT", tmp_path / "toolkit")
     monkeypatch.setattr(compiler, "KERNELS", shutil.copytree(compiler.KERNELS, tmp_path / "kernels"))
 
-    def install(place, script='while [ "$1" != -o ]; do shift; done; echo library > "$2"'):
+    def install(place, script='while [ "$1" != -o ]; do shift; done; echo library > "$2"', cuda="13.0", sms="80 89 90"):
         nvcc = tmp_path / place / "bin/nvcc"
         nvcc.parent.mkdir(parents=True, exist_ok=True)
-        nvcc.write_text(f"#!/bin/sh\n{script}\n")
+        facts = f'case "$1" in --version) echo release {cuda}, V; exit;; --list*) printf "sm_%s " {sms}; exit;; esac'
+        nvcc.write_text(f"#!/bin/sh\n{facts}\n{script}\n")
         nvcc.chmod(0o755)
         return nvcc
 
