@@ -7,14 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, cast, get_args
 
 from twostroke.bundle import names
 from twostroke.bundle.integrity import ReplacedError, pinned, verify
 from twostroke.bundle.manifest import Bundle, DecoderManifest, EncoderManifest, ModuleManifest
-from twostroke.errors import TwostrokeError, UnavailableError
+from twostroke.errors import TwostrokeError, UnavailableError, brief
 from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import Gpu, find_gpu
 from twostroke.runtime.backends.tensorrt.spec import AttentionKind, Layout
@@ -25,6 +24,7 @@ from twostroke.runtime.module import Module
 from twostroke.runtime.placement import Placement, choose_device
 from twostroke.runtime.prompts import describe_capacity, is_integer
 from twostroke.user_cache import cached_file, file_digest, fingerprint
+from twostroke.version import VERSION
 
 if TYPE_CHECKING:
     from twostroke.runtime.backends.tensorrt.store import Engines
@@ -113,10 +113,16 @@ def build(
     max_batch: int | None = None,
     max_length: int | None = None,
     device: str | int | None = None,
+    sm: int | None = None,
 ) -> Path:
-    """Builds a tensorrt bundle's engines into the per-user cache, copies them to `out` if given, and says where."""
-    from twostroke.runtime.backends.tensorrt import store
-    from twostroke.runtime.backends.tensorrt.library import load_tensorrt
+    """Builds a tensorrt bundle's engines into the per-user cache, and says where they are.
+
+    Args:
+        out: A folder to write them to as well, with their kernels, for a host that has no compiler.
+        sm: The GPU architecture to build for, such as 89. The default is that of this machine's GPU. With no GPU,
+            which takes TensorRT-RTX, the default is every card that it supports.
+    """
+    from twostroke.runtime.backends.tensorrt import shipping
 
     _check_counts(max_batch=max_batch, max_length=max_length)
     if engines not in (None, *get_args(Layout)) or attention not in get_args(AttentionKind):
@@ -125,27 +131,49 @@ def build(
     target = Bundle.open(path).target
     if target.backend != "tensorrt":
         raise TwostrokeError(f"this is a {target.name} bundle. Export the model with --target tensorrt.")
-    library, gpu, absence = load_tensorrt(), None, None
-    try:
-        gpu = find_gpu(device)
-    except UnavailableError as error:
-        if device is not None or not library.is_rtx:  # only RTX builds without a GPU
-            raise
-        absence = error
+    gpu, absence = _gpu_to_build_on(device, sm)
     if out is not None:
-        store.check_shippable(out := Path(out).expanduser())
+        shipping.check_shippable(out := Path(out).expanduser())
 
     with pinned(path) as bundle:
         verify(bundle)
-        built = _cached_engines(bundle, gpu, _limits(bundle, max_batch, max_length), progress, engines, attention)
+        built = _cached_engines(
+            bundle, gpu, _limits(bundle, max_batch, max_length), progress, engines, attention, sm=sm
+        )
         if gpu:
             _check_once(Placement(bundle, gpu, built), progress)
     if not gpu:
         progress(f"the engines are UNCHECKED, and their first load will check them. They cannot run here: {absence}")
     if out is not None:
-        store.ship(built, Path(out))
+        shipping.ship(bundle, built, Path(out), progress)
     progress(f"the engines are in {out or built.path}")
     return Path(out or built.path)
+
+
+def _gpu_to_build_on(device: str | int | None, sm: int | None) -> tuple[Gpu | None, UnavailableError | None]:
+    """The GPU, or why there is none."""
+    from twostroke.runtime.backends.tensorrt.library import load_tensorrt
+
+    if sm is not None and not (is_integer(sm) and 80 <= sm < 1000):
+        raise TwostrokeError(f"sm is a compute capability of 80 or more, such as 89 for 8.9, not {brief(sm)}.")
+    library = load_tensorrt()
+    try:
+        gpu = find_gpu(device)
+    except UnavailableError as absence:
+        if device is not None:
+            raise
+        if not library.is_rtx:
+            raise UnavailableError(f"{absence} Only tensorrt-rtx builds engines without a GPU.") from absence
+        if sm is not None:
+            library.check_architecture(sm, f"sm_{sm}")
+        return None, absence
+    if sm not in (None, gpu.sm):
+        way_out = "Leave out --sm, or choose such a GPU with --device."
+        if library.is_rtx:
+            way_out += " To build without a GPU, set CUDA_VISIBLE_DEVICES to nothing."
+        raise TwostrokeError(f"sm_{sm} was asked for, and {gpu.name} is sm_{gpu.sm}. {way_out}")
+    library.check_gpu(gpu)
+    return gpu, None
 
 
 def place(
@@ -167,7 +195,7 @@ def place(
     if shipped is None:
         return Placement(bundle, gpu, _cached_engines(bundle, gpu, limits, Progress(), checked=checked)), limits
 
-    from twostroke.runtime.backends.tensorrt.store import shipped_engines
+    from twostroke.runtime.backends.tensorrt.shipping import shipped_engines
 
     engines = shipped_engines(bundle, Path(shipped).expanduser(), gpu)
     spec = engines.spec
@@ -188,6 +216,7 @@ def _cached_engines(
     layout: Layout | None = None,
     attention: AttentionKind = "plugin",
     checked: bool = True,
+    sm: int | None = None,
 ) -> "Engines":
     """Parity takes them unchecked, to report on them. `load` never serves such engines before it has checked them."""
     from twostroke.runtime.backends.tensorrt import store
@@ -196,7 +225,8 @@ def _cached_engines(
         if gpu and checked:
             _check_once(Placement(bundle, gpu, built), progress)
 
-    return store.cached_engines(bundle, store.choose_spec(bundle, gpu, limits, layout, attention), gpu, check, progress)
+    spec = store.choose_spec(bundle, gpu, limits, layout, attention, sm)
+    return store.cached_engines(bundle, spec, gpu, check, progress)
 
 
 def _check_once(placement: Placement, progress: Progress) -> None:
@@ -220,9 +250,13 @@ def _check_once(placement: Placement, progress: Progress) -> None:
         (names.REFERENCE,) if placement.engines else (names.REFERENCE, names.WEIGHTS, *placement.bundle.manifest.graphs)
     )
     digests = [file_digest(placement.bundle.file(file)) for file in files]
-    engines = placement.engines  # their spec holds the kernels, which are not in their files
-    runner = (engines.digest, engines.spec) if engines else import_module("onnxruntime").__version__
-    cached_file(f"checked-{fingerprint(digests, runner, placement.gpu.name, version('twostroke'))}", check)
+    if placement.engines:
+        from twostroke.runtime.backends.tensorrt.store import kernels_digest
+
+        runner = (placement.engines.digest, placement.engines.spec, kernels_digest(placement.bundle, placement.gpu))
+    else:
+        runner = import_module("onnxruntime").__version__
+    cached_file(f"checked-{fingerprint(digests, runner, placement.gpu.name, VERSION)}", check)
 
 
 def _limits(bundle: Bundle, max_batch: int | None, max_length: int | None) -> Limits:

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from importlib import metadata
 
 from twostroke.bundle.targets import TargetName
+from twostroke.cuda_driver import driver_cuda
 from twostroke.errors import TwostrokeError, UnavailableError
-from twostroke.runtime.backends.gpu import find_gpu
+from twostroke.runtime.backends.gpu import Gpu, find_gpu
+from twostroke.runtime.backends.onnxruntime.install import check_cuda_provider, check_onnxruntime
+from twostroke.version import VERSION
 
 _PACKAGES = (
-    *("twostroke", "torch", "transformers", "onnxscript", "onnxruntime", "onnxruntime-gpu", "polygraphy"),
-    *("tensorrt", "tensorrt-rtx", "pycuda", "cuda-bindings"),
+    *("torch", "transformers", "onnxscript", "onnxruntime", "onnxruntime-gpu", "polygraphy"),
+    *("tensorrt", "tensorrt-cu12", "tensorrt-rtx", "tensorrt-rtx-cu12", "pycuda", "cuda-bindings"),
 )
 
 
@@ -19,7 +22,11 @@ def best_target() -> TargetName:
 
 
 def diagnosis() -> str:
-    lines = ["Installed", *(f"  {name:<17}{_version(name) or '-'}" for name in _PACKAGES), "", "Can this machine"]
+    cuda = driver_cuda()
+    versions = {"twostroke": VERSION, **{name: _version(name) for name in _PACKAGES}}
+    versions["NVIDIA driver"] = f"for CUDA {cuda}" if cuda else None
+    lines = ["Installed", *(f"  {name:<19}{version or '-'}" for name, version in versions.items())]
+    lines += ["", "Can this machine"]
     for task, needs in _NEEDS.items():
         findings = [_passes(need) for need in needs]
         able = all(passed for passed, _ in findings)
@@ -56,7 +63,20 @@ def _gpu() -> str:
     return f"{gpu.name}, sm_{gpu.sm}, {gpu.memory / 2**30:.0f} GiB"
 
 
+def _gpu_if_any() -> Gpu | None:
+    try:
+        return find_gpu()
+    except UnavailableError:
+        return None
+
+
+def _onnxruntime() -> str:
+    check_onnxruntime()
+    return ""
+
+
 def _cpu_kernels() -> str:
+    check_onnxruntime()
     from onnxruntime import SessionOptions
 
     from twostroke.cpu_kernels.library import register_kernels
@@ -67,8 +87,6 @@ def _cpu_kernels() -> str:
 
 
 def _cuda_provider() -> str:
-    from twostroke.runtime.backends.onnxruntime.session import check_cuda_provider
-
     check_cuda_provider()
     return ""
 
@@ -76,17 +94,37 @@ def _cuda_provider() -> str:
 def _tensorrt() -> str:
     from twostroke.runtime.backends.tensorrt.library import load_tensorrt
 
-    return load_tensorrt().version
+    library = load_tensorrt()
+    gpu = _gpu_if_any()
+    if gpu:
+        library.check_gpu(gpu)
+        if library.cuda is None:  # only starting it shows whether the driver is recent enough
+            library.create("Builder")
+    return library.version
 
 
 def _nvcc() -> str:
     from twostroke.runtime.backends.tensorrt.library import describe_compiler
 
-    return describe_compiler(find_gpu().sm if _passes(_gpu)[0] else None)
+    gpu = _gpu_if_any()
+    return describe_compiler(gpu.sm if gpu else None)
+
+
+def _nvcc_unless_shipped() -> str:
+    try:
+        return _nvcc()
+    except UnavailableError as error:
+        raise UnavailableError(f"{error} Engines from `twostroke build -o` run without it.") from error
 
 
 def _gpu_unless_rtx() -> str:
-    return "" if _passes(_tensorrt)[1].startswith("tensorrt_rtx") else _gpu()
+    """TensorRT-RTX builds without one, and needs a C compiler instead."""
+    from twostroke.runtime.backends.tensorrt.library import name_the_rtx_library
+
+    if not _passes(_tensorrt)[1].startswith("tensorrt_rtx"):
+        return _gpu()
+    name_the_rtx_library()
+    return ""
 
 
 _TASKS = {
@@ -98,10 +136,10 @@ _TASKS = {
     "tensorrt": "run a tensorrt bundle",
 }
 _NEEDS: dict[str, list[Callable[[], str]]] = {
-    "export": [_installed("export", "torch", "transformers", "onnxscript")],
-    "cpu": [],
+    "export": [_installed("export", "torch", "transformers", "onnxscript"), _onnxruntime],
+    "cpu": [_onnxruntime],
     "kernels": [_cpu_kernels],
     "cuda": [_gpu, _cuda_provider],
     "build": [_gpu_unless_rtx, _tensorrt, _nvcc],
-    "tensorrt": [_gpu, _tensorrt, _nvcc, _installed("gpu", "cuda-bindings")],
+    "tensorrt": [_gpu, _tensorrt, _nvcc_unless_shipped, _installed("gpu", "cuda-bindings")],
 }

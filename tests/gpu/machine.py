@@ -17,7 +17,7 @@ from tests.kernels.host import host_library
 from twostroke import user_cache
 from twostroke.plugins.binding import Kernels
 from twostroke.runtime.backends.onnxruntime.session import CPU, CUDA
-from twostroke.runtime.backends.tensorrt import library
+from twostroke.runtime.backends.tensorrt import library, shipping
 
 
 class Machine:
@@ -33,9 +33,11 @@ class Machine:
             def launch(self, call, stream):
                 driver.submit(stream, partial(super().launch, type(call).from_buffer_copy(call), 0))
 
-        built = host_library()
+        built = cache / "kernels-host-cuda13.0-.so"  # a library's name gives its CUDA
+        built.symlink_to(host_library())
         patch.setenv("TWOSTROKE_TENSORRT", "tensorrt_rtx")
         patch.setattr(library, "kernel_library", lambda *_: built)
+        patch.setattr(shipping, "kernel_library", lambda *_: built)
         patch.setattr(library, "Kernels", HostKernels)
         patch.setattr(trt, "Runtime", partial(engine.Runtime, driver, self.builds))
         for name, function in driver.bindings().items():

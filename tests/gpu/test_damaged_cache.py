@@ -33,7 +33,7 @@ def test_a_cuda_library_that_cannot_be_opened_is_compiled_again(request, monkeyp
     with pytest.raises(twostroke.TwostrokeError, match="cannot be loaded"):
         library.load_kernels(90, Progress(shown=False))
     install("home", f'while [ "$1" != -o ]; do shift; done; /bin/cp "{sound}" "$2"')
-    assert library.load_kernels(90, Progress(shown=False)).sample_workspace(1, 100) > 0
+    assert library.load_kernels(90, Progress(shown=False)).kernels.sample_workspace(1, 100) > 0
 
 
 def test_tensorrt_gets_no_damaged_timings_and_a_changed_index_is_not_believed(machine, exported, monkeypatch):

@@ -49,12 +49,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "build", commands.build, "build a tensorrt bundle's engines, and check them if this machine can run them"
     )
     build.add_argument("bundle", metavar="BUNDLE")
-    build.add_argument("-o", "--out", metavar="DIR", help="also write them here, to ship")
+    build.add_argument("-o", "--out", metavar="DIR", help="also write them here with their kernels, to ship")
     build.add_argument("--engines", choices=get_args(Layout), help="default: split, if the GPU has room for it")
     build.add_argument("--attention", choices=get_args(AttentionKind), default="plugin", help="native is a baseline")
     build.add_argument("--max-batch", type=int, metavar="N", help="default: 8 for a decoder, otherwise 64")
     build.add_argument("--max-length", type=int, metavar="N", help="default: the model's, or 512 for a module")
     build.add_argument("--device", help="default: cuda:0")
+    build.add_argument("--sm", type=int, metavar="N", help="the GPU architecture, such as 89; default: this GPU's")
 
     generate = command("generate", commands.generate, "continue prompts")
     runs_a_bundle(generate)

@@ -30,7 +30,7 @@ def export(arguments: argparse.Namespace) -> int:
 
 
 def build(arguments: argparse.Namespace) -> int:
-    options = ("engines", "attention", "max_batch", "max_length", "device")
+    options = ("engines", "attention", "max_batch", "max_length", "device", "sm")
     twostroke.build(arguments.bundle, arguments.out, **{name: getattr(arguments, name) for name in options})
     return 0
 

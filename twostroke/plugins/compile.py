@@ -1,15 +1,16 @@
-"""Compiles the kernels for one GPU architecture, once for each user."""
+"""Compiles the kernels for one GPU architecture, once for each user and CUDA release."""
 
-import os
 import platform
-import shutil
+import re
 import subprocess
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from twostroke.errors import TwostrokeError
-from twostroke.user_cache import cached_file, fingerprint, sha256_of
+from twostroke import user_cache
+from twostroke.cuda_driver import driver_runs
+from twostroke.errors import TwostrokeError, UnavailableError
+from twostroke.plugins.nvcc import Nvcc, choose_nvcc
+from twostroke.user_cache import cached_file, fingerprint, read_entry, sha256_of
 
 KERNELS = Path(__file__).parent / "kernels"
 OLDEST_SM = 80  # the first with cp.async and bf16
@@ -18,24 +19,14 @@ FLAGS = (
     # The process may hold another CUDA runtime, such as torch's. Neither must see the other's symbols.
     *("-Xcompiler=-fPIC,-fvisibility=hidden,-fno-strict-aliasing", "-Xlinker=--exclude-libs=ALL"),
 )
-INSTALL = 'Install the CUDA toolkit and set CUDA_HOME, or in a clone: pip install ".[nvcc]".'
-TOOLKIT = Path("/usr/local/cuda")
 
 
 def find_nvcc() -> Path | None:
-    home = os.environ.get("CUDA_HOME")
-    places = [
-        Path(home, "bin/nvcc") if home else None,
-        shutil.which("nvcc"),
-        TOOLKIT / "bin/nvcc",
-        *(
-            nvcc
-            for entry in sys.path
-            if entry
-            for nvcc in sorted(Path(entry).glob("nvidia/cu*/bin/nvcc"), reverse=True)
-        ),
-    ]
-    return next((Path(place).absolute() for place in places if place and shutil.which(place)), None)
+    """For a caller that does without. `choose_nvcc` says why there is none."""
+    try:
+        return choose_nvcc().path
+    except UnavailableError:
+        return None
 
 
 def source_fingerprint() -> str:
@@ -49,31 +40,47 @@ def kernel_library(sm: int, progress: Callable[[str], None] = lambda message: No
         raise TwostrokeError(
             f"the kernels need sm_{OLDEST_SM} (Ampere) or newer, not sm_{sm}. Export with --target cuda for this GPU."
         )
-    return cached_file(library_name(sm), lambda out: _compile(sm, out, progress), again)
+    try:
+        nvcc = choose_nvcc(sm)
+        return cached_file(library_name(sm, nvcc.cuda), lambda out: _compile(nvcc, sm, out, progress), again)
+    except TwostrokeError as error:  # an nvcc that fails, or a read-only cache, is no worse than no nvcc
+        library = None if again else cached_library(sm)
+        if library is None:
+            raise type(error)(f"the kernels for sm_{sm} must be compiled, and {error}") from error
+        return library
 
 
-def library_name(sm: int) -> str:
-    """In the cache. Any nvcc gives the same interface, so its version is no part of it: there may be none to ask."""
-    return f"kernels-sm{sm}-{fingerprint(source_fingerprint(), FLAGS, platform.machine())}.so"
+def library_name(sm: int, cuda: str) -> str:
+    """In the cache. The library holds the runtime of the CUDA release that compiled it."""
+    return f"kernels-sm{sm}-cuda{cuda}-{fingerprint(source_fingerprint(), FLAGS, platform.machine())}.so"
 
 
-def _compile(sm: int, out: Path, progress: Callable[[str], None]) -> None:
-    nvcc = find_nvcc()
-    if nvcc is None:
-        raise TwostrokeError(f"the kernels for sm_{sm} must be compiled, and there is no nvcc. {INSTALL}")
-    progress(f"compiling the kernels for sm_{sm} with {nvcc}; this takes under a minute, once")
-    command = [str(nvcc), *FLAGS, f"-gencode=arch=compute_{sm},code=sm_{sm}", "-I.", "-o", str(out)]
+def cuda_of(library: Path) -> tuple[int, int]:
+    """The CUDA release in a cached library's name."""
+    ((major, minor),) = re.findall(r"-cuda(\d+)\.(\d+)-", library.name)
+    return int(major), int(minor)
+
+
+def cached_library(sm: int) -> Path | None:
+    """Of the sound ones that this driver can run, the one from the newest toolkit."""
+    libraries = user_cache.cache_root().glob(library_name(sm, "*"))
+    for library in sorted(libraries, key=cuda_of, reverse=True):
+        if driver_runs(cuda_of(library)[0]) and read_entry(library.name) is not None:
+            return library
+    return None
+
+
+def _compile(nvcc: Nvcc, sm: int, out: Path, progress: Callable[[str], None]) -> None:
+    progress(f"compiling the kernels for sm_{sm} with {nvcc.path} (CUDA {nvcc.cuda}); this takes a minute or so, once")
+    command = [str(nvcc.path), *FLAGS, f"-gencode=arch=compute_{sm},code=sm_{sm}", "-I.", "-o", str(out)]
     # The wheels keep the runtime in lib, and their nvcc looks only in lib64.
-    if ((libraries := nvcc.resolve().parent.parent / "lib") / "libcudart_static.a").exists():
+    if ((libraries := nvcc.path.resolve().parent.parent / "lib") / "libcudart_static.a").exists():
         command.append(f"-L{libraries}")
     command += sorted(path.name for path in KERNELS.glob("*.cu"))
-    try:
-        run = subprocess.run(command, cwd=KERNELS, capture_output=True, text=True, errors="replace")
-    except OSError as error:
-        raise TwostrokeError(f"cannot run {nvcc}: {error.strerror}. {INSTALL}") from error
+    run = subprocess.run(command, cwd=KERNELS, capture_output=True, text=True, errors="replace")
     if run.returncode:
         said = "\n".join((run.stdout + run.stderr).strip().splitlines()[-10:])
-        raise TwostrokeError(
-            f"{nvcc} could not compile the kernels for sm_{sm}:\n{said}\n"
-            f"It must be recent enough to know that GPU, and needs g++ on the PATH. {INSTALL}"
+        raise UnavailableError(
+            f"{nvcc.path} failed:\n{said}\n"
+            "It needs a g++ that it supports on the PATH. To use another nvcc, set CUDA_HOME."
         )

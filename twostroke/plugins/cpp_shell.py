@@ -5,7 +5,8 @@ import subprocess
 from pathlib import Path
 
 from twostroke.errors import TwostrokeError
-from twostroke.plugins.compile import FLAGS, INSTALL, find_nvcc
+from twostroke.plugins.compile import FLAGS
+from twostroke.plugins.nvcc import choose_nvcc
 
 HEADER = "NvInferRuntime.h"
 
@@ -18,8 +19,7 @@ def build_cpp_shell(kernels: Path, tensorrt_root: Path, out: Path) -> Path:
     )
     if headers is None:
         raise TwostrokeError(f"{root} has no include/{HEADER}. Give a TensorRT SDK, or a clone of NVIDIA/TensorRT.")
-    if (nvcc := find_nvcc()) is None:
-        raise TwostrokeError(f"there is no nvcc. {INSTALL}")
+    nvcc = choose_nvcc().path
     out.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(kernels, out / "libtwostroke_kernels.so")
     plugin = out / "libtwostroke_tensorrt.so"

@@ -8,6 +8,7 @@ from twostroke.bundle.manifest import Bundle, DecoderManifest
 from twostroke.bundle.targets import BackendName
 from twostroke.errors import BundleError, TwostrokeError, UnavailableError
 from twostroke.runtime.backends.gpu import Gpu, find_gpu
+from twostroke.runtime.backends.onnxruntime.install import check_cuda_provider, check_onnxruntime
 from twostroke.runtime.batch import Backend, Limits
 from twostroke.runtime.graph import Graph
 
@@ -42,6 +43,7 @@ class Placement:
 
             return TensorRTBackend(self.bundle, self.engines, limits, self.gpu)
 
+        check_onnxruntime()
         from twostroke.runtime.backends.onnxruntime.backend import OnnxRuntimeBackend
 
         return OnnxRuntimeBackend(self.bundle, limits, threads, self.gpu, both_graphs or self._is_stand_in)
@@ -53,6 +55,7 @@ class Placement:
 
             return TensorRTGraph(self.bundle, self.engines, self.gpu)
 
+        check_onnxruntime()
         from twostroke.runtime.backends.onnxruntime.graph import OnnxRuntimeGraph
 
         return OnnxRuntimeGraph(self.bundle, threads, self.gpu)
@@ -86,10 +89,14 @@ def choose_device(bundle: Bundle, backend: str | None, device: str | int | None)
         return backend, None
     try:
         if backend == "onnxruntime":
-            from twostroke.runtime.backends.onnxruntime.session import check_cuda_provider
-
             check_cuda_provider()
-        return backend, find_gpu(device)
+            return backend, find_gpu(device)
+
+        from twostroke.runtime.backends.tensorrt.library import load_tensorrt
+
+        gpu = find_gpu(device)
+        load_tensorrt().check_gpu(gpu)
+        return backend, gpu
     except UnavailableError as error:
         raise UnavailableError(
             f"this {target.name} bundle was not run: {error} To run it on the CPU instead, slowly, pass "

@@ -16,21 +16,15 @@ from twostroke.cpu_kernels.library import with_kernels
 from twostroke.errors import TwostrokeError, UnavailableError, summary
 from twostroke.runtime.backends.gpu import OUT_OF_MEMORY, Gpu
 from twostroke.runtime.backends.onnxruntime import weights
+from twostroke.runtime.backends.onnxruntime.install import CUDA
 
 if TYPE_CHECKING:
     import onnx_ir as ir
 
-CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+CPU = "CPUExecutionProvider"
 _HEAVY = {"MatMul", "Gemm", "GroupQueryAttention", "MoE", "QMoE", "MatMulNBits", "MultiHeadAttention"}
 _SESSIONS: "weakref.WeakSet[ort.InferenceSession]" = weakref.WeakSet()
 _NO_MEMORY = "there is no memory left for the weights. Free some, or export the model with --quantize."
-
-
-def check_cuda_provider() -> None:
-    if CUDA not in ort.get_available_providers():
-        raise UnavailableError(
-            "onnxruntime has no CUDA provider. Replace it: pip uninstall onnxruntime; pip install onnxruntime-gpu."
-        )
 
 
 def shared_weights(bundle: Bundle) -> mmap.mmap | None:

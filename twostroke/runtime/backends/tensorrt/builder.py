@@ -22,6 +22,7 @@ def build_engine(
     graph: Path,
     profiles: Sequence[Profile],
     attention: AttentionKind,
+    sm: int | None,
     timing_key: str,
     progress: Progress,
 ) -> memoryview:
@@ -32,7 +33,7 @@ def build_engine(
     plugin_layers = sum(node.domain == python_shell.NAMESPACE for node in model.graph)
     if library.is_rtx and plugin_layers:
         name_the_rtx_library()
-    builder = library.require(trt.Builder(library.logger), "start its builder")
+    builder = library.create("Builder")
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, library.logger)
     if not parser.parse(ir.to_proto(model).SerializeToString(), str(graph)):  # the weights are found by that path
@@ -47,6 +48,9 @@ def build_engine(
     config.clear_flag(trt.BuilderFlag.TF32)  # on by default, and it keeps 10 bits of an fp32 mantissa
     if library.is_rtx:  # or a layer may allocate as it runs, which a CUDA graph cannot capture
         config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
+    if library.is_rtx and sm is not None:  # tensorrt builds for the current GPU
+        config.num_compute_capabilities = 1
+        library.require(config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{sm}"), 0), f"target sm_{sm}")
     config.progress_monitor = monitor = _monitor(trt, progress)
     for shapes in profiles:
         profile = builder.create_optimization_profile()

@@ -32,12 +32,16 @@ class EngineSpec(msgspec.Struct, frozen=True):
     bundle: str  # a digest of the graphs and the weights
     tensorrt: str
     builder: str  # a digest of the plugin's and the builder's source
-    gpu: str | None  # None: built without one, for any that TensorRT-RTX supports
+    gpu: str | None  # its name and architecture, or the second alone. None: any that TensorRT-RTX supports.
     cache_bytes: int | None  # what that GPU holds beside the weights
     layout: Layout | None
     attention: AttentionKind
     max_batch: int
     max_length: int
+
+    @property
+    def sm(self) -> int | None:
+        return int(self.gpu.rpartition("sm_")[2]) if self.gpu else None
 
     @property
     def limits(self) -> Limits:

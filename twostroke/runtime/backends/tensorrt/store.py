@@ -1,7 +1,6 @@
-"""Where engines live: in the per-user cache, or in a folder that their owner ships."""
+"""Folders of engines, and the per-user cache of them."""
 
 import hashlib
-import shutil
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
@@ -28,9 +27,20 @@ INDEX = "engines.json"
 _WORKSPACE_SM = 80  # without a GPU, the kernels are asked only how much workspace they need
 
 
-class _Index(msgspec.Struct, frozen=True):
+class ShippedKernels(msgspec.Struct, frozen=True):
+    sm: int
+    cuda: int  # the major version of the runtime in the library
+    sha256: str
+
+    @property
+    def file(self) -> str:
+        return f"kernels-sm{self.sm}.so"
+
+
+class Index(msgspec.Struct, frozen=True):
     spec: EngineSpec
-    files: dict[str, str]  # SHA-256, by name
+    files: dict[str, str]  # each engine's SHA-256, by name
+    kernels: tuple[ShippedKernels, ...] = ()  # the cache keeps its own apart from the engines
 
 
 @dataclass(frozen=True)
@@ -38,14 +48,22 @@ class Engines:
     path: Path
     spec: EngineSpec
     digest: str  # of the engine files
+    kernels: tuple[ShippedKernels, ...] = ()
 
 
 Check = Callable[[Engines], None]
 
 
 def choose_spec(
-    bundle: Bundle, gpu: Gpu | None, limits: Limits, layout: Layout | None = None, attention: AttentionKind = "plugin"
+    bundle: Bundle,
+    gpu: Gpu | None,
+    limits: Limits,
+    layout: Layout | None = None,
+    attention: AttentionKind = "plugin",
+    sm: int | None = None,
 ) -> EngineSpec:
+    """`sm` is the architecture to build for where there is no GPU."""
+    architecture = f"sm_{sm}" if sm else None
     weight_bytes = bundle.manifest.files[names.WEIGHTS]
     if not isinstance(bundle.manifest, DecoderManifest):
         layout = None
@@ -59,7 +77,7 @@ def choose_spec(
         bundle=fingerprint(weights, graphs, spec.attention_layers(bundle.manifest)),
         tensorrt=load_tensorrt().version,
         builder=fingerprint(source_fingerprint(), sources),
-        gpu=f"{gpu.name}, sm_{gpu.sm}" if gpu else None,
+        gpu=f"{gpu.name}, sm_{gpu.sm}" if gpu else architecture,
         cache_bytes=gpu.memory - weight_bytes if gpu else None,
         layout=layout,
         attention=attention,
@@ -68,67 +86,52 @@ def choose_spec(
     )
 
 
+def needs_kernels(bundle: Bundle) -> bool:
+    return bool(spec.attention_layers(bundle.manifest))
+
+
+def kernels_digest(bundle: Bundle, gpu: Gpu) -> str | None:
+    """Of the library that this process calls from the bundle's engines."""
+    return load_tensorrt().kernels_digest(gpu.sm) if needs_kernels(bundle) else None
+
+
 def cached_engines(bundle: Bundle, wanted: EngineSpec, gpu: Gpu | None, check: Check, progress: Progress) -> Engines:
     """Builds them if they are missing. They enter the cache only if `check` returns."""
     with locked(f"engines-{fingerprint(wanted)}") as folder:
         with suppress(TwostrokeError):
-            if (found := _open(folder)).spec == wanted:
+            if (found := open_engines(folder)).spec == wanted:
                 return found
         with publishing(folder, lambda _: None) as staged:
             with reading_by_path(bundle):
                 _build(bundle, wanted, gpu, staged, progress)
-            check(_open(staged))
-        return _open(folder)
+            check(open_engines(staged))
+        return open_engines(folder)
 
 
-def check_shippable(out: Path) -> None:
-    own = {INDEX, "prefill.engine", "decode.engine", "shared.engine", "model.engine"}
-    held = {entry.name for entry in out.iterdir()} if out.is_dir() else set()
-    if out.is_file() or held - own or (held and INDEX not in held):
-        raise TwostrokeError(f"{out} holds something other than engines, so it is never replaced. Choose another.")
-
-
-def ship(engines: Engines, out: Path) -> None:
-    with publishing(out, check_shippable) as staged:
-        shutil.copytree(engines.path, staged, dirs_exist_ok=True)
-
-
-def shipped_engines(bundle: Bundle, folder: Path, gpu: Gpu) -> Engines:
-    engines = _open(folder)
-    found = engines.spec
-    here = choose_spec(bundle, gpu, found.limits, found.layout, found.attention)
-    for field, subject in ("bundle", "bundle"), ("tensorrt", "TensorRT"), ("builder", "twostroke release"):
-        if getattr(found, field) != getattr(here, field):
-            raise TwostrokeError(f"the engines in {folder} were built for another {subject}. Build them again.")
-    if found.gpu and found.gpu.rpartition(" ")[2] != f"sm_{gpu.sm}":
-        raise TwostrokeError(f"the engines in {folder} are for {found.gpu}, not {here.gpu}. Build them again.")
-    return engines
-
-
-def _open(folder: Path) -> Engines:
+def open_engines(folder: Path) -> Engines:
     try:
-        index = msgspec.json.decode((folder / INDEX).read_text(encoding="utf-8-sig"), type=_Index)
+        index = msgspec.json.decode((folder / INDEX).read_text(encoding="utf-8-sig"), type=Index)
         if index.files != {name: file_digest(folder / name) for name in index.spec.engines}:
             raise TwostrokeError(f"an engine in {folder} is truncated or changed. Copy it again, or build it again.")
     except (OSError, ValueError) as error:
         raise TwostrokeError(
             f"cannot read the engines in {folder}: {summary(error)}. Give a folder from `twostroke build -o`."
         ) from error
-    return Engines(folder, index.spec, fingerprint(index.files))
+    return Engines(folder, index.spec, fingerprint(index.files), index.kernels)
 
 
 def _build(bundle: Bundle, wanted: EngineSpec, gpu: Gpu | None, folder: Path, progress: Progress) -> None:
     library, manifest, files = load_tensorrt(), bundle.manifest, {}
-    if spec.attention_layers(manifest):
-        library.use_kernels(gpu.sm if gpu else _WORKSPACE_SM, progress)
+    if needs_kernels(bundle):
+        library.use_kernels(wanted.sm or _WORKSPACE_SM, progress)
     for name, (graph, decodes) in wanted.engines.items():
         progress(f"building {name} with {library.version}")
         profiles = [wanted.profile(manifest, decode) for decode in decodes]
         timing_key = fingerprint(wanted.tensorrt, wanted.gpu)
         with Device(gpu).active() if gpu else nullcontext():
             engine = builder.build_engine(
-                library, bundle.path / graph, profiles, wanted.attention, timing_key, progress
+                library, bundle.path / graph, profiles, wanted.attention, wanted.sm, timing_key, progress
             )
         (folder / name).write_bytes(engine)
         files[name] = hashlib.sha256(engine).hexdigest()
-    write_json(folder / INDEX, _Index(wanted, files))
+    write_json(folder / INDEX, Index(wanted, files))
