@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from twostroke.exporter.stand_ins import attention, bags, pooling, recurrent
 
@@ -42,7 +42,7 @@ class StandIns(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _CALLERS:
             with self:  # a mode does not otherwise see the calls within a call
-                return redispatch_function(func, types, args, kwargs)
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
         if func in _STAND_INS:
             result = _STAND_INS[func](*args, **kwargs)
             if result is not NotImplemented:
