@@ -3,12 +3,14 @@ MODEL ?= openai-community/gpt2
 PROMPT ?= A two-stroke engine is
 SM ?= 90
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 # These reach the shell as variables, so that no character in them is ever read as a command.
-$(foreach name,MODEL PROMPT TARGET OUT SM TENSORRT_ROOT,$(eval override $(name) := $$(value $(name))))
-export MODEL PROMPT TARGET OUT SM TENSORRT_ROOT
+TEXTS := MODEL PROMPT TARGET OUT SM TENSORRT_ROOT PYTHON_VERSION REPORT
+$(foreach name,$(TEXTS),$(eval override $(name) := $$(value $(name))))
+export $(TEXTS)
 
-.PHONY: plugins gpu-check export test test-full lint sweep bench
+.PHONY: plugins gpu-wheels gpu-check export test test-full lint sweep bench
 
 export: .venv/has-export $(if $(filter tensorrt,$(TARGET)),.venv/tensorrt)
 	@set -e; out="$${OUT:-bundles/$$(basename -- "$$MODEL")}"; \
@@ -25,9 +27,21 @@ export: .venv/has-export $(if $(filter tensorrt,$(TARGET)),.venv/tensorrt)
 plugins: .venv/has-export
 	$(BIN)/python -m twostroke.plugins --sm "$$SM" $${TENSORRT_ROOT:+--tensorrt-root "$$TENSORRT_ROOT"} build/plugins
 
-# Installs nothing, so that it runs where there is no network.
+gpu-wheels:
+	$(PYTHON) scripts/gpu_wheels.py $${PYTHON_VERSION:+--python-version "$$PYTHON_VERSION"} build/wheels
+
+# It needs no network, and leaves the machine's packages as they are. Its onnxruntime-gpu must not be hidden by ours.
+gpu-check: CHECKER = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON))
+gpu-check: PIP = $(CHECKER) -m pip --quiet --disable-pip-version-check
 gpu-check:
-	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu
+	@if [ -d build/wheels ]; then \
+	    rm -rf build/site; \
+	    if $(PIP) install --no-index --no-deps --no-compile --target build/site build/wheels/*.whl; then \
+	        if $(PIP) show onnxruntime-gpu 2>/dev/null; then rm -rf build/site/onnxruntime*; fi; \
+	        export PYTHONPATH="$$PWD/build/site$${PYTHONPATH:+:$$PYTHONPATH}"; \
+	    else echo "warning: going on without build/wheels. Run make gpu-wheels for this machine's Python." >&2; fi; \
+	fi; \
+	$(CHECKER) -m benchmarks.gpu $${REPORT:+"--report=$$REPORT"}
 
 test: lint
 	$(BIN)/pytest -n 2
@@ -54,11 +68,18 @@ bench: .venv/has-bench
 
 .venv/has-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable ".[$*]"
+	$(INSTALL) --editable ".[$*]"
 	touch $@
 
-# Without a GPU, only TensorRT-RTX can build engines, and pycuda is of no use.
+# The recipes of docs/gpu-setup.md. Without a GPU, only TensorRT-RTX can build engines, and pycuda is of no use.
 .venv/tensorrt: .venv/has-export
-	if nvidia-smi >/dev/null 2>&1; then $(MAKE) .venv/has-gpu; package=tensorrt; else package=tensorrt-rtx; fi; \
-	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt $$package
+	set -e; package=tensorrt-rtx; \
+	if nvidia-smi >/dev/null 2>&1; then \
+	    $(BIN)/python scripts/install_pycuda.py; \
+	    $(INSTALL) --editable ".[gpu]"; \
+	    package=tensorrt; \
+	fi; \
+	if [ "$$($(BIN)/python -c 'from twostroke.cuda_driver import driver_cuda; print(driver_cuda())')" = 12 ]; \
+	then $(INSTALL) $$package-cu12; \
+	else $(INSTALL) --editable ".[nvcc]" $$package; fi
 	touch $@

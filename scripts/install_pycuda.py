@@ -43,11 +43,11 @@ def build_wheel(work: Path) -> Path:
     settings = {
         "CUDA_ROOT": str(work),
         "CUDA_INC_DIR": [str(folder) for folder in work.glob("headers/nvidia/*/include")],
-        "CUDADRV_LIB_DIR": [str(work)],
         "CUDADRV_LIBNAME": [],
         "CUDA_ENABLE_CURAND": False,
-        "CXXFLAGS": ["-O1"],  # it only passes calls on to the driver, and so compiles sooner
-        "LDFLAGS": ["-s", "-Wl,--no-as-needed", "-lcuda"],
+        # It only passes calls on to the driver, so it may as well compile fast. Its warnings would bury an error.
+        "CXXFLAGS": ["-O1", "-g0", "-w"],
+        "LDFLAGS": ["-s", "-Wl,--no-as-needed", str(work / "libcuda.so")],
     }
     (source / "siteconf.py").write_text("".join(f"{name} = {value!r}\n" for name, value in settings.items()))
 

@@ -137,9 +137,8 @@ def build(
 
     with pinned(path) as bundle:
         verify(bundle)
-        built = _cached_engines(
-            bundle, gpu, _limits(bundle, max_batch, max_length), progress, engines, attention, sm=sm
-        )
+        limits = _limits(bundle, max_batch, max_length)
+        built = _cached_engines(bundle, gpu, limits, progress, engines, attention, sm=sm)
         if gpu:
             _check_once(Placement(bundle, gpu, built), progress)
     if not gpu:
