@@ -23,6 +23,7 @@ print(json.dumps([sys.argv[1:], places]))
 def clone(tmp_path):
     folder = tmp_path / "a clone"
     (folder / "benchmarks").mkdir(parents=True)
+    (folder / "benchmarks/__init__.py").touch()
     (folder / "benchmarks/gpu.py").write_text(TELL)
     shutil.copy(ROOT / "Makefile", folder)
     return folder
