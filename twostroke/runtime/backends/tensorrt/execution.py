@@ -22,7 +22,7 @@ class Executor:
         self._contexts: dict[Hashable, tuple[Any, Bound]] = {}
         self._engines: list[Any] = []
         self._settings: list[Any] = []  # they must outlive their contexts
-        runtime = [library.api.Runtime(library.logger)]
+        runtime = [library.create("Runtime")]
         device.on_close(runtime.clear)  # these are released in the opposite order
         device.on_close(self._engines.clear)
         for name in engines.spec.engines:
