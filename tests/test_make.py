@@ -77,6 +77,29 @@ def test_gpu_check_goes_on_without_wheels_for_another_python(clone):
     assert "going on without build/wheels" in run.stderr
 
 
+@pytest.mark.parametrize(
+    ("cuda", "steps"),
+    [
+        (None, [".[nvcc] tensorrt-rtx"]),
+        (13, ["scripts/install_pycuda.py", ".[gpu]", ".[nvcc] tensorrt"]),
+        (12, ["scripts/install_pycuda.py", ".[gpu]", "tensorrt-cu12"]),
+    ],
+)
+def test_make_export_installs_what_fits_the_driver(clone, cuda, steps):
+    programs = clone / ".venv/bin"
+    programs.mkdir(parents=True)
+    scripts = {
+        "pip": 'echo "$*" | sed "s/.*constraints.txt //; s/--editable //"',
+        "python": f'if [ "$1" = -c ]; then echo {cuda}; else echo "$1"; fi',
+        "nvidia-smi": "true" if cuda else "false",
+    }
+    for name, script in scripts.items():
+        (programs / name).write_text(f"#!/bin/sh\n{script}\n")
+        (programs / name).chmod(0o755)
+    run = make(clone, "--old-file=.venv/has-export", ".venv/tensorrt", PATH=f"{programs}:{os.environ['PATH']}")
+    assert run.stdout.splitlines() == steps, run.stderr
+
+
 def test_wheels_over_the_limit_leave_the_last_ones_in_place(gpu_wheels, tmp_path):
     out = tmp_path / "wheels"
     for name in "old.whl", "new.whl":

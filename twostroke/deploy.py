@@ -16,6 +16,7 @@ from twostroke.bundle.manifest import Bundle, DecoderManifest, EncoderManifest, 
 from twostroke.errors import TwostrokeError, UnavailableError, brief
 from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import Gpu, find_gpu
+from twostroke.runtime.backends.onnxruntime.install import check_onnxruntime
 from twostroke.runtime.backends.tensorrt.spec import AttentionKind, Layout
 from twostroke.runtime.batch import Limits
 from twostroke.runtime.encoder import Encoder
@@ -131,6 +132,7 @@ def build(
     target = Bundle.open(path).target
     if target.backend != "tensorrt":
         raise TwostrokeError(f"this is a {target.name} bundle. Export the model with --target tensorrt.")
+    check_onnxruntime()
     gpu, absence = _gpu_to_build_on(device, sm)
     if out is not None:
         shipping.check_shippable(out := Path(out).expanduser())

@@ -180,11 +180,12 @@ def test_a_gutted_onnxruntime_is_named(exported, tmp_path):
     list_onnxruntime_gpu(tmp_path)
     (tmp_path / "onnxruntime.py").touch()
     code = "sys.path.insert(0, sys.argv[1]); from twostroke.cli import main\n"
-    code += "main(['doctor']); sys.exit(main(['generate', sys.argv[2], 'the fox']))"
+    code += "main(['doctor']); main(['generate', sys.argv[2], 'the fox']); main(['parity', sys.argv[2]])\n"
+    code += "main(['export', 'never/loaded'])"
     run = python(code, tmp_path, exported(), env=os.environ | {"TWOSTROKE_TENSORRT": "tensorrt"})
     words = "onnxruntime's files are gone.*--force-reinstall --no-deps .onnxruntime-gpu"
     assert re.search(rf"run a cpu bundle +no\n +{words}", run.stdout), run.stderr
-    assert re.fullmatch(rf"error: {words}.*\n", run.stderr)
+    assert re.fullmatch(rf"(error: {words}.*\n){{3}}", run.stderr)
 
 
 def test_a_pycuda_for_a_newer_driver_is_named(monkeypatch):

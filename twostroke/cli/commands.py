@@ -12,12 +12,14 @@ import twostroke
 from twostroke.bundle.manifest import Bundle, DecoderManifest, EncoderManifest
 from twostroke.cli.prompts_file import FilePrompt, read_prompt, read_prompts
 from twostroke.errors import RequestError
+from twostroke.runtime.backends.onnxruntime.install import check_onnxruntime
 from twostroke.runtime.events import Result
 from twostroke.runtime.options import Options
 from twostroke.text.chat import Conversation
 
 
 def export(arguments: argparse.Namespace) -> int:
+    check_onnxruntime()
     from twostroke.export import export_model
 
     out = arguments.out or Path("bundles", Path(arguments.model).resolve().name)
@@ -108,6 +110,7 @@ def chat(arguments: argparse.Namespace) -> int:
 
 
 def parity(arguments: argparse.Namespace) -> int:
+    check_onnxruntime()
     from twostroke.parity import check
 
     options = {name: getattr(arguments, name) for name in ("report", "save_outputs", "device", "engines")}

@@ -43,7 +43,6 @@ class Placement:
 
             return TensorRTBackend(self.bundle, self.engines, limits, self.gpu)
 
-        check_onnxruntime()
         from twostroke.runtime.backends.onnxruntime.backend import OnnxRuntimeBackend
 
         return OnnxRuntimeBackend(self.bundle, limits, threads, self.gpu, both_graphs or self._is_stand_in)
@@ -55,7 +54,6 @@ class Placement:
 
             return TensorRTGraph(self.bundle, self.engines, self.gpu)
 
-        check_onnxruntime()
         from twostroke.runtime.backends.onnxruntime.graph import OnnxRuntimeGraph
 
         return OnnxRuntimeGraph(self.bundle, threads, self.gpu)
@@ -74,6 +72,7 @@ class Placement:
 
 
 def choose_device(bundle: Bundle, backend: str | None, device: str | int | None) -> tuple[str, Gpu | None]:
+    check_onnxruntime()  # the checker imports it, whatever the backend
     target = bundle.target
     backend = backend or target.backend
     if backend not in BACKENDS:

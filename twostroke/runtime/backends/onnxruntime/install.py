@@ -27,7 +27,8 @@ def check_onnxruntime() -> Any:
         raise UnavailableError(f"onnxruntime cannot be imported ({summary(error)}). {_reinstall()}") from error
     if not hasattr(ort, "InferenceSession"):  # Python imports the folder that was left, as an empty package
         raise UnavailableError(
-            f"onnxruntime's files are gone: uninstalling onnxruntime or onnxruntime-gpu deletes both's. {_reinstall()}"
+            "onnxruntime's files are gone: it shares them with onnxruntime-gpu, and uninstalling either deletes them. "
+            f"{_reinstall()}"
         )
     return ort
 
