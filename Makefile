@@ -73,7 +73,7 @@ bench: .venv/has-bench
 
 # The recipes of docs/gpu-setup.md. Without a GPU, only TensorRT-RTX can build engines, and pycuda is of no use.
 .venv/tensorrt: .venv/has-export
-	set -e; package=tensorrt-rtx; \
+	@set -e; package=tensorrt-rtx; \
 	if nvidia-smi >/dev/null 2>&1; then \
 	    $(BIN)/python scripts/install_pycuda.py; \
 	    $(INSTALL) --editable ".[gpu]"; \
