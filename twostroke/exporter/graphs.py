@@ -17,7 +17,8 @@ from twostroke.bundle.targets import Target
 from twostroke.bundle.widen import widen
 from twostroke.errors import UnsupportedModelError, summary
 from twostroke.exporter import products
-from twostroke.exporter.lowering import experts
+from twostroke.exporter.dtypes import check_dtypes, infer_dtypes
+from twostroke.exporter.lowering import experts, precision
 from twostroke.exporter.lowering.cache_io import attention_nodes
 from twostroke.exporter.passes import projections, rotary, rows
 from twostroke.exporter.trace import module_of
@@ -73,7 +74,8 @@ def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cach
     ]
     if job.target.rotates_in_attention and cached:
         passes.insert(0, partial(rotary.fold_rotary, layers=layers))
-    if job.target.merges_products and cached:
+    is_encoder = bool(layers) and not cached
+    if cached or (is_encoder and job.target.merges_in_encoders):
         passes.append(projections.merge_projections)
     if job.target.fused_operators:
         passes.append(experts.lower_fused)
@@ -99,13 +101,25 @@ def save(model: ir.Model, file: str, job: Job) -> None:
     _tidy(model)
     if not model.functions:
         model.opset_imports.pop("twostroke", None)
-    if not job.target.on_gpu:
+    if job.target.on_gpu:
+        _fit_to_the_gpu(model, job.target)
+    else:
         widen(model)
     ir.save(model, job.folder / file)
     try:
         onnx.checker.check_model(job.folder / file)
     except onnx.checker.ValidationError as error:
         raise UnsupportedModelError(f"its graph is not valid ONNX ({summary(error)})") from error
+
+
+def _fit_to_the_gpu(model: ir.Model, target: Target) -> None:
+    infer_dtypes(model)
+    precision.avoid_missing_kernels(model, target)
+    if target.may_sum_in_fp16:
+        precision.sum_in_fp32(model)
+    model.graph.sort()
+    common.NameFixPass()(model)
+    check_dtypes(model)
 
 
 def _keep_only_module_names(model: ir.Model) -> None:

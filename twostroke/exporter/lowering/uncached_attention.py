@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import AttentionLayer
-from twostroke.bundle.targets import Target
+from twostroke.bundle.targets import ON_THE_HOST, PLACEMENT_KEY, Target
 from twostroke.errors import UnsupportedModelError
 from twostroke.exporter.lowering import paged_attention
 from twostroke.exporter.lowering.cache_io import attention_nodes
@@ -42,3 +42,18 @@ def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], target: Target) -
                 "only the tensorrt target has grouped or softcapped attention that is not causal"
             )
         replace(node, padding.unpad(ops, output))
+    if target.on_gpu:
+        _keep_on_the_host(graph, offsets)
+
+
+def _keep_on_the_host(graph: ir.Graph, offsets: ir.Value) -> None:
+    """Marks what is computed from the offsets alone. It decides shapes, so the host would have to wait for the GPU."""
+    graph.sort()
+    on_the_host = {offsets}
+    for node in graph:
+        variables = {
+            value for value in node.inputs if value is not None and ir.convenience.get_const_tensor(value) is None
+        }
+        if variables and variables <= on_the_host:
+            node.metadata_props[PLACEMENT_KEY] = ON_THE_HOST
+            on_the_host.update(node.outputs)

@@ -12,6 +12,7 @@ import onnxruntime as ort
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import Bundle, ModuleManifest, damaged
+from twostroke.bundle.targets import ON_THE_HOST
 from twostroke.cpu_kernels.library import with_kernels
 from twostroke.errors import TwostrokeError, UnavailableError, summary
 from twostroke.runtime.backends.gpu import OUT_OF_MEMORY, Gpu
@@ -56,6 +57,7 @@ def open_session(
         ort.preload_dlls()
         providers = [(CUDA, {"device_id": gpu.index, "use_tf32": 0})]
         settings += ["record_ep_graph_assignment_info"]
+        options.add_session_config_entry("session.layer_assignment_settings", f"cpu(={ON_THE_HOST})")
     for name in settings:
         options.add_session_config_entry(f"session.{name}", "1")
 
