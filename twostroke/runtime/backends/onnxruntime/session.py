@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import onnxruntime as ort
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, ModuleManifest, damaged
+from twostroke.bundle.manifest import Bundle, EncoderManifest, Manifest, ModuleManifest, damaged
 from twostroke.bundle.targets import ON_THE_HOST
 from twostroke.cpu_kernels.library import with_kernels
 from twostroke.errors import TwostrokeError, UnavailableError, summary
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 CPU = "CPUExecutionProvider"
 _HEAVY = {"MatMul", "Gemm", "GroupQueryAttention", "MoE", "QMoE", "MatMulNBits", "MultiHeadAttention"}
+_FLASH_ATTENTION, _EFFICIENT_ATTENTION, _UNFUSED_ATTENTION = 1, 2, 16  # the CUDA provider's flags
 _SESSIONS: "weakref.WeakSet[ort.InferenceSession]" = weakref.WeakSet()
 _NO_MEMORY = "there is no memory left for the weights. Free some, or export the model with --quantize."
 
@@ -55,7 +56,7 @@ def open_session(
     providers: list[object] = [CPU]
     if gpu:
         ort.preload_dlls()
-        providers = [(CUDA, {"device_id": gpu.index, "use_tf32": 0})]
+        providers = [(CUDA, _cuda_options(manifest, gpu))]
         settings += ["record_ep_graph_assignment_info"]
         options.add_session_config_entry("session.layer_assignment_settings", f"cpu(={ON_THE_HOST})")
     for name in settings:
@@ -105,6 +106,13 @@ def open_tapped(bundle: Bundle, file: str) -> tuple[ort.InferenceSession, dict[s
     return weights.start_sharing(_serialized(model), shared_weights(bundle), options, start), modules
 
 
+def _cuda_options(manifest: Manifest, gpu: Gpu) -> dict[str, int]:
+    options = {"device_id": gpu.index, "use_tf32": 0}
+    if isinstance(manifest, EncoderManifest):  # MultiHeadAttention would otherwise choose kernels that sum in fp16
+        options["sdpa_kernel"] = _FLASH_ATTENTION | _EFFICIENT_ATTENTION | _UNFUSED_ATTENTION
+    return options
+
+
 def _starter(options: ort.SessionOptions, providers: list[object], disabled: set[str]) -> weights.Start:
     def start(model: bytes) -> ort.InferenceSession:
         session = ort.InferenceSession(model, options, providers, disabled_optimizers=disabled, enable_fallback=False)
@@ -126,6 +134,10 @@ os.register_at_fork(after_in_child=_keep_sessions_for_ever)
 def failure(error: Exception) -> TwostrokeError:
     if "cuda" in str(error).lower() and ("out of memory" in str(error) or "Failed to allocate" in str(error)):
         return TwostrokeError(OUT_OF_MEMORY)
+    if "cuDNN is unavailable" in str(error) or "RequireCudnnHandle" in str(
+        error
+    ):  # it starts without, and most nodes run
+        return UnavailableError("this graph needs cuDNN 9, and onnxruntime cannot load it. Install it for your CUDA.")
     return TwostrokeError(f"onnxruntime could not run the graph: {summary(error)}.")
 
 

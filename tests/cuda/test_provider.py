@@ -1,0 +1,135 @@
+"""cuda bundles on onnxruntime's real CUDA provider. No kernel runs, so this shows types and placement, not numbers."""
+
+from itertools import cycle
+
+import onnx_ir as ir
+import pytest
+import torch
+from torch import nn
+
+from tests import test_encoders as encoders
+from tests.cuda.provider import Provider
+from tests.families import FAMILIES, family
+from twostroke.bundle.targets import CUDA
+from twostroke.export import export_model, export_module
+from twostroke.exporter.lowering.precision import CUDA_BF16_OPERATORS
+
+DTYPES = ("fp16", "bf16")
+FORMS = [(dtype, scheme) for dtype in DTYPES for scheme in ("int8", "int4")]
+# All that may be left to the CPU: arithmetic on shapes and on the sequences' lengths.
+SHAPES = {
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Cast",
+    "Concat",
+    "Gather",
+    "Slice",
+    "Squeeze",
+    "Unsqueeze",
+    "Reshape",
+    "ReduceMax",
+}
+PADDING = {"Range", "Min", "LessOrEqual", "NonZero", "Transpose"}
+
+
+def cases(every, *quick):
+    marked = [pytest.param(*each, marks=pytest.mark.full) for each in dict.fromkeys(every) if each not in quick]
+    return [*quick, *marked]
+
+
+@pytest.fixture(scope="session")
+def provider(tmp_path_factory):
+    provider = Provider(tmp_path_factory.mktemp("cuda"))
+    yield provider
+    provider.close()
+
+
+def assert_stays_on_the_gpu(provider, path, uploads, on_the_cpu=SHAPES):
+    """A tensor that went to the CPU and back would cost a download and a wait."""
+    report = provider.call("step", path)
+    assert set(report["on_the_cpu"]) <= on_the_cpu
+    for name, counts in report["steps"].items():
+        assert counts["uploads"] <= uploads, name
+        assert counts["downloads"] == 1, name
+        assert counts["waits"] <= 2, name
+        assert counts["allocations"] == 0, name
+        assert counts["products_summed_in_fp16"] == 0, name
+    return report["steps"]
+
+
+def assert_decodes_on_the_gpu(provider, path):
+    steps = assert_stays_on_the_gpu(provider, path, uploads=5)
+    assert steps["a prompt"]["products"] > 0  # so the stub does see cuBLAS
+    assert steps["decode"]["bytes_copied_on_the_card"] < 4096  # less than any tensor of the cache
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    cases([(name, dtype) for name in FAMILIES for dtype in DTYPES], ("llama", "fp16"), ("mixtral", "fp16")),
+)
+def test_a_decoder(provider, exported, name, dtype):
+    assert_decodes_on_the_gpu(provider, exported(name, "cuda", dtype))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "scheme"),
+    cases(
+        [(name, *form) for name in ("gpt2", "gemma2", "mixtral") for form in FORMS]
+        + [(name, *form) for name, form in zip(FAMILIES, cycle(FORMS)) if not name.startswith("llama-")]
+    ),
+)
+def test_a_quantized_decoder(provider, tmp_path, name, dtype, scheme):
+    path = export_model(family(name), tmp_path, "cuda", dtype=dtype, quantize=scheme, max_loss=9, tokenizer=False)
+    assert_decodes_on_the_gpu(provider, path)
+
+
+def test_bf16_with_norms_in_fp32_and_a_tied_embedding_in_4_bits(provider, tmp_path, monkeypatch):
+    monkeypatch.setattr("twostroke.exporter.quantize.rewrite.choose_for_8_bits", lambda *_: set())
+    path = export_model(family("gemma2"), tmp_path, "cuda", dtype="bf16", quantize="int4", max_loss=9, tokenizer=False)
+    assert "Floor" in [node.op_type for node in ir.load(path / "prefill.onnx").graph]
+    assert_decodes_on_the_gpu(provider, path)
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "dtype", "scheme"),
+    cases(
+        [(name, head, dtype, None) for name, head in zip(encoders.FAMILIES, cycle(encoders.HEADS)) for dtype in DTYPES]
+        + [("gpt2", "", dtype, None) for dtype in DTYPES]
+        + [("bert", "", *form) for form in FORMS],
+        ("bert", "", "fp16", None),
+    ),
+)
+def test_an_encoder(provider, tmp_path, name, head, dtype, scheme):
+    """The stub cannot load the attention kernels that sum in fp16, so a step fails if it chooses them."""
+    path = export_model(encoders.tiny(name, head), tmp_path, "cuda", dtype=dtype, quantize=scheme, tokenizer=False)
+    assert_stays_on_the_gpu(provider, path, uploads=7, on_the_cpu=SHAPES | PADDING)
+
+
+class Gated(nn.Module):
+    """The provider has few of these operators in bf16."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x):
+        y = nn.functional.leaky_relu(self.linear(x))
+        return torch.where(y > 0, (y * y + 1).log(), y.cumsum(-1))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", pytest.param("fp16", marks=pytest.mark.full)])
+def test_a_module(provider, tmp_path, dtype):
+    torch.manual_seed(0)
+    path = export_module(Gated(), {"x": torch.randn(3, 5, 8)}, tmp_path, "cuda", dtype=dtype)
+    assert_stays_on_the_gpu(provider, path, uploads=1)
+
+
+def test_the_first_load_runs_its_check_and_refuses_a_gpu_that_computes_nothing(provider, exported):
+    assert "does not give torch's answers" in provider.call("refusal", exported("llama", "cuda", "fp16"))
+
+
+def test_the_provider_has_every_bf16_kernel_that_export_counts_on(provider):
+    assert not provider.call("has_bf16_kernel", "Floor", CUDA.opset)
+    assert [name for name in CUDA_BF16_OPERATORS if not provider.call("has_bf16_kernel", name, CUDA.opset)] == []
