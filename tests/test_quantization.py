@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, BertConfig, BertModel
 import twostroke
 from benchmarks import quality
 from tests.families import family, tiny_tokenizer
+from tests.gpu.listing import built_products
 from tests.helpers import GPT2, SMOLLM2, edit_graph, lengths, tokens, torch_logits
 from tests.test_encoders import MINILM, tiny
 from tests.test_parity import swap_keys_and_values
@@ -30,10 +31,25 @@ SHORT = (quality.TEXTS / "story.txt").read_text(encoding="utf-8")[-1400:]  # bar
 QUICK = [("gpt2", "cpu", "fp32", "int4"), ("llama", "tensorrt", "fp16", "int4"), ("gpt2", "tensorrt", "bf16", "int8")]
 FULL = [
     ("llama", "cpu", "bf16", "int8"),
+    ("llama", "cpu", "fp32", "int4"),
+    ("llama", "cuda", "bf16", "int8"),
     ("gemma2", "cuda", "fp16", "int4"),
     ("qwen2", "tensorrt", "fp32", "int8"),
     ("opt", "tensorrt", "fp32", "int4"),
 ]
+FULL_ENCODERS = [("albert", "tensorrt", "int4"), ("bert", "tensorrt", "int8")]
+DECODER_PRODUCTS = 2 * 4 + 1  # in each block Q, K and V as one, the output, gate and up as one, and down; then the head
+
+
+def count_products(file):
+    return sum(node.op_type in ("MatMul", "Gemm", "MatMulNBits") for node in ir.load(file).graph)
+
+
+def assert_reads_rounded_weights(products, count, dtype):
+    """A product that TensorRT has not fused with its DequantizeLinear reads a matrix that each step writes out."""
+    assert len(products) == count
+    assert all({"Int4", "Int8"} & each.constants for each in products), products
+    assert dtype != "fp16" or all(each.sums_in_fp32 for each in products)
 
 
 @pytest.fixture(scope="module")
@@ -61,14 +77,18 @@ def test_every_target_runs_and_tensorrt_builds(machine, tmp_path, name, target, 
     kl = text_losses(prompt, model.forward(prompt), torch_logits(family(name), prompt)).mean
     assert 0 < kl < (0.005 if scheme == "int8" else 0.15)
     assert check(path, backend="onnxruntime", device="cpu").passed
+    for file in "prefill.onnx", "decode.onnx":
+        assert count_products(path / file) == DECODER_PRODUCTS
     if target == "tensorrt":
-        with machine.own_cache():
-            assert len(list(twostroke.build(path).glob("*.engine"))) == 2
+        engines = built_products(machine, path)
+        assert len(engines) == 2
+        for products in engines:
+            assert_reads_rounded_weights(products, DECODER_PRODUCTS, dtype)
 
 
 @pytest.mark.parametrize(
     ("name", "target", "scheme"),
-    [("bert", "cpu", "int8"), pytest.param("albert", "tensorrt", "int4", marks=pytest.mark.full)],
+    [("bert", "cpu", "int8"), *(pytest.param(*x, marks=pytest.mark.full) for x in FULL_ENCODERS)],
 )
 def test_encoders(machine, tmp_path, name, target, scheme):
     path = export_model(tiny(name), tmp_path, target, quantize=scheme)
@@ -78,8 +98,8 @@ def test_encoders(machine, tmp_path, name, target, scheme):
         0 < 1 - torch.cosine_similarity(torch.tensor(found), expected, -1).mean() < (1e-3 if scheme == "int8" else 0.05)
     )
     if target == "tensorrt":
-        with machine.own_cache():
-            assert (twostroke.build(path) / "model.engine").exists()
+        (products,) = built_products(machine, path)
+        assert_reads_rounded_weights(products, 2 * 4, "fp16")
 
 
 @pytest.mark.parametrize(

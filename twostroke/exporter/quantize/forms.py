@@ -10,6 +10,9 @@ from twostroke.exporter.quantize.rounding import Grid, Rounded
 
 Arrays = dict[str, np.ndarray]
 
+# TensorRT pads a matrix with an odd number of outputs, such as GPT-2's head, by dequantizing all of it at every step.
+_OUTPUT_MULTIPLE = 8
+
 
 def grid_for(target: Target, bits: int, width: int) -> Grid | None:
     """None if the target has no kernel for this many inputs."""
@@ -33,6 +36,10 @@ class Matrix:
         self._is_fused = target.fused_operators
         self._width, self._outputs = rounded.levels.shape
         levels, scales = rounded.levels.numpy(), rounded.scales.numpy().astype(dtype.numpy())
+        self._padding = 0 if self._is_fused else -self._outputs % _OUTPUT_MULTIPLE
+        if self._padding:
+            levels = np.pad(levels, [(0, 0), (0, self._padding)])
+            scales = np.pad(scales, [(0, 0), (0, self._padding)], mode="edge")
         if self._is_fused:
             levels = (levels.T.astype(np.int16) + 2 ** (self._grid.bits - 1)).astype(np.uint8)
             levels = levels[:, 0::2] | levels[:, 1::2] << 4 if self._grid.bits == 4 else levels
@@ -54,8 +61,11 @@ class Matrix:
             attributes["accuracy_level"] = 4
             return ops.node("MatMulNBits", [rows, levels, scales], attributes, "com.microsoft")[0]
         if grid.bits == 4:
-            return ops.MatMul(rows, ops.DequantizeLinear(levels, scales, axis=0, block_size=grid.block))
-        return ops.MatMul(rows, ops.Transpose(ops.DequantizeLinear(levels, scales, axis=0), perm=[1, 0]))
+            matrix = ops.DequantizeLinear(levels, scales, axis=0, block_size=grid.block)
+        else:
+            matrix = ops.Transpose(ops.DequantizeLinear(levels, scales, axis=0), perm=[1, 0])
+        product = ops.MatMul(rows, matrix)
+        return ops.Slice(product, [0], [self._outputs], [-1]) if self._padding else product
 
     def look_up(self, ops: Ops, ids: ir.Value, stored: dict[str, ir.Value]) -> ir.Value:
         """An embedding: the weights of these outputs."""
