@@ -7,8 +7,10 @@ import pytest
 
 from tests.cpu.graphs import Sketch, normal, op_types
 from tests.families import family
+from tests.tiny import tiny_model
 from twostroke.export import export_model
 from twostroke.exporter import products
+from twostroke.parity import check
 
 
 @pytest.fixture
@@ -95,3 +97,26 @@ def test_a_quantized_16_bit_bundle_is_widened_once_and_so_fuses_its_norms(tmp_pa
     assert of_weights
     assert not [reader for node in of_weights for reader in node.successors() if reader in casts]
     assert "LayerNormalization" not in op_types(path / "prefill.onnx")
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_gelus_constants_are_not_rounded_to_16_bits(exported, dtype):
+    """The CPU computes in fp32, on the reference's own weights. A rounded constant would be the only other error."""
+    assert check(exported("gpt2", "tensorrt", dtype), backend="onnxruntime", device="cpu").max_rel_error < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [
+        ("cpu", "bf16"),
+        pytest.param("cuda", "fp16", marks=pytest.mark.full),
+        pytest.param("tensorrt", "bf16", marks=pytest.mark.full),
+    ],
+)
+def test_nor_is_any_other_number(tmp_path, target, dtype):
+    source = tiny_model("granite", residual_multiplier=0.22, embedding_multiplier=1.3, logits_scaling=0.7)
+    path = export_model(source, tmp_path, target, dtype=dtype, tokenizer=False, progress=False)
+    assert check(path, backend="onnxruntime", device="cpu").max_rel_error < 1e-5
+    casts = [node for node in ir.load(path / "prefill.onnx").graph if node.op_type == "Cast"]
+    in_a_residual_sum = [node for node in casts if node.metadata_props.get("module") == "model.layers.0"]
+    assert bool(in_a_residual_sum) == (target != "cpu")

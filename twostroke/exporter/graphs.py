@@ -20,7 +20,7 @@ from twostroke.exporter import products
 from twostroke.exporter.dtypes import check_dtypes, infer_dtypes
 from twostroke.exporter.lowering import experts, precision
 from twostroke.exporter.lowering.cache_io import attention_nodes
-from twostroke.exporter.passes import projections, rotary, rows
+from twostroke.exporter.passes import projections, rotary, rows, scalars
 from twostroke.exporter.trace import module_of
 from twostroke.exporter.weights import write_weights
 from twostroke.progress import Progress
@@ -105,6 +105,8 @@ def save(model: ir.Model, file: str, job: Job) -> None:
         _fit_to_the_gpu(model, job.target)
     else:
         widen(model)
+        if job.dtype != "fp32":
+            scalars.drop_idle_casts(model.graph)
     ir.save(model, job.folder / file)
     try:
         onnx.checker.check_model(job.folder / file)

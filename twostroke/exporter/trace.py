@@ -19,6 +19,7 @@ from twostroke.exporter.attention import opaque_attention, swap_attention
 from twostroke.exporter.eager import sharing_copy
 from twostroke.exporter.experts import swap_experts
 from twostroke.exporter.length import pin_rope
+from twostroke.exporter.passes import scalars
 from twostroke.progress import Progress
 
 _LIBRARIES = tuple(
@@ -34,6 +35,8 @@ class Opaque(torch.nn.Module):
         self.model, self._layers = sharing_copy(model), layers
         pin_rope(self.model)
         swap_experts(self.model)
+        if self.model.dtype != torch.float32:
+            scalars.use_torchs_gelu(self.model)
         self.eval()
 
     def swap_attention(self) -> None:
@@ -80,6 +83,7 @@ def to_onnx(
     translations: dict[Any, Any] | None = None,
 ) -> ir.Model:
     _select_rows_directly(program)
+    scalars.widen_arithmetic(program)
     progress("converting to ONNX")
     with _refusing_failures():
         exported = torch.onnx.export(
