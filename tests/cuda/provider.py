@@ -70,7 +70,11 @@ def _build_stub(provider, folder):
         if version:
             by_version[version] += f"{name}; "
     (folder / "versions").write_text("".join(f"{version} {{ {names}}};\n" for version, names in by_version.items()))
-    fallbacks = [f'extern "C" __attribute__((weak)) int {name}() {{ return 0; }}\n' for name, _ in functions]
+    looked_up = {
+        name.decode() for name in re.findall(rb"cudnn(?<=\0cudnn)[A-Z]\w+(?=\0)", provider.read_bytes())
+    }  # by dlsym
+    names = looked_up.union(name for name, _ in functions)
+    fallbacks = [f'extern "C" __attribute__((weak)) int {name}() {{ return 0; }}\n' for name in names]
     (folder / "fallbacks.cpp").write_text("".join(fallbacks))
 
     run = partial(subprocess.run, cwd=folder, check=True)

@@ -162,11 +162,9 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
   return give(blocks, 2);
 }
 
-// cuDNN, which the provider opens only when a node asks for a handle. MultiHeadAttention does, used or not.
+// cuDNN
 
 int cudnnCreate(void** handle) { return create(handle); }
-int cudnnSetStream(void*, cudaStream_t) { return 0; }
-int cudnnDestroy(void*) { return 0; }
 size_t cudnnGetVersion() { return 91000; }
 
 // cuBLAS. Of a product's arguments, only the type of its sums matters here.

@@ -8,7 +8,7 @@ from twostroke.exporter.dtypes import is_mixed_norm, is_plain
 from twostroke.exporter.ops import Ops
 
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
-_PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose"}
+_PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "RNN", "GRU", "LSTM"}
 
 # Those that onnxruntime's CUDA provider has a bf16 kernel for. Any other fails the load, where fp16 would fall back.
 CUDA_BF16_OPERATORS = {

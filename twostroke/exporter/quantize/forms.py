@@ -67,6 +67,13 @@ class Matrix:
         product = ops.MatMul(rows, matrix)
         return ops.Slice(product, [0], [self._outputs], [-1]) if self._padding else product
 
+    def add_bias(self, ops: Ops, product: ir.Value, bias: ir.Value) -> ir.Value:
+        if self._is_fused or self._grid.bits == 4:
+            return ops.Add(product, bias)
+        # TensorRT would fuse a plain bias and an activation with the product, in place of its DequantizeLinear.
+        wide = [ops.Cast(each, to=ir.DataType.FLOAT) for each in (product, bias)]
+        return ops.Cast(ops.Add(*wide), to=self._dtype)
+
     def look_up(self, ops: Ops, ids: ir.Value, stored: dict[str, ir.Value]) -> ir.Value:
         """An embedding: the weights of these outputs."""
         levels, scales = stored[f"{self._name}.levels"], stored[f"{self._name}.scales"]

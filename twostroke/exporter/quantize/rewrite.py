@@ -178,7 +178,7 @@ def _substitute(graph: ir.Graph, weight: _Weight, form: Matrix, stored: dict[str
             rows = ops.Sub(product.rows, mean) if mean else product.rows
             result = form.multiply(ops, ops.Mul(rows, shrink), stored)
             for addend in filter(None, (bias, product.bias)):
-                result = ops.Add(result, addend)
+                result = form.add_bias(ops, result, addend)
         else:  # a Gather
             ids = node.inputs[1]
             assert ids is not None
