@@ -73,6 +73,8 @@ def _output_dtypes(node: ir.Node, model: ir.Model) -> Sequence[ir.DataType | Non
     try:
         inferred = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        if "ShapeInferenceError" in str(error):  # it was given no shapes
+            return []
         raise _IllTypedError(summary(error)) from error
     codes = [inferred.get(output.name or "", onnx.TypeProto()).tensor_type.elem_type for output in node.outputs]
     return [ir.DataType(code) if code else None for code in codes]
