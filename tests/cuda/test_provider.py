@@ -60,7 +60,9 @@ def assert_stays_on_the_gpu(provider, path, uploads, on_the_cpu=SHAPES):
 
 
 def assert_decodes_on_the_gpu(provider, path):
-    steps = assert_stays_on_the_gpu(provider, path, uploads=5)
+    # Four inputs and each sequence's last index. A Split may also send four small tables, without a wait.
+    splits = sum(node.op_type == "Split" for node in ir.load(path / "prefill.onnx").graph)
+    steps = assert_stays_on_the_gpu(provider, path, uploads=5 + 4 * splits)
     assert steps["a prompt"]["products"] > 0  # so the stub does see cuBLAS
     assert steps["decode"]["bytes_copied_on_the_card"] < 4096  # less than any tensor of the cache
 
