@@ -99,7 +99,9 @@ def test_encoders(machine, tmp_path, name, target, scheme):
     )
     if target == "tensorrt":
         (products,) = built_products(machine, path)
-        assert_reads_rounded_weights(products, 2 * 4, "fp16")
+        assert all(each.sums_in_fp32 for each in products)
+        if name != "albert":  # its blocks share their weights, and those are not merged
+            assert_reads_rounded_weights(products, 2 * 4, "fp16")
 
 
 @pytest.mark.parametrize(
