@@ -72,7 +72,8 @@ class Machine(RuleBasedStateMachine):
             assert chunks or not self.scheduler.waiting or self.pages.usable < self.pages.page_count
             for group in self.scheduler.stuck():
                 tokens = [len(sequence.token_ids) for sequence in group.sequences]
-                assert sum(map(self.pages.pages_for, tokens)) + group.slots - len(tokens) > self.pages.usable
+                needed = sum(map(self.pages.pages_for, tokens)) + group.slots - len(tokens)
+                assert (self.scheduler._most_pages(group) if group.shared_prompt else needed) > self.pages.usable
                 self.scheduler.release(group)
                 self.groups.remove(group)
             for _, copy in step.copies:

@@ -21,13 +21,15 @@ NUMPY = {
 TRT = {np.dtype(kind): name for name, kind in NUMPY.items()}
 
 
-def create_plugin(name=AttentionOperation.name, **settings):
+def create_plugin(name=AttentionOperation.name, for_builder=False, **settings):
     """As TensorRT does it: made for the builder, serialized, made again for the runtime, and attached to a context."""
     creator = trt.get_plugin_registry().get_creator(name, python_shell.VERSION, python_shell.NAMESPACE)
     kinds = {trt.PluginFieldType.FLOAT32: np.float32, trt.PluginFieldType.INT32: np.int32}
     arrays = [(each.name, np.array([settings[each.name]], kinds[each.type]), each.type) for each in creator.field_names]
     fields = trt.PluginFieldCollection([trt.PluginField(*each) for each in arrays])
     built = creator.create_plugin("", fields, trt.TensorRTPhase.BUILD)
+    if for_builder:
+        return built.clone().attach_to_context(None)
     return creator.create_plugin("", built.get_fields_to_serialize(), trt.TensorRTPhase.RUNTIME).attach_to_context(None)
 
 

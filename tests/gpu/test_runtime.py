@@ -94,6 +94,18 @@ def test_a_pool_that_cannot_grow_evicts_idle_pages_and_goes_on(gpu, path, export
         assert model._engine.core.backend.pool.pages == 6
 
 
+def test_beams_that_a_short_pool_cannot_hold_fail_and_run_once_memory_is_back(gpu, path, exported, monkeypatch):
+    monkeypatch.setattr(pool, "_FIRST_PAGES", 5)
+    options = lengths(24) | {"num_beams": 3}
+    with twostroke.load(path) as model, model.prefill([tokens(2)]):  # with a state open, it is never without requests
+        gpu.driver.total = sum(each.size for each in gpu.driver.device_memory.values())
+        with pytest.raises(TwostrokeError, match="no memory left"):
+            model.generate(tokens(30), **options)
+        gpu.driver.total = 2**32
+        expected = twostroke.load(exported()).generate(tokens(30), **options)
+        assert model.generate(tokens(30), **options).token_ids == expected.token_ids
+
+
 def test_rtx_compiles_nothing_again_at_the_next_load(gpu, path):
     for _ in range(2):
         before = engine.RuntimeCache._compiled
@@ -232,6 +244,16 @@ def test_the_plugin_is_right_when_past_and_present_are_apart(gpu, path):
     for block in blocks:
         block.free()
     driver._move(-1)
+
+
+def test_the_plugin_does_not_index_by_the_builders_made_up_inputs(gpu):
+    library.load_tensorrt().use_kernels(89)
+    plugin = plugins.create_plugin(for_builder=True, scale=1.0, window=0, softcap=0.0, causal=1, cached=1)
+    new, cache, wild = np.ones((1, 1, 32), np.float32), np.ones((1, 16, 1, 32), np.float32), np.int32([2**30])
+    inputs = [new, new, new, np.repeat(wild, 2), cache, cache, wild, wild[None]]
+    with mock.patch.object(gpu.driver, "submit") as submit:
+        plugins.enqueue(plugin, inputs, [new.copy(), cache, cache], STREAM)
+    submit.assert_not_called()
 
 
 def test_the_cuda_target_never_runs_on_the_cpu_unasked(machine, exported):

@@ -34,14 +34,14 @@ int32_t kernel_dtype(DataType type) {
 template <class Operation>
 class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3OneBuild, public IPluginV3OneRuntime {
    public:
-    explicit Plugin(const Operation& operation) : own_{operation} {}
+    Plugin(const Operation& operation, TensorRTPhase phase) : own_{operation}, phase_{phase} {}
 
     IPluginCapability* getCapabilityInterface(PluginCapabilityType type) noexcept override {
         if (type == PluginCapabilityType::kBUILD) return static_cast<IPluginV3OneBuild*>(this);
         if (type == PluginCapabilityType::kRUNTIME) return static_cast<IPluginV3OneRuntime*>(this);
         return static_cast<IPluginV3OneCore*>(this);
     }
-    IPluginV3* clone() noexcept override { return new (std::nothrow) Plugin(own_.operation); }
+    IPluginV3* clone() noexcept override { return new (std::nothrow) Plugin(own_.operation, phase_); }
     IPluginV3* attachToContext(IPluginResourceContext*) noexcept override { return clone(); }
     const PluginFieldCollection* getFieldsToSerialize() noexcept override { return &own_.collection; }
     const char* getPluginName() const noexcept override { return Operation::kName; }
@@ -87,6 +87,8 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
 
     int32_t enqueue(const PluginTensorDesc* tensors, const PluginTensorDesc*, const void* const* inputs,
                     void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
+        // The builder times layers on made-up inputs, which are no valid indices.
+        if (phase_ == TensorRTPhase::kBUILD) return 0;
         const Launch launch{kernel_dtype(tensors[0].type), tensors, inputs, outputs, workspace, stream};
         const int code = own_.operation.enqueue(launch);
         if (code) std::fprintf(stderr, "%s: %s\n", Operation::kName, twostroke_error(code));
@@ -95,6 +97,7 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
 
    private:
     const Described<Operation> own_;
+    const TensorRTPhase phase_;
 };
 
 template <class Operation>
@@ -105,7 +108,7 @@ class Creator final : public IPluginCreatorV3One {
     const char* getPluginNamespace() const noexcept override { return kNamespace; }
     const PluginFieldCollection* getFieldNames() noexcept override { return &blank_.collection; }
 
-    IPluginV3* createPlugin(const char*, const PluginFieldCollection* given, TensorRTPhase) noexcept override {
+    IPluginV3* createPlugin(const char*, const PluginFieldCollection* given, TensorRTPhase phase) noexcept override {
         Operation operation{};
         for (const PluginField& wanted : operation.fields()) {
             const PluginField *field = given->fields, *end = field + given->nbFields;
@@ -113,7 +116,7 @@ class Creator final : public IPluginCreatorV3One {
             if (field == end || field->type != wanted.type || field->length != 1) return nullptr;
             std::memcpy(const_cast<void*>(wanted.data), field->data, 4);
         }
-        return new (std::nothrow) Plugin<Operation>(operation);
+        return new (std::nothrow) Plugin<Operation>(operation, phase);
     }
 
    private:

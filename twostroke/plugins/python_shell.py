@@ -44,11 +44,12 @@ def _creator(trt: Any, kernels: Callable[[], Kernels], kind: type[Operation]) ->
         return shape
 
     class Plugin(*interfaces):  # type: ignore[misc]
-        def __init__(self, operation: Operation) -> None:
+        def __init__(self, operation: Operation, is_building: bool) -> None:
             for interface in interfaces:
                 interface.__init__(self)
             self.plugin_name, self.plugin_namespace, self.plugin_version = kind.name, NAMESPACE, VERSION
             self.operation = operation
+            self.is_building = is_building
             self.num_outputs = operation.output_count
             # TensorRT keeps pointers into both.
             self._arrays = {name: np.array([operation.settings[name]], dtype) for name, dtype in kind.fields.items()}
@@ -58,7 +59,7 @@ def _creator(trt: Any, kernels: Callable[[], Kernels], kind: type[Operation]) ->
             return self
 
         def clone(self) -> "Plugin":
-            return Plugin(self.operation)
+            return Plugin(self.operation, self.is_building)
 
         def attach_to_context(self, _context: object) -> "Plugin":
             return self.clone()
@@ -97,6 +98,8 @@ def _creator(trt: Any, kernels: Callable[[], Kernels], kind: type[Operation]) ->
         def enqueue(
             self, tensors: list[Any], _: object, inputs: list[int], outputs: list[int], workspace: int, stream: int
         ) -> None:
+            if self.is_building:  # the builder times layers on made-up inputs, which are no valid indices
+                return
             shapes = [tuple(tensor.dims) for tensor in tensors]
             launch = Launch(dtypes[tensors[0].type], shapes, inputs, outputs, workspace, stream)
             self.operation.enqueue(kernels(), launch)
@@ -107,8 +110,9 @@ def _creator(trt: Any, kernels: Callable[[], Kernels], kind: type[Operation]) ->
             self.name, self.plugin_namespace, self.plugin_version = kind.name, NAMESPACE, VERSION
             self.field_names = collection({name: np.empty(0, dtype) for name, dtype in kind.fields.items()})
 
-        def create_plugin(self, _name: str, fields: Any, _phase: object) -> Plugin:
+        def create_plugin(self, _name: str, fields: Any, phase: object) -> Plugin:
             given = {field.name: field.data for field in fields}
-            return Plugin(kind({name: given[name][0].item() for name in kind.fields}))
+            operation = kind({name: given[name][0].item() for name in kind.fields})
+            return Plugin(operation, is_building=phase == trt.TensorRTPhase.BUILD)
 
     return Creator()

@@ -77,9 +77,17 @@ class Core:
         if work and not self._launched:
             self._guess(self._advance(work))
         if not step.chunks:
-            for group in self.scheduler.stuck():
-                self.abort(self.requests[group], TwostrokeError(_NO_MEMORY))
+            self._end_stalemate()
         self.is_idle = not step.chunks and not self.scheduler.may_have_work
+
+    def _end_stalemate(self) -> None:
+        stuck = self.scheduler.stuck()
+        pages = self.scheduler.pages
+        if stuck and pages.usable < pages.page_count and self.backend.reserve(pages.usable + 1) > pages.usable:
+            self.scheduler.lift_shortage()
+            return
+        for group in stuck:
+            self.abort(self.requests[group], TwostrokeError(_NO_MEMORY))
 
     def _land(self, launched: overlap.Launched) -> None:
         try:

@@ -28,7 +28,7 @@ class Scheduler:
     """A group starts when the pages that it needs now are there, and callers share the slots and the steps evenly.
 
     When room runs out, a group is set aside and computed again later. Its pages stay as a prefix to reuse until they
-    are needed. The oldest group with work is never set aside, so every group comes to an end.
+    are needed. The oldest group with work gives way only if memory is short, so every group ends or is `stuck`.
     """
 
     def __init__(self, pages: PageAllocator, limits: Limits) -> None:
@@ -158,6 +158,7 @@ class Scheduler:
     def lift_shortage(self) -> None:
         """Lets the backend be asked for all of its pages again."""
         self.pages.usable = self.pages.page_count
+        self._may_admit = True
 
     # Making room
 
@@ -240,6 +241,8 @@ class Scheduler:
         """Whether it could start if those were set aside. A page that another group keeps holding costs nothing."""
         if group.slots > self._free_slots() + sum(each.slots for each in leaving):
             return False
+        if group.shared_prompt and self._most_pages(group) > self.pages.usable:
+            return False  # it starts over when it is set aside, so it would never get further
         released = Counter(page for each in leaving for sequence in each.sequences for page in sequence.pages)
         freed = sum(count == self.pages.holders(page) for page, count in released.items())
         reused = set()
