@@ -21,6 +21,10 @@ class RequestError(TwostrokeError):
     """A prompt or an option cannot be honoured. The model stays usable."""
 
 
+class ContextLengthError(RequestError):
+    """A prompt, with the tokens that it asks for, is longer than the model holds."""
+
+
 class UnavailableError(TwostrokeError):
     """This machine lacks a GPU or a package that the work needs."""
 

@@ -76,6 +76,11 @@ class Encoder(Stateless):
         found = scores[:, 0] if scores.shape[1] == 1 else scores
         return found[0] if is_single else found
 
+    def read(self, items: Sequence[Any], prompt_name: str | None = None) -> list[Input]:
+        """Checks and tokenizes texts or pairs ahead of `embed` or `predict`, which take the result in their place."""
+        self._inputs.prompt(prompt_name)
+        return for_each(items, lambda item: self._inputs.as_saved(item, prompt_name), "input")
+
     def encode(self, inputs: Any, layers: Sequence[int] = (), truncate: bool | None = None) -> Encoded:
         """Takes a list of any number of texts, pairs of texts or lists of token ids.
 

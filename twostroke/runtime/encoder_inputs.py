@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from twostroke.bundle.manifest import Bundle, Encoding, SavedPrompt
 from twostroke.bundle.packing import Tokens
-from twostroke.errors import RequestError, brief
+from twostroke.errors import ContextLengthError, RequestError, brief
 from twostroke.runtime.prompts import PromptReader, is_sequence
 from twostroke.text.codec import Offsets
 
@@ -50,6 +50,8 @@ class InputReader:
 
     def as_saved(self, item: Any, prompt_name: str | None) -> Input:
         """As sentence-transformers reads it. A text is cut at the model's own length, and never at a lesser one."""
+        if isinstance(item, Input):
+            return item
         remedy = "Shorten it."
         if (texts := _texts(item)) is not None:
             return self._from_texts(texts, self.prompt(prompt_name), self._recipe.length, remedy, with_offsets=False)
@@ -98,7 +100,7 @@ class InputReader:
         return self._checked(Input(tokens, prompt.unpooled, offsets), remedy)
 
     def _refuse_length(self, count: str, remedy: str) -> NoReturn:
-        raise RequestError(f"the input has {count} tokens, and {self._read.holds}. {remedy}")
+        raise ContextLengthError(f"the input has {count} tokens, and {self._read.holds}. {remedy}")
 
 
 def _texts(item: Any) -> list[str] | None:

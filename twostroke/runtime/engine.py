@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from twostroke.errors import RequestError, TwostrokeError
 from twostroke.runtime.batch import Backend, Limits
 from twostroke.runtime.core import Core
-from twostroke.runtime.events import Event, Ready, Reply
+from twostroke.runtime.events import Event, Ready, Reply, Status
 from twostroke.runtime.requests.base import Request
 from twostroke.runtime.sequences import Group
 from twostroke.runtime.worker import Abort, AbortAll, Add, Close, Message, Worker
@@ -34,6 +34,18 @@ class Engine:
     def check_fits(self, group: Group) -> None:
         self.core.scheduler.check_fits(group)
 
+    def status(self) -> Status:
+        """Read while the worker runs, so its figures may be a step apart."""
+        scheduler = self.core.scheduler
+        running = len(scheduler.running)
+        return Status(
+            is_alive=self._worker.is_alive(),
+            running=running,
+            waiting=max(len(self.core.requests) - running, 0),
+            cache_used=scheduler.pages.used * scheduler.pages.page_size,
+            cache_capacity=self.capacity,
+        )
+
     def room_after(self, prompt_length: int, beams: int) -> int:
         """The most new tokens that the whole cache has room for. Beams share the prompt's whole pages."""
         pages = self.core.scheduler.pages
@@ -52,16 +64,17 @@ class Engine:
             self.aborter(requests)()
             raise
 
-    def stream(self, request: Request) -> Generator[Event, None, None]:
+    def stream(self, requests: Sequence[Request]) -> Generator[Event, None, None]:
         replies: SimpleQueue[Reply] = SimpleQueue()
         try:
-            self._submit([request], replies.put)
-            while isinstance(reply := self.receive(replies), Event):
-                yield reply
+            self._submit(requests, replies.put)
+            for _ in requests:
+                while isinstance(reply := self.receive(replies), Event):
+                    yield reply
         finally:
-            self.aborter([request])()
+            self.aborter(requests)()
 
-    async def astream(self, request: Request) -> AsyncGenerator[Event, None]:
+    async def astream(self, requests: Sequence[Request]) -> AsyncGenerator[Event, None]:
         replies: asyncio.Queue[Reply] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 
@@ -70,11 +83,16 @@ class Engine:
                 loop.call_soon_threadsafe(replies.put_nowait, reply)
 
         try:
-            self._submit([request], post)
-            while isinstance(reply := _raised(await replies.get()), Event):
-                yield reply
+            self._submit(requests, post)
+            for _ in requests:
+                while isinstance(reply := _raised(await replies.get()), Event):
+                    yield reply
         finally:
-            self.aborter([request])()
+            self.aborter(requests)()
+
+    async def arun(self, requests: Sequence[Request]) -> None:
+        async for _ in self.astream(requests):
+            pass
 
     def send(self, message: Message) -> None:
         self.check_process()

@@ -12,6 +12,16 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int  # of the prompt's, which prefix reuse spared computing
+    reasoning_tokens: int = 0  # of the completion's
+
+
+@dataclass(frozen=True)
+class ToolCallPiece:
+    """Part of a streamed tool call. A call's pieces of `arguments` join to a JSON object."""
+
+    index: int  # of the call, in its reply
+    name: str | None  # on a call's first piece
+    arguments: str
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,20 @@ class Event:
     top_logprobs: Alternatives | None = None
     finish_reason: FinishReason | None = None  # on the last event
     usage: Usage | None = None  # on the last event
+    index: int = 0  # of its text, in a stream of several: by prompt, and then by sample
+    reasoning: str = ""  # as `text`, in a chat
+    tool_calls: tuple[ToolCallPiece, ...] = ()
+
+
+@dataclass(frozen=True)
+class Status:
+    """A model at one moment."""
+
+    is_alive: bool  # false once it is closed, or its thread has died
+    running: int  # requests
+    waiting: int
+    cache_used: int  # tokens' worth of pages that running requests hold
+    cache_capacity: int
 
 
 @dataclass(frozen=True)

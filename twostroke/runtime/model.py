@@ -7,17 +7,18 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from contextlib import aclosing, closing
 from functools import partial
+from itertools import chain
 from typing import Any, Literal, Self, overload
 
 import msgspec
 
 from twostroke.bundle.manifest import Bundle, DecoderManifest
-from twostroke.errors import RequestError
+from twostroke.errors import ContextLengthError, RequestError
 from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.batch import Backend, Limits
 from twostroke.runtime.draft import Draft
 from twostroke.runtime.engine import Engine
-from twostroke.runtime.events import Event, Result, Score
+from twostroke.runtime.events import Event, Result, Score, Status
 from twostroke.runtime.json_schema import JsonCompiler
 from twostroke.runtime.options import (
     LONG_ANSWER,
@@ -42,6 +43,7 @@ from twostroke.text.stream import TextSink, TextStream
 
 Messages = Sequence[Mapping[str, Any]]
 AnyPrompt = Prompt | Conversation
+Prompts = AnyPrompt | Sequence[AnyPrompt]
 
 _COUNTABLE = 65_536  # tokens past the model's length that `chat_prompt` still gives, for a caller who trims a chat
 
@@ -94,19 +96,19 @@ class Model:
     @overload
     def stream(self, prompt: AnyPrompt, *, events: Literal[False] = False, **options: Any) -> Generator[str]: ...
     @overload
-    def stream(self, prompt: AnyPrompt, *, events: Literal[True], **options: Any) -> Generator[Event]: ...
-    def stream(self, prompt: AnyPrompt, *, events: bool = False, **options: Any) -> Generator[str | Event]:
+    def stream(self, prompt: Prompts, *, events: Literal[True], **options: Any) -> Generator[Event]: ...
+    def stream(self, prompt: Prompts, *, events: bool = False, **options: Any) -> Generator[str | Event]:
         """Yields pieces of text that join to what `generate` gives, or with `events` an Event for each token.
 
-        Dropping the stream cancels it.
+        Events may be those of a list of prompts, or of several samples. Dropping the stream cancels it.
         """
         return self._stream(prompt, events, options)
 
     @overload
     def astream(self, prompt: AnyPrompt, *, events: Literal[False] = False, **options: Any) -> AsyncGenerator[str]: ...
     @overload
-    def astream(self, prompt: AnyPrompt, *, events: Literal[True], **options: Any) -> AsyncGenerator[Event]: ...
-    def astream(self, prompt: AnyPrompt, *, events: bool = False, **options: Any) -> AsyncGenerator[str | Event]:
+    def astream(self, prompt: Prompts, *, events: Literal[True], **options: Any) -> AsyncGenerator[Event]: ...
+    def astream(self, prompt: Prompts, *, events: bool = False, **options: Any) -> AsyncGenerator[str | Event]:
         """As `stream`, for `async for`. Nothing runs in the event loop, so errors come with the first piece."""
         return self._astream(partial(self._streamed, prompt, events, options), events)
 
@@ -129,7 +131,7 @@ class Model:
         return self._stream(Conversation(messages, arguments), events, options)
 
     def astream_chat(self, messages: Messages, *, events: bool = False, **keywords: Any) -> AsyncGenerator[Any]:
-        def prepare() -> Generation:
+        def prepare() -> list[Generation]:
             arguments, options = self._sorted_keywords(keywords)
             return self._streamed(Conversation(messages, arguments), events, options)
 
@@ -157,12 +159,19 @@ class Model:
     def score(self, prompts: object, top_logprobs: int = 0, cache_salt: str = "") -> Score | list[Score]:
         """The log-probability of each token after the first, of one prompt or of each of a list."""
         listed, several = as_many(prompts)
-        options = resolve({}, {"top_logprobs": top_logprobs, "cache_salt": cache_salt}, self._vocab_size)
-        salt = self._salt(options.cache_salt)
-        requests = [Scoring(token_ids, salt, options.top_logprobs) for token_ids in for_each(listed, self._read)]
+        requests = self._scorings(listed, top_logprobs, cache_salt)
         self._engine.run(requests)
         scores = [request.result() for request in requests]
         return scores if several else scores[0]
+
+    async def ascore(self, prompts: Sequence[Prompt], top_logprobs: int = 0, cache_salt: str = "") -> list[Score]:
+        """As `score` of a list, for `await`."""
+        requests = await asyncio.to_thread(self._scorings, prompts, top_logprobs, cache_salt)
+        await self._engine.arun(requests)
+        return [request.result() for request in requests]
+
+    def status(self) -> Status:
+        return self._engine.status()
 
     def forward(self, prompt: Prompt) -> Scores:
         """The [tokens, vocab] logits of a prompt."""
@@ -188,13 +197,13 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _stream(self, prompt: AnyPrompt, events: bool, given: dict[str, Any]) -> Generator[str | Event]:
+    def _stream(self, prompt: Prompts, events: bool, given: dict[str, Any]) -> Generator[str | Event]:
         stream = self._engine.stream(self._streamed(prompt, events, given))
         return stream if events else _pieces(stream)
 
-    async def _astream(self, prepare: Callable[[], Generation], events: bool) -> AsyncGenerator[str | Event]:
-        request = await asyncio.to_thread(prepare)
-        async with aclosing(self._engine.astream(request)) as stream:
+    async def _astream(self, prepare: Callable[[], list[Generation]], events: bool) -> AsyncGenerator[str | Event]:
+        requests = await asyncio.to_thread(prepare)
+        async with aclosing(self._engine.astream(requests)) as stream:
             async for event in stream:
                 if events or event.text:
                     yield event if events else event.text
@@ -209,16 +218,27 @@ class Model:
                 raise unknown_option(name, known)
         return arguments, options
 
-    def _streamed(self, prompt: AnyPrompt, events: bool, given: dict[str, Any]) -> Generation:
+    def _scorings(self, prompts: Sequence[Prompt], top_logprobs: int, cache_salt: str) -> list[Scoring]:
+        options = resolve({}, {"top_logprobs": top_logprobs, "cache_salt": cache_salt}, self._vocab_size)
+        salt = self._salt(options.cache_salt)
+        return [Scoring(token_ids, salt, options.top_logprobs) for token_ids in for_each(prompts, self._read)]
+
+    def _streamed(self, prompts: Prompts, events: bool, given: dict[str, Any]) -> list[Generation]:
         if not events:
             self._read.need_codec("stream text")
+        listed, several = as_many(prompts)
         options = resolve(self._defaults, given, self._vocab_size)
-        request, *others = self._requests(options, given, prompt)
-        if others or not isinstance(request, Generation):
-            raise RequestError("a stream is one text. Pass num_beams=1 and num_return_sequences=1, or use generate.")
-        self._engine.check_fits(request.group)
-        request.is_streamed = True
-        return request
+        if options.num_beams > 1:
+            raise RequestError("a beam search cannot be streamed. Pass num_beams=1, or use generate.")
+        if not events and (several or options.num_return_sequences > 1):
+            raise RequestError("a stream is one text. For several, pass events=True, or use generate.")
+        generations = []
+        for request in chain.from_iterable(for_each(listed, partial(self._requests, options, given))):
+            assert isinstance(request, Generation)
+            self._engine.check_fits(request.group)
+            request.stream_index = len(generations)
+            generations.append(request)
+        return generations
 
     def _requests(self, options: Options, given: dict[str, Any], prompt: object) -> Sequence[Generation | BeamSearch]:
         self._engine.check_process()  # before any lock, which a fork may have copied while it was held
@@ -232,7 +252,7 @@ class Model:
         cache_room = self._engine.room_after(len(token_ids), options.num_beams)  # a default stops there too
         new_tokens = count_new_tokens(options, given, len(token_ids), min(room, cache_room), default_length)
         if new_tokens > room:
-            raise RequestError(
+            raise ContextLengthError(
                 f"the prompt has {len(token_ids):,} tokens and asks for {new_tokens:,} more, and {self._read.holds}. "
                 f"Shorten the prompt{f', or lower max_new_tokens to {room:,}' if room else ''}."
             )

@@ -58,6 +58,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     num_assistant_tokens: Annotated[Count, Meta(description="how many tokens draft_model guesses at a time")] = 4
     seed: Annotated[Natural | None, Meta(description="make sampling repeatable")] = None
     stop: Annotated[Text | list[Text], Meta(description="end at this string, and leave it out of the text")] = []
+    fill_context: Annotated[bool, Meta(description="by default, go on until the context or the cache is full")] = False
     skip_special_tokens: Annotated[bool, Meta(description="leave special tokens out of the text")] = True
     logprobs: Annotated[bool, Meta(description="give each new token's log-probability")] = False
     top_logprobs: Annotated[Natural, Meta(description="also give those of this many of the likeliest tokens")] = 0
@@ -188,7 +189,9 @@ def resolve(defaults: dict[str, Any], given: dict[str, Any], vocab_size: int) ->
 def count_new_tokens(options: Options, given: dict[str, Any], prompt_length: int, room: int, default: int) -> int:
     """How many tokens to generate at most. A default shrinks to the room left; the caller's own figure does not."""
     name = "max_new_tokens"
-    if options.max_new_tokens is not None:
+    if options.fill_context and given.get("max_new_tokens") is None and given.get("max_length") is None:
+        count = room
+    elif options.max_new_tokens is not None:
         count = options.max_new_tokens
     elif options.max_length is not None:
         name, count = "max_length", options.max_length - prompt_length

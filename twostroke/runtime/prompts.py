@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twostroke.bundle.manifest import Bundle, TransformerManifest
-from twostroke.errors import RequestError, brief
+from twostroke.errors import ContextLengthError, RequestError, brief
 from twostroke.text.chat import ChatEncoder, Conversation
 from twostroke.text.codec import Codec
 
@@ -82,7 +82,7 @@ class PromptReader:
             self._refuse_length(f"more than {limit:,}")
 
     def _refuse_length(self, count: str) -> NoReturn:
-        raise RequestError(f"the prompt has {count} tokens, and {self.holds}. Shorten the prompt.")
+        raise ContextLengthError(f"the prompt has {count} tokens, and {self.holds}. Shorten the prompt.")
 
 
 def as_many(prompts: Any) -> tuple[list[Any], bool]:
@@ -102,7 +102,7 @@ def for_each(prompts: Sequence[Any], read: Callable[[Any], T], noun: str = "prom
     except RequestError as error:
         if len(prompts) == 1:
             raise
-        raise RequestError(f"{noun} {len(results) + 1} of {len(prompts)}: {error}") from None
+        raise type(error)(f"{noun} {len(results) + 1} of {len(prompts)}: {error}") from None
     return results
 
 

@@ -41,7 +41,7 @@ class Generation(Request):
         # The last new token is never fed back, so it takes no cache.
         super().__init__(Group([sequence], max_tokens=self._final_length - 1))
         self.guesser = guesser
-        self.is_streamed = False
+        self.stream_index: int | None = None  # if it is streamed
         self._sequence = sequence
         self._options = options
         self._policy = Policy(options, self._prompt_length, self._final_length)
@@ -92,15 +92,16 @@ class Generation(Request):
 
     def accept(self, token: int) -> None:
         self._sequence.token_ids.append(checked(token))
+        is_streamed = self.stream_index is not None
         # Inside a document, an end token that is not special is text like any other.
         stopped = token in self._options.end_tokens and not self._document
         last = stopped or len(self._sequence.token_ids) == self._final_length
-        if self._text and (self.is_streamed or self._options.stop_strings or self._document):
+        if self._text and (is_streamed or self._options.stop_strings or self._document):
             self._read_text(last)
             stopped = stopped or self._text.stopped
         if stopped or last:
             self._finish_reason = "stop" if stopped else "length"
-        if self.is_streamed:
+        if is_streamed:
             self.replies.append(self._event(token))
         if self._finish_reason:
             self.finish()
@@ -134,6 +135,7 @@ class Generation(Request):
             top_logprobs=self._top_logprobs[-1] if self._top_logprobs else None,
             finish_reason=self._finish_reason,
             usage=self._usage() if self._finish_reason else None,
+            index=self.stream_index or 0,
         )
 
     def _usage(self) -> Usage:
