@@ -11,7 +11,7 @@ import numpy as np
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import DecoderManifest
-from twostroke.errors import RequestError, TwostrokeError, needs_export_extra
+from twostroke.errors import RequestError, TwostrokeError, needs_extra
 from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import Device, Gpu
 from twostroke.runtime.backends.onnxruntime.session import usable_cores
@@ -112,7 +112,7 @@ def gpu_bandwidth(gpu: Gpu) -> float:
 def _transformers(model: Model, source: str | None, threads: int) -> Generate:
     if source is None:
         raise TwostrokeError("the bundle was not exported from the hub. Name its model with --against.")
-    with needs_export_extra():
+    with needs_extra("export"):
         import torch
 
         from twostroke.exporter.source import load_model, quiet

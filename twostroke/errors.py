@@ -44,12 +44,12 @@ def brief(value: object) -> str:
 
 
 @contextmanager
-def needs_export_extra() -> Iterator[None]:
-    """Wraps imports of the packages that a deployment machine does without."""
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wraps imports of the packages that not every machine needs."""
     try:
         yield
     except ModuleNotFoundError as error:
         raise TwostrokeError(
-            f"this needs {error.name}, which is not installed. Install twostroke with its `export` extra: "
-            'in a clone, pip install ".[export]".'
+            f"this needs {error.name}, which is not installed. Install twostroke with its `{extra}` extra: "
+            f'in a clone, pip install ".[{extra}]".'
         ) from error

@@ -14,7 +14,7 @@ from twostroke.bundle.manifest import Bundle, DType, Manifest, Quantization, Sch
 from twostroke.bundle.publish import check_bundle_replaceable, publishing
 from twostroke.bundle.targets import TARGETS, Target, TargetName
 from twostroke.doctor import best_target
-from twostroke.errors import BundleError, TwostrokeError, UnsupportedModelError, needs_export_extra
+from twostroke.errors import BundleError, TwostrokeError, UnsupportedModelError, needs_extra
 from twostroke.progress import Progress
 from twostroke.runtime.placement import Placement
 from twostroke.text_file import read_text
@@ -72,7 +72,7 @@ def export_model(
     text = None if calibration is None else read_text(Path(calibration))
 
     with _publishing(out := Path(out).expanduser(), force) as folder:
-        with needs_export_extra():
+        with needs_extra("export"):
             from twostroke.exporter import write
         manifest, unrounded = write.write_model_bundle(source, tokenizer, chosen, dtype, folder, say, quantize, text)
         outcome = _check(Bundle(folder, manifest), source, say)  # before quantizing, whose error would hide a fault
@@ -108,7 +108,7 @@ def export_module(
     chosen = _checked_target(target, dtype, say)
 
     with _publishing(out := Path(out).expanduser(), force) as folder:
-        with needs_export_extra():
+        with needs_extra("export"):
             from twostroke.exporter.write import write_module_bundle
         manifest = write_module_bundle(module, inputs, dynamic_axes, check_inputs, chosen, dtype, folder, say)
         outcome = _check(Bundle(folder, manifest), module, say)

@@ -18,7 +18,7 @@ from twostroke.checker.figures import FP32_TOLERANCE, MASK_TOLERANCE, Pair, allo
 from twostroke.checker.report import Divergence, Report
 from twostroke.checker.runners import Side, StepRunner, feed
 from twostroke.checker.taps import explain
-from twostroke.errors import TwostrokeError, needs_export_extra, summary
+from twostroke.errors import TwostrokeError, needs_extra, summary
 from twostroke.runtime.placement import Placement
 
 GPU_MARGIN = 3  # times torch's own worst error in the bundle's dtype
@@ -116,7 +116,7 @@ class Comparison:
 
 
 def _live_model(manifest: Manifest, source: Any) -> Any:
-    with needs_export_extra():
+    with needs_extra("export"):
         import torch
 
         from twostroke.exporter.module import Named

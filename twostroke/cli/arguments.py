@@ -10,7 +10,7 @@ from msgspec import inspect
 import twostroke
 from twostroke.bundle.manifest import DType, Scheme
 from twostroke.bundle.targets import TARGETS
-from twostroke.cli import commands
+from twostroke.cli import commands, serve
 from twostroke.cli.embed import embed
 from twostroke.runtime.backends.tensorrt.spec import AttentionKind, Layout
 from twostroke.runtime.options import Options
@@ -26,8 +26,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         each.set_defaults(run=run)
         return each
 
-    def runs_a_bundle(each: argparse.ArgumentParser, json: bool = True) -> None:
-        each.add_argument("bundle", metavar="BUNDLE")
+    def runs_a_bundle(each: argparse.ArgumentParser, json: bool = True, several: bool = False) -> None:
+        each.add_argument("bundle", metavar="BUNDLE", nargs="+" if several else None)
         each.add_argument("--backend", choices=BACKENDS, help="default: that of the bundle's target")
         each.add_argument("--device", help="cuda:N or cpu; default: that of the bundle's target")
         each.add_argument("--engines", metavar="DIR", help="use these engines, from `twostroke build -o`")
@@ -84,6 +84,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
     embedding.add_argument("--texts-file", type=Path, metavar="FILE", help="UTF-8 text, one text a line")
     embedding.add_argument("--prompt-name", metavar="NAME", help="one of the model's saved prompts, such as query")
     embedding.add_argument("--threads", type=int, metavar="N", help="default: the cores that this process may use")
+
+    server = command("serve", serve.serve, "answer OpenAI's API over HTTP; a model's name is its folder's")
+    runs_a_bundle(server, json=False, several=True)
+    serve.add_arguments(server)
 
     parity = command("parity", commands.parity, "compare a bundle's outputs with torch's")
     runs_a_bundle(parity)

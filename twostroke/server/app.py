@@ -1,0 +1,63 @@
+"""The ASGI application: its routes, behind the guard."""
+
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from twostroke.server.chat import chat
+from twostroke.server.completions import complete
+from twostroke.server.errors import ApiError
+from twostroke.server.exchange import Endpoint, Handler, Service
+from twostroke.server.guard import Guard
+from twostroke.server.responses import respond
+from twostroke.server.retrieval import embed, rerank
+
+HANDLERS: dict[str, Handler] = {
+    "/v1/chat/completions": chat,
+    "/v1/completions": complete,
+    "/v1/responses": respond,
+    "/v1/embeddings": embed,
+    "/v1/rerank": rerank,
+}
+
+
+def create_app(service: Service) -> ASGIApp:
+    models = service.models
+
+    async def list_models(_: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [models.card(name) for name in models.by_name]})
+
+    async def show_model(request: Request) -> Response:
+        return JSONResponse(models.card(request.path_params["name"]))
+
+    async def health(_: Request) -> Response:
+        if not service.is_healthy:
+            raise ApiError("a model's engine has died. Restart the server.", status=503)
+        return JSONResponse({"status": "ok"})
+
+    async def metrics(_: Request) -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    routes = [Route(path, Endpoint(path, handler, service), methods=["POST"]) for path, handler in HANDLERS.items()]
+    routes += [Route("/v1/models", list_models), Route("/v1/models/{name:path}", show_model)]
+    routes += [Route("/health", health), Route("/metrics", metrics)]
+    app = Starlette(routes=routes, exception_handlers={ApiError: _refuse, HTTPException: _refuse_route})
+    return Guard(app, service.settings)
+
+
+async def _refuse(_: Request, error: Any) -> Response:
+    assert isinstance(error, ApiError)
+    return error.response()
+
+
+async def _refuse_route(_: Request, error: Any) -> Response:
+    message = f"{error.detail}. POST to {', '.join(HANDLERS)}, or GET /v1/models, /health or /metrics."
+    response = ApiError(message, status=error.status_code).response()
+    response.headers.update(error.headers or {})
+    return response

@@ -1,0 +1,78 @@
+"""/v1/embeddings, and /v1/rerank in the form that Cohere and Jina share."""
+
+import asyncio
+import base64
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from msgspec import Meta
+
+from twostroke.runtime.encoder_inputs import Input
+from twostroke.server.completions import listed_prompts
+from twostroke.server.errors import ApiError
+from twostroke.server.exchange import Call, Json, parse
+from twostroke.server.generating import Count, Fields, ModelRequest, new_id
+from twostroke.server.models import ServedEncoder
+
+MAX_INPUTS = 2048  # OpenAI's
+
+
+class EmbeddingRequest(ModelRequest, kw_only=True):
+    input: str | list[int | str | list[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Count | None = None
+    prompt_name: str | None = None  # sentence-transformers'
+
+
+class _Document(Fields):
+    text: str
+
+
+class RerankRequest(ModelRequest, kw_only=True):
+    query: str
+    documents: Annotated[list[str | _Document], Meta(min_length=1, max_length=MAX_INPUTS)]
+    top_n: Count | None = None
+    return_documents: bool = True
+
+
+async def embed(call: Call, body: Json) -> Json:
+    request = parse(body, EmbeddingRequest)
+    served = call.service.models.find(request.model, ServedEncoder)
+    items = listed_prompts(request.input, "input")
+    if len(items) > MAX_INPUTS:
+        raise ApiError(f"input has {len(items):,} items, and the limit is {MAX_INPUTS:,}. Send fewer.", "input")
+    width = served.encoder.embed([]).shape[1]
+    if request.dimensions not in (None, width):  # cutting a vector short spoils it, unless it was trained for that
+        raise ApiError(f"this model's embeddings have {width} dimensions. Leave dimensions out.", "dimensions")
+    inputs = await asyncio.to_thread(served.encoder.read, items, request.prompt_name)
+    data = []
+    for index, vector in enumerate(await served.embed(inputs)):
+        is_float = request.encoding_format == "float"
+        embedding = vector.tolist() if is_float else base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        data.append({"object": "embedding", "index": index, "embedding": embedding})
+    return {"object": "list", "model": served.name, "data": data, "usage": _usage(call, served, inputs)}
+
+
+async def rerank(call: Call, body: Json) -> Json:
+    request = parse(body, RerankRequest)
+    served = call.service.models.find(request.model, ServedEncoder)
+    if served.encoder.predict([]).ndim != 1:
+        raise ApiError(
+            f"the model {served.name} gives a pair several scores, so it cannot rank. Use a reranker.", "model"
+        )
+    texts = [each if isinstance(each, str) else each.text for each in request.documents]
+    inputs = await asyncio.to_thread(served.encoder.read, [(request.query, text) for text in texts])
+    scores = await served.predict(inputs)
+    results = []
+    for index in np.argsort(-scores, kind="stable")[: request.top_n].tolist():
+        result: dict[str, Any] = {"index": index, "relevance_score": float(scores[index])}
+        if request.return_documents:
+            result["document"] = {"text": texts[index]}
+        results.append(result)
+    return {"id": new_id("rerank-"), "model": served.name, "results": results, "usage": _usage(call, served, inputs)}
+
+
+def _usage(call: Call, served: ServedEncoder, inputs: list[Input]) -> Json:
+    tokens = sum(len(each.tokens.ids) for each in inputs)
+    call.service.metrics.tokens.labels(served.name, "prompt").inc(tokens)
+    return {"prompt_tokens": tokens, "total_tokens": tokens}
