@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from contextlib import aclosing, closing
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, Literal, Self, overload
 
@@ -67,6 +67,12 @@ class Model:
         self._preparing = threading.Lock()  # what is made at its first use: drafts, and the schemas' compiler
         self._compiler: JsonCompiler | None = None
         self._drafts: dict[str, Model] = {}  # those that were loaded here, by path
+
+    @cached_property
+    def template_variables(self) -> frozenset[str]:
+        """The chat keywords that only the bundle's own templates read. A server may let its clients set these."""
+        names = self._read.need_chat().template_variables() if self._read.codec else {"enable_thinking"}
+        return frozenset(name for name in names if not is_option(name))
 
     @overload
     def generate(self, prompts: AnyPrompt, *, num_return_sequences: Literal[1] = 1, **options: Any) -> Result: ...

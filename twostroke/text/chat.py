@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache, partial
@@ -31,6 +32,8 @@ _RESULT_FORMS: dict[str, tuple[object, ...]] = {
     "return_assistant_tokens_mask": (False,),
     "tokenizer_kwargs": ({},),
 }
+# A template may read one of these that the tokenizer does not set.
+_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _VAST = 2**21  # characters
 _END = "CONTINUE_FINAL_MESSAGE_TAG "  # follows the text to continue, to show where the template put its end
 
@@ -60,6 +63,16 @@ class ChatEncoder:
         """All that has a meaning for the template that these arguments choose."""
         own = self._template(arguments).variables - {"messages", "strftime_now"}
         return {*_SETTINGS, *_VARIABLES, *_RESULT_FORMS, *own}
+
+    def template_variables(self) -> set[str]:
+        """What the bundle's own templates read, apart from the chat itself and what the tokenizer or we supply."""
+        names: set[str] = set()
+        for source in self._templates.values():
+            with suppress(RequestError):  # a chat that uses the broken template says what is wrong with it
+                names |= compiled(source).variables
+        names -= {"messages", "strftime_now", *_SETTINGS, *_VARIABLES, *_RESULT_FORMS}
+        names -= {*_SPECIAL_TOKENS, *self._special_tokens}
+        return names | {"enable_thinking"}
 
     def encode(
         self, chat: Conversation, check_length: Callable[[str], None] = lambda _: None, now: datetime | None = None
