@@ -238,7 +238,7 @@ class Model:
             raise RequestError("a beam search cannot be streamed. Pass num_beams=1, or use generate.")
         if not events and (several or options.num_return_sequences > 1):
             raise RequestError("a stream is one text. For several, pass events=True, or use generate.")
-        generations = []
+        generations: list[Generation] = []
         for request in chain.from_iterable(for_each(listed, partial(self._requests, options, given))):
             assert isinstance(request, Generation)
             self._engine.check_fits(request.group)

@@ -114,7 +114,7 @@ class _Logprobs:
     def of_prompt(self, score: Score, text: str) -> Json:
         lists: Json = {name: [] for name in _LOGPROB_LISTS}
         logprobs = [None, *score.logprobs]
-        alternatives = [None, *(score.top_logprobs or [None] * len(score.logprobs))]
+        alternatives = [{}, *(score.top_logprobs or [{}] * len(score.logprobs))]
         for token, logprob, others in zip(score.token_ids, logprobs, alternatives, strict=True):
             self._add(lists, token, logprob, others)
             piece = self._utf8.decode(self._vocabulary.bytes_of(token))

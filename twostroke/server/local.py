@@ -40,7 +40,7 @@ def bind(settings: Settings) -> socket.socket:
     except OSError as error:
         listener.close()
         raise TwostrokeError(
-            f"cannot listen on {settings.host}, port {settings.port}: {error.strerror}. Choose another --host or --port."
+            f"cannot listen on {settings.host}, port {settings.port}: {error.strerror}. Change --host or --port."
         ) from error
     return listener
 

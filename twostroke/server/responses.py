@@ -25,6 +25,11 @@ from twostroke.server.response_input import input_messages
 from twostroke.server.response_output import Notice, Output
 from twostroke.text.chat import Conversation
 
+_REPEATED = (
+    *("instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "top_logprobs"),
+    *("truncation", "background", "store", "user", "safety_identifier", "prompt_cache_key"),
+)
+
 
 class _SchemaFormat(NamedSchema, kw_only=True, tag="json_schema"):
     pass
@@ -105,8 +110,6 @@ def _tool_arguments(request: ResponseRequest) -> Json:
 
 def _begun(run: Run, request: ResponseRequest) -> Json:
     """A response repeats its request's settings."""
-    repeated = ("instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls", "reasoning")
-    repeated += ("top_logprobs", "truncation", "background", "store", "user", "safety_identifier", "prompt_cache_key")
     sampling = {"temperature": 1.0, "top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
     for name, usual in sampling.items():
         given = getattr(request, name)
@@ -119,7 +122,7 @@ def _begun(run: Run, request: ResponseRequest) -> Json:
         "status": "in_progress",
         "output": [],
         **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage", "previous_response_id")),
-        **{name: getattr(request, name) for name in repeated},
+        **{name: getattr(request, name) for name in _REPEATED},
         **sampling,
         "text": {"format": request.text.format or PlainText()},
         "metadata": request.metadata or {},

@@ -27,7 +27,7 @@ class Settings:
         for key in self.api_keys:
             if not (key and key.isascii() and key.isprintable()) or " " in key:
                 raise TwostrokeError(
-                    f"an API key is empty, or has a space or a character outside ASCII. Check --api-key and {KEY_VARIABLE}."
+                    f"an API key is empty, or has a space, or is not ASCII. Check --api-key and {KEY_VARIABLE}."
                 )
         if not 0 <= self.port <= 65535:
             raise TwostrokeError(f"the port must be from 0 to 65535, not {self.port}.")
