@@ -14,6 +14,7 @@ import pytest
 
 import twostroke
 from tests.helpers import GPT2, SMOLLM2
+from tests.server.running import command
 from tests.test_encoders import MINILM
 
 ROOT = Path(__file__).parent.parent
@@ -79,21 +80,33 @@ def assert_does_the_main_job(environment, decoder, encoder):
 
 
 def test_every_dependency_is_bounded_below_its_next_breaking_version():
-    requirements = [*PROJECT["dependencies"], *EXTRAS["export"], *EXTRAS["gpu"], *EXTRAS["nvcc"]]
+    requirements = [*PROJECT["dependencies"], *EXTRAS["export"], *EXTRAS["serve"], *EXTRAS["gpu"], *EXTRAS["nvcc"]]
     assert not [each for each in requirements if not re.search(r">=.*,<|==", each)]
+
+
+def assert_serves(environment, decoder):
+    assert not {"torch", "transformers"} & environment.packages()
+    python = environment.folder / "env/bin/python"
+    with command(environment.folder / "log", decoder, python=python) as server:
+        messages = [{"role": "user", "content": QUESTION}]
+        answer = server.client.chat.completions.create(model=decoder.name, messages=messages, temperature=0)
+    assert "Paris" in answer.choices[0].message.content
 
 
 def test_the_wheel_runs_bundles_without_torch(environment, exported):
     environment.run(sys.executable, "-m", "build", "--outdir", ".", ROOT)
-    environment.install(next(environment.folder.glob("*.whl")))
-    assert not {"torch", "transformers"} & environment.packages()
+    wheel = next(environment.folder.glob("*.whl"))
+    environment.install(wheel)
     assert_does_the_main_job(environment, exported(SMOLLM2), exported(MINILM))
+    environment.install(f"{wheel}[serve]")
+    assert_serves(environment, exported(SMOLLM2))
 
 
 @pytest.mark.full
 def test_the_lowest_versions_run_bundles(environment, exported):
-    environment.install(GIT, *lowest(PROJECT["dependencies"]))
+    environment.install(f"twostroke[serve] @ {GIT}", *lowest([*PROJECT["dependencies"], *EXTRAS["serve"]]))
     assert_does_the_main_job(environment, exported(SMOLLM2), exported(MINILM))
+    assert_serves(environment, exported(SMOLLM2))
 
 
 @pytest.mark.full

@@ -72,11 +72,11 @@ def serving(*bundles, load_options=None, **more):
 
 
 @contextmanager
-def command(log, *arguments, key=None, env=None):
+def command(log, *arguments, key=None, env=None, python=sys.executable):
     """Yields clients, with the `process`. It writes to the file `log`."""
     with log.open("w") as output:
-        argv = [sys.executable, "-m", "twostroke", "serve", *map(str, arguments), "--port", "0"]
-        process = subprocess.Popen(argv, stdout=output, stderr=output, env=os.environ | (env or {}))
+        argv = [python, "-m", "twostroke", "serve", *map(str, arguments), "--port", "0"]
+        process = subprocess.Popen(argv, stdout=output, stderr=output, env=os.environ | (env or {}), cwd=log.parent)
     try:
         eventually(lambda: "curl" in log.read_text() or process.poll() is not None, seconds=180)
         assert process.poll() is None, log.read_text()
