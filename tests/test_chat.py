@@ -96,6 +96,7 @@ def test_a_model_without_a_template_says_so(bundle):
 def test_chat_takes_tools_variables_and_several_chats(model):
     template = "{{ mood }}{{ tools | length }}{{ messages[-1].content }}"
     arguments = {"chat_template": template, "mood": "calm", "tools": [{}], "enable_thinking": False}
+    arguments["tool_choice"] = "none"
     chats = [MESSAGES[:2], MESSAGES]
     prompts = model.chat_prompt(chats, **arguments)
     assert model.tokenizer.decode(prompts[0]) == "calm1 Hello "
@@ -111,3 +112,11 @@ def test_a_message_stays_text_unless_asked_otherwise(model, exported, cli, monke
     monkeypatch.setattr("sys.stdin", io.StringIO(forged[0]["content"]))
     _, out, _ = cli("chat", exported(), "--no-sanitize-control-tokens", "--max-new-tokens", 5)
     assert out == model.chat(forged, sanitize_control_tokens=False, max_new_tokens=5).text + "\n"
+
+
+def test_a_client_may_set_only_the_variables_of_the_bundles_own_templates(bundle):
+    read = "messages, tools, documents, bos_token, sep_token, add_generation_prompt, chat_template, draft_model, seed"
+    templates = {"default": f"{{{{ [{read}, mood, strftime_now, range] }}}}", "rag": "{{ cite }}", "broken": "{% if %}"}
+    edit_json(bundle / "manifest.json", chat_templates=templates)
+    reseal(bundle)
+    assert twostroke.load(bundle).template_variables == {"mood", "cite", "enable_thinking"}

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from twostroke.runtime.events import Event, Result, Score
     from twostroke.runtime.model import Model
     from twostroke.runtime.module import Module
+    from twostroke.text.replies.parser import ToolCall
 
 __all__ = [
     "BundleError",
@@ -23,6 +24,7 @@ __all__ = [
     "RequestError",
     "Result",
     "Score",
+    "ToolCall",
     "TwostrokeError",
     "UnsupportedModelError",
     "build",
@@ -44,6 +46,7 @@ _HOMES = {
     "Event": "runtime.events",
     "Result": "runtime.events",
     "Score": "runtime.events",
+    "ToolCall": "text.replies.parser",
 }
 
 

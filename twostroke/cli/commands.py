@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from twostroke.bundle.manifest import Bundle, DecoderManifest, EncoderManifest
 from twostroke.cli.prompts_file import FilePrompt, read_prompt, read_prompts
 from twostroke.errors import RequestError
 from twostroke.runtime.backends.onnxruntime.install import check_onnxruntime
-from twostroke.runtime.events import Result
+from twostroke.runtime.events import Event, Result
 from twostroke.runtime.options import Options
 from twostroke.text.chat import Conversation
 
@@ -95,11 +96,9 @@ def chat(arguments: argparse.Namespace) -> int:
                 return 0
             if not line.strip():
                 continue
-            turn, reply = [*messages, {"role": "user", "content": line}], ""
+            turn = [*messages, {"role": "user", "content": line}]
             try:
-                for piece in model.stream_chat(turn, **options):
-                    print(piece, end="", flush=True)
-                    reply += piece
+                reply = _show_reply(model.stream_chat(turn, events=True, **options))
             except RequestError as error:  # a person can try a shorter line, and keeps the conversation
                 if not is_live:
                     raise
@@ -107,6 +106,22 @@ def chat(arguments: argparse.Namespace) -> int:
                 continue
             print()
             messages = [*turn, {"role": "assistant", "content": reply}]
+
+
+def _show_reply(events: Iterable[Event]) -> str:
+    """Gives the answer. The reasoning goes to standard error, so that a pipe gets only answers."""
+    answer = []
+    is_thinking = False
+    for event in events:
+        if event.reasoning:
+            print(event.reasoning, end="", file=sys.stderr, flush=True)
+            is_thinking = True
+        if is_thinking and (event.text or event.finish_reason):
+            print("\n", file=sys.stderr, flush=True)
+            is_thinking = False
+        print(event.text, end="", flush=True)
+        answer.append(event.text)
+    return "".join(answer)
 
 
 def parity(arguments: argparse.Namespace) -> int:

@@ -1,7 +1,9 @@
 """What a request tells its caller."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+from twostroke.text.replies.parser import ToolCall
 
 FinishReason = Literal["stop", "length"]
 Alternatives = dict[int, float]  # the likeliest tokens' log-probabilities, the best first
@@ -33,6 +35,21 @@ class Result:
     score: float | None = None  # a beam's, as transformers' sequences_scores
     top_logprobs: list[Alternatives] | None = None
     usage: Usage | None = field(default=None, compare=False)  # what was cached depends on earlier calls
+    reasoning: str = ""  # in a chat, where `text` is the answer alone
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the chat's next message."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
-"""Keeps a request's text on the way to a JSON document that fits a schema."""
+"""Keeps a request's text on the way to a JSON document that fits a schema, or to a reply that holds some."""
 
 import codecs
+import copy
 import json
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -15,36 +17,48 @@ from twostroke.text.values import plain_data, too_deep
 
 # Free whitespace would let a model pad a document until its tokens ran out.
 _LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_Utf8 = codecs.getincrementaldecoder("utf-8")
 _END = "<|the end of the document \U000f0002|>"
 
 
 class JsonCompiler:
-    """llguidance is shown the ordinary tokens, and an end token of its own. So the grammar alone says what is text."""
+    """llguidance is shown the ordinary tokens, and an end token of its own. So the grammar alone says what is text.
 
-    def __init__(self, codec: Codec, vocab_size: int) -> None:
+    A grammar may also name the `markers`, which are added tokens, by their ids.
+    """
+
+    def __init__(self, codec: Codec, vocab_size: int, markers: Collection[int] = ()) -> None:
         import llguidance
 
-        ordinary = Tokenizer.from_str(json.dumps(json.loads(codec.tokenizer.to_str()) | {"added_tokens": []}))
+        ordinary = _ordinary_tokenizer(codec, markers)
         ordinary.add_special_tokens([_END])
         end = ordinary.token_to_id(_END)
         size = max(vocab_size, codec.tokenizer.get_vocab_size(), ordinary.get_vocab_size())
-        self._special = [token for token in (*codec.special_tokens, end) if token is not None and token < size]
+        banned = {*codec.special_tokens, end}.difference(markers)
+        self._special = [token for token in banned if token is not None and token < size]
+        self._markers = markers
         try:
             self._vocabulary = llguidance.LLTokenizer(ordinary.to_str(), size, end)
         except ValueError as error:
-            raise RequestError(f"json_schema cannot be used with this tokenizer: {summary(error)}.") from error
+            raise RequestError(f"a JSON schema cannot be used with this tokenizer: {summary(error)}.") from error
 
     def __call__(self, schema: object, end_tokens: list[int]) -> "JsonDocument":
         import llguidance
 
-        if not end_tokens:
-            raise RequestError("json_schema needs an end token, to end a number with. Pass eos_token_id.")
         try:
             grammar = llguidance.LLMatcher.grammar_from_json_schema(_as_text(schema), defaults=_LAYOUT)
         except ValueError as error:
             raise RequestError(f"json_schema cannot be used: {summary(error)}.") from error
+        return self.follow(grammar, end_tokens, "json_schema")
+
+    def follow(self, grammar: str, end_tokens: list[int], subject: str) -> "JsonDocument":
+        """`subject` names the grammar's source in errors."""
+        import llguidance
+
+        if not end_tokens:
+            raise RequestError(f"{subject} needs an end token, to end the text with. Pass eos_token_id.")
         matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
-        document = JsonDocument(matcher, self._vocabulary, end_tokens, self._special)
+        document = JsonDocument(matcher, self._vocabulary, end_tokens, self._special, self._markers, subject)
         document.allowed_tokens()  # so that a bad schema fails before anything runs
         return document
 
@@ -52,13 +66,30 @@ class JsonCompiler:
 class JsonDocument:
     """Its text is the very bytes that the grammar has accepted. `stopped` means that they are a whole document."""
 
-    def __init__(self, matcher: Any, vocabulary: Any, end_tokens: list[int], special_tokens: list[int]) -> None:
+    def __init__(
+        self,
+        matcher: Any,
+        vocabulary: Any,
+        end_tokens: list[int],
+        special_tokens: list[int],
+        markers: Collection[int],
+        subject: str,
+    ) -> None:
         self.stopped = False
         self._matcher = matcher
         self._vocabulary = vocabulary
         self._end_tokens = end_tokens
         self._special_tokens = special_tokens
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._markers = markers
+        self._subject = subject
+        self._utf8 = _Utf8(errors="replace")
+
+    def copy(self) -> "JsonDocument":
+        """Of one that has taken no token yet."""
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        twin._utf8 = _Utf8(errors="replace")
+        return twin
 
     def allowed_tokens(self) -> np.ndarray:
         allowed = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
@@ -78,11 +109,34 @@ class JsonDocument:
         self._matcher.consume_token(token)
         self._check()
         self.stopped = self._matcher.is_stopped() and self._matcher.is_accepting()
-        return self._utf8.decode(self._vocabulary.decode_bytes([token]), final=last)
+        written = b"" if token in self._markers else self._vocabulary.decode_bytes([token])
+        return self._utf8.decode(written, final=last)
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise RequestError(f"json_schema cannot be followed: {self._matcher.get_error().splitlines()[0]}.")
+            raise RequestError(f"{self._subject} cannot be followed: {self._matcher.get_error().splitlines()[0]}.")
+
+
+def json_rule(schema: object) -> str:
+    """The body of a rule in a Lark grammar, for a value that fits the schema."""
+    plain = json.loads(_as_text(schema))
+    if isinstance(plain, bool):
+        plain = {"allOf": [plain]}
+    own_layout = plain.get("x-guidance")
+    plain["x-guidance"] = _LAYOUT | (own_layout if isinstance(own_layout, dict) else {})
+    return f"%json {json.dumps(plain)}"
+
+
+def _ordinary_tokenizer(codec: Codec, markers: Collection[int]) -> Tokenizer:
+    """With no added token that text could spell. One outside the vocabulary keeps its id only if all such stay."""
+    description = json.loads(codec.tokenizer.to_str())
+    kept = []
+    for token in description["added_tokens"] if markers else []:
+        if codec.tokenizer.model.token_to_id(token["content"]) is None:
+            kept.append(token | {"content": f"<|{token['id']} \U000f0002|>", "special": True, "normalized": False})
+        elif token["id"] in markers:
+            kept.append(token | {"special": True})
+    return Tokenizer.from_str(json.dumps(description | {"added_tokens": kept}))
 
 
 def _as_text(schema: Any) -> str:
@@ -101,5 +155,5 @@ def _as_text(schema: Any) -> str:
     check_depth(copied)
     try:
         return json.dumps(copied, allow_nan=False, default=repr)
-    except TypeError as error:
+    except (TypeError, ValueError) as error:
         raise RequestError(f"json_schema cannot be used: {summary(error)}.") from error

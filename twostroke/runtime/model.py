@@ -1,7 +1,6 @@
 """The public face of a bundle that generates."""
 
 import asyncio
-import contextvars
 import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
@@ -10,36 +9,24 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import Any, Literal, Self, overload
 
-import msgspec
-
 from twostroke.bundle.manifest import Bundle, DecoderManifest
-from twostroke.errors import ContextLengthError, RequestError
+from twostroke.errors import RequestError
 from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.batch import Backend, Limits
+from twostroke.runtime.builder import RequestBuilder
 from twostroke.runtime.draft import Draft
 from twostroke.runtime.engine import Engine
 from twostroke.runtime.events import Event, Result, Score, Status
-from twostroke.runtime.json_schema import JsonCompiler
-from twostroke.runtime.options import (
-    LONG_ANSWER,
-    SHORT_ANSWER,
-    Options,
-    count_new_tokens,
-    is_option,
-    resolve,
-    unknown_option,
-)
+from twostroke.runtime.options import Options, is_option, resolve, unknown_option
 from twostroke.runtime.prompts import Prompt, PromptReader, as_many, for_each
 from twostroke.runtime.requests.beams import BeamSearch
 from twostroke.runtime.requests.driven import Driven
 from twostroke.runtime.requests.generation import Generation
 from twostroke.runtime.requests.scoring import Forward, Scoring
-from twostroke.runtime.sampling import Scores, nth_seed
-from twostroke.runtime.sequences import TokenSequence
+from twostroke.runtime.sampling import Scores
 from twostroke.runtime.speculation import Guesser, PromptLookup
 from twostroke.runtime.state import State
 from twostroke.text.chat import Conversation
-from twostroke.text.stream import TextSink, TextStream
 
 Messages = Sequence[Mapping[str, Any]]
 AnyPrompt = Prompt | Conversation
@@ -63,9 +50,9 @@ class Model:
         self._defaults = bundle.generation_config()
         self._reuses_prefixes = limits.prefix_reuse
         self._engine = Engine(backend, limits)
+        self._build = RequestBuilder(self._read, self._engine, limits, self._vocab_size)
         self._load_draft = load_draft
-        self._preparing = threading.Lock()  # what is made at its first use: drafts, and the schemas' compiler
-        self._compiler: JsonCompiler | None = None
+        self._loading_draft = threading.Lock()
         self._drafts: dict[str, Model] = {}  # those that were loaded here, by path
 
     @cached_property
@@ -123,9 +110,10 @@ class Model:
     @overload
     def chat(self, messages: Sequence[Messages], **keywords: Any) -> list[Result]: ...
     def chat(self, messages: Sequence[Any], **keywords: Any) -> object:
-        """The assistant's next turn, as from `generate`. A list of chats gives a list.
+        """The assistant's next turn, as from `generate`, with its `reasoning` and `tool_calls` apart from its `text`.
 
-        The keywords are generation options, `chat_prompt`'s arguments, and the variables that the template reads.
+        A list of chats gives a list. The keywords are generation options, `chat_prompt`'s arguments, and the
+        variables that the template reads.
         """
         arguments, options = self._sorted_keywords(keywords)
         if _is_list_of_chats(messages):
@@ -181,14 +169,14 @@ class Model:
 
     def forward(self, prompt: Prompt) -> Scores:
         """The [tokens, vocab] logits of a prompt."""
-        request = Forward(self._read(prompt), self._salt(), self._vocab_size)
+        request = Forward(self._read(prompt), self._build.salt(), self._vocab_size)
         self._engine.run([request])
         return request.logits
 
     def prefill(self, prompts: Sequence[Prompt]) -> State:
         """Runs the prompts, and leaves the rest of the loop to the caller."""
         listed, _ = as_many(prompts)
-        request = Driven(for_each(listed, self._read), self._salt())
+        request = Driven(for_each(listed, self._read), self._build.salt())
         return State(self._engine, request, self.max_length, self._read.token_ids)
 
     def close(self) -> None:
@@ -226,7 +214,7 @@ class Model:
 
     def _scorings(self, prompts: Sequence[Prompt], top_logprobs: int, cache_salt: str) -> list[Scoring]:
         options = resolve({}, {"top_logprobs": top_logprobs, "cache_salt": cache_salt}, self._vocab_size)
-        salt = self._salt(options.cache_salt)
+        salt = self._build.salt(options.cache_salt)
         return [Scoring(token_ids, salt, options.top_logprobs) for token_ids in for_each(prompts, self._read)]
 
     def _streamed(self, prompts: Prompts, events: bool, given: dict[str, Any]) -> list[Generation]:
@@ -247,46 +235,7 @@ class Model:
         return generations
 
     def _requests(self, options: Options, given: dict[str, Any], prompt: object) -> Sequence[Generation | BeamSearch]:
-        self._engine.check_process()  # before any lock, which a fork may have copied while it was held
-        token_ids = self._read(prompt, options.bos_token_id)
-        if options.logits_processors:  # they run on the worker's thread, and still see the caller's context variables
-            run = contextvars.copy_context().run
-            processors = [partial(run, processor) for processor in options.logits_processors]
-            options = msgspec.structs.replace(options, logits_processors=processors)
-        room = self.max_length - len(token_ids)
-        default_length = LONG_ANSWER if isinstance(prompt, Conversation) else SHORT_ANSWER
-        cache_room = self._engine.room_after(len(token_ids), options.num_beams)  # a default stops there too
-        new_tokens = count_new_tokens(options, given, len(token_ids), min(room, cache_room), default_length)
-        if new_tokens > room:
-            raise ContextLengthError(
-                f"the prompt has {len(token_ids):,} tokens and asks for {new_tokens:,} more, and {self._read.holds}. "
-                f"Shorten the prompt{f', or lower max_new_tokens to {room:,}' if room else ''}."
-            )
-        salt = self._salt(options.cache_salt)
-        codec = self._read.need_codec("find stop strings") if options.stop_strings else self._read.codec
-        text = TextStream(codec, token_ids, options.stop_strings, options.skip_special_tokens) if codec else None
-        if options.num_beams > 1:
-            return [BeamSearch(TokenSequence.of_prompt(token_ids, salt), new_tokens, options, text)]
-        requests = []
-        for index in range(options.num_return_sequences):
-            own = options
-            if options.seed is not None:
-                own = msgspec.structs.replace(options, seed=nth_seed(options.seed, index))
-            sink: TextSink | None = text.copy() if text else None
-            if options.json_schema is not None:
-                sink = self._json_compiler()(options.json_schema, options.end_tokens)
-            sequence = TokenSequence.of_prompt(token_ids, salt)
-            requests.append(Generation(sequence, new_tokens, own, sink, self._guesser(options)))
-        return requests
-
-    def _salt(self, cache_salt: str = "") -> bytes | None:
-        return f"shared {cache_salt}".encode(errors="surrogatepass") if self._reuses_prefixes else None
-
-    def _json_compiler(self) -> JsonCompiler:
-        with self._preparing:
-            if self._compiler is None:
-                self._compiler = JsonCompiler(self._read.need_codec("follow a JSON schema"), self._vocab_size)
-            return self._compiler
+        return self._build(self._guesser, options, given, prompt)
 
     def _guesser(self, options: Options) -> Guesser | None:
         if options.draft_model is None:
@@ -294,7 +243,7 @@ class Model:
         given = options.draft_model
         if isinstance(given, str | os.PathLike):
             path = os.path.realpath(given)
-            with self._preparing:
+            with self._loading_draft:
                 if path not in self._drafts:
                     self._drafts[path] = self._checked_draft(self._load_draft(path))
             given = self._drafts[path]

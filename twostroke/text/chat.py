@@ -1,6 +1,7 @@
 """From a conversation to token ids, as transformers' apply_chat_template."""
 
 import io
+import json
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,11 +15,13 @@ from twostroke.text import messages as message_forms
 from twostroke.text.codec import Codec
 from twostroke.text.control import ControlTokens, Sanitizer
 from twostroke.text.messages import REASONING, Message
+from twostroke.text.replies.format import ReplyFormat
+from twostroke.text.replies.learn import learn
 from twostroke.text.template import Template, compiled
 from twostroke.text.tools import tool_schemas
 from twostroke.text.values import plain_data
 
-_SETTINGS = ("chat_template", "continue_final_message", "sanitize_control_tokens")
+_SETTINGS = ("chat_template", "continue_final_message", "sanitize_control_tokens", "tool_choice", "parallel_tool_calls")
 # Every template is given these, whether it reads them or not.
 _VARIABLES = ("tools", "documents", "add_generation_prompt", "enable_thinking")
 # apply_chat_template's arguments that shape its result, each with the values that leave it a list of ids.
@@ -52,6 +55,7 @@ class ChatEncoder:
         self._templates = templates
         self._special_tokens = special_tokens
         self._control_tokens = lru_cache(maxsize=8)(partial(ControlTokens, codec))
+        self._formats = lru_cache(maxsize=32)(self._learn_format)
 
     @classmethod
     def of(cls, manifest: TransformerManifest, codec: Codec) -> "ChatEncoder":
@@ -103,6 +107,23 @@ class ChatEncoder:
         if marked_messages != messages or marked_variables != variables:
             text = render(marked_messages, marked_variables)
         return sanitizer.encode(_cut_at_end(text, continued))
+
+    def reply_format(self, arguments: Mapping[str, Any]) -> ReplyFormat:
+        """It is learned once for each template, and for each setting of the template's own variables."""
+        template = self._template(arguments)
+        names = template.variables.intersection(arguments) - {"messages", *_SETTINGS, *_VARIABLES, *_RESULT_FORMS}
+        variables = plain_data({name: arguments[name] for name in sorted(names)}, "the template's variables")
+        as_key = json.dumps(variables, skipkeys=True, default=lambda _: None)
+        return self._formats(template, as_key, bool(arguments.get("tools")))
+
+    def _learn_format(self, template: Template, variables_json: str, has_tools: bool) -> ReplyFormat:
+        fixed = {**self._special_tokens, **json.loads(variables_json)}
+        now = datetime.now()
+
+        def render(messages: list[Message], variables: Mapping[str, Any]) -> str:
+            return "".join(template.render({**fixed, **variables, "messages": messages}, now))
+
+        return learn(render, self._control_tokens(template), template.literals, has_tools)
 
     def _template(self, arguments: Mapping[str, Any]) -> Template:
         chosen = arguments.get("chat_template")

@@ -15,18 +15,15 @@ class StopFinder:
         self.stopped = False
         self._held = ""  # text that may be the start of a stop string
         self._plain = list(stop_strings)
-        self._marks: dict[int, str] = {}
+        self.marks: dict[int, str] = {}
         marked = self._plain
         longest_first = sorted(skipped, key=lambda token: -len(skipped[token])) if stop_strings else []
         for token in longest_first:
             if any(skipped[token] in stop for stop in marked):
-                self._marks[token] = chr(_FIRST_MARK + len(self._marks))
-                marked = [stop.replace(skipped[token], self._marks[token]) for stop in marked]
+                self.marks[token] = chr(_FIRST_MARK + len(self.marks))
+                marked = [stop.replace(skipped[token], self.marks[token]) for stop in marked]
         self._marked = sorted(set(marked) - set(self._plain))
-        self._unmark = dict.fromkeys(map(ord, self._marks.values()))
-
-    def mark_of(self, token: int) -> str:
-        return self._marks.get(token, "")
+        self._unmark = dict.fromkeys(map(ord, self.marks.values()))
 
     def push(self, text: str, last: bool) -> str:
         """The text that is now known to come before any stop string."""

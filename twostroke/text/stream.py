@@ -1,7 +1,7 @@
 """Tokens to text, a piece at a time."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Protocol
 
@@ -23,16 +23,79 @@ class TextSink(Protocol):
         """The text that this token makes final, which is often none."""
 
 
+def read_all(sink: TextSink, tokens: Iterable[int]) -> str:
+    """The text of these tokens, which are the last."""
+    tokens = list(tokens)
+    return "".join(sink.push(token, index == len(tokens)) for index, token in enumerate(tokens, 1))
+
+
 class TextStream:
     """Gives out only text that is final: no part of a character, and nothing that may become a stop string."""
 
     def __init__(
         self, codec: Codec, prompt: Sequence[int], stop_strings: Sequence[str] = (), skip_special_tokens: bool = True
     ) -> None:
-        self._codec = codec
-        self._skipped = codec.special_tokens if skip_special_tokens else {}
-        self._stops = StopFinder(stop_strings, self._skipped)
+        skipped = codec.special_tokens if skip_special_tokens else {}
+        self._decoder = TokenDecoder(codec, prompt, skipped)
+        self._filter = TextFilter(stop_strings, skipped, codec.settings.clean_up_spaces)
+
+    @property
+    def stopped(self) -> bool:
+        return self._filter.stopped
+
+    def push(self, token: int, last: bool) -> str:
+        if self.stopped:
+            return ""
+        return self._filter.push(self._decoder.push(token, last) + self._filter.marks.get(token, ""), last)
+
+    def read(self, tokens: Iterable[int]) -> str:
+        return read_all(self, tokens)
+
+    def copy(self) -> "TextStream":
+        twin = copy.copy(self)
+        twin._decoder = self._decoder.copy()
+        twin._filter = self._filter.copy()
+        return twin
+
+
+class TextFilter:
+    """Cleans up the spaces of decoded text, and ends it at a stop string."""
+
+    def __init__(self, stop_strings: Sequence[str], skipped: Mapping[int, str], cleans_up: bool) -> None:
+        self._stops = StopFinder(stop_strings, skipped)
+        self.marks = self._stops.marks  # what to push for a skipped token that a stop string spells
+        self._cleans_up = cleans_up
         self._unclean = ""  # text that the clean-up of spaces may still change
+
+    @property
+    def stopped(self) -> bool:
+        return self._stops.stopped
+
+    def push(self, text: str, last: bool) -> str:
+        if self._cleans_up:
+            text = self._unclean + text
+            final = len(text) if last else open_to_clean_up(text)
+            self._unclean = text[final:]
+            text = clean_up(text[:final])
+        return self._stops.push(text, last)
+
+    def copy(self) -> "TextFilter":
+        twin = copy.copy(self)
+        twin._stops = copy.copy(self._stops)
+        return twin
+
+
+class TokenDecoder:
+    """Gives out whole characters only. No character goes on past a token in `breaks`."""
+
+    stopped = False
+
+    def __init__(
+        self, codec: Codec, prompt: Sequence[int], skipped: Container[int], breaks: Container[int] = ()
+    ) -> None:
+        self._codec = codec
+        self._skipped = skipped
+        self._breaks = breaks
         self._window: list[int] = []  # some tokens of context, then the tokens whose text is not all out
         self._read = 0  # characters of the window's text that are out, or that are the prompt's
         self._context = ""
@@ -40,30 +103,14 @@ class TextStream:
         latest = islice(filter(self._has_text, reversed(prompt)), _CONTEXT)
         self._slide(list(latest)[::-1])
 
-    @property
-    def stopped(self) -> bool:
-        return self._stops.stopped
-
     def push(self, token: int, last: bool) -> str:
-        if self.stopped:
-            return ""
-        mark = self._stops.mark_of(token)
         if self._has_text(token):
             self._window.append(token)
-        text = self._decode(last)
-        if self._codec.settings.clean_up_spaces:
-            text = self._clean(text, last or bool(mark))
-        return self._stops.push(text + mark, last)
+        return self._decode(last or token in self._breaks)
 
-    def read(self, tokens: Iterable[int]) -> str:
-        """The text of these tokens, which are the last."""
-        tokens = list(tokens)
-        return "".join(self.push(token, index == len(tokens)) for index, token in enumerate(tokens, 1))
-
-    def copy(self) -> "TextStream":
+    def copy(self) -> "TokenDecoder":
         twin = copy.copy(self)
         twin._window = list(self._window)
-        twin._stops = copy.copy(self._stops)
         return twin
 
     def _has_text(self, token: int) -> bool:
@@ -104,9 +151,3 @@ class TextStream:
                 break
         self._read = len(self._context)
         self._context_tokens = len(self._window)
-
-    def _clean(self, text: str, last: bool) -> str:
-        text = self._unclean + text
-        final = len(text) if last else open_to_clean_up(text)
-        self._unclean = text[final:]
-        return clean_up(text[:final])

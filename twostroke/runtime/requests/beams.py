@@ -1,6 +1,6 @@
 """Beam search, with transformers' sequences and scores. A beam that continues twice is a fork."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,8 @@ from twostroke.runtime.sampling import (
 )
 from twostroke.runtime.scheduler import Scheduler
 from twostroke.runtime.sequences import Group, TokenSequence
-from twostroke.text.stream import TextStream
+from twostroke.text.replies.stream import ReplyStream
+from twostroke.text.stream import TextStream, read_all
 
 
 class _Beam(NamedTuple):
@@ -41,13 +42,21 @@ class _Candidate(NamedTuple):
 
 
 class BeamSearch(Request):
-    def __init__(self, sequence: TokenSequence, new_tokens: int, options: Options, text: TextStream | None) -> None:
+    def __init__(
+        self,
+        sequence: TokenSequence,
+        new_tokens: int,
+        options: Options,
+        text: TextStream | None,
+        new_reply: Callable[[], ReplyStream] | None = None,
+    ) -> None:
         self._prompt_length = len(sequence.token_ids)
         final_length = self._prompt_length + new_tokens
         super().__init__(Group([sequence], final_length - 1, options.num_beams, shared_prompt=self._prompt_length))
         self._options = options
         self._new_tokens = new_tokens
         self._text = text
+        self._new_reply = new_reply
         self._policy = Policy(options, self._prompt_length, final_length)
         # Enough that num_beams are left even if every beam's best continuations are the end tokens.
         self._considered = max(2, 1 + len(options.end_tokens)) * options.num_beams
@@ -101,8 +110,10 @@ class BeamSearch(Request):
                 yield _Candidate(float(beam.score + scores[token]), parent, token, float(logprobs[token]), top_logprobs)
 
     def _result(self, score: float, beam: _Beam) -> Result:
-        stream = self._text.copy() if self._text else None
-        text = stream.read(beam.tokens) if stream else None
+        reply = self._new_reply() if self._new_reply else None
+        stream = reply or (self._text.copy() if self._text else None)
+        text = read_all(stream, beam.tokens) if stream else None
+        reasoning_tokens = reply.reasoning_tokens if reply else 0
         stopped = (stream and stream.stopped) or beam.tokens[-1] in self._options.end_tokens
         return Result(
             text=text,
@@ -111,7 +122,9 @@ class BeamSearch(Request):
             logprobs=list(beam.logprobs) if self._options.wants_logprobs else None,
             score=score,
             top_logprobs=list(beam.top_logprobs) if self._options.top_logprobs else None,
-            usage=Usage(self._prompt_length, len(beam.tokens), self.group.reused_tokens or 0),
+            usage=Usage(self._prompt_length, len(beam.tokens), self.group.reused_tokens or 0, reasoning_tokens),
+            reasoning="".join(reply.reasoning) if reply else "",
+            tool_calls=reply.tool_calls if reply else [],
         )
 
     def _may_improve(self, length: int) -> bool:

@@ -1,6 +1,8 @@
 """New tokens after a prompt, until an end token, a stop string or the length limit."""
 
-from twostroke.runtime.events import Alternatives, Event, FinishReason, Result, Usage
+import json
+
+from twostroke.runtime.events import Alternatives, Event, FinishReason, Result, ToolCallPiece, Usage
 from twostroke.runtime.json_schema import JsonDocument
 from twostroke.runtime.options import Options
 from twostroke.runtime.processors import apply_processors
@@ -19,6 +21,7 @@ from twostroke.runtime.sampling import (
 from twostroke.runtime.scheduler import Scheduler
 from twostroke.runtime.sequences import Group, TokenSequence
 from twostroke.runtime.speculation import Guesser, Question
+from twostroke.text.replies.stream import ReplyStream
 from twostroke.text.stream import TextSink
 
 
@@ -35,6 +38,7 @@ class Generation(Request):
         options: Options,
         text: TextSink | None = None,
         guesser: Guesser | None = None,
+        document: JsonDocument | None = None,
     ) -> None:
         self._prompt_length = len(sequence.token_ids)
         self._final_length = self._prompt_length + new_tokens
@@ -46,7 +50,10 @@ class Generation(Request):
         self._options = options
         self._policy = Policy(options, self._prompt_length, self._final_length)
         self._text = text
-        self._document = text if isinstance(text, JsonDocument) else None
+        self._document = document  # `text` pushes each token to it
+        self._reply = text if isinstance(text, ReplyStream) else None
+        self._text_may_stop = bool(options.stop_strings or document or self._reply)
+        self._streamed_calls = 0
         self._needs_logits = bool(options.wants_logprobs or options.logits_processors or guesser or self._document)
         self._pieces: list[str] = []  # one for each new token that has been read as text
         self._logprobs: list[float] = []
@@ -63,6 +70,8 @@ class Generation(Request):
             logprobs=self._logprobs if self._options.wants_logprobs else None,
             top_logprobs=self._top_logprobs if self._options.top_logprobs else None,
             usage=self._usage(),
+            reasoning="".join(self._reply.reasoning) if self._reply else "",
+            tool_calls=self._reply.tool_calls if self._reply else [],
         )
         return [result]
 
@@ -96,7 +105,7 @@ class Generation(Request):
         # Inside a document, an end token that is not special is text like any other.
         stopped = token in self._options.end_tokens and not self._document
         last = stopped or len(self._sequence.token_ids) == self._final_length
-        if self._text and (is_streamed or self._options.stop_strings or self._document):
+        if self._text and (is_streamed or self._text_may_stop):
             self._read_text(last)
             stopped = stopped or self._text.stopped
         if stopped or last:
@@ -136,8 +145,20 @@ class Generation(Request):
             finish_reason=self._finish_reason,
             usage=self._usage() if self._finish_reason else None,
             index=self.stream_index or 0,
+            reasoning=self._reply.reasoning[-1] if self._reply else "",
+            tool_calls=self._new_calls(self._reply) if self._reply else (),
         )
+
+    def _new_calls(self, reply: ReplyStream) -> tuple[ToolCallPiece, ...]:
+        """Each in one piece: only a whole call is known to be one."""
+        pieces = []
+        for index in range(self._streamed_calls, len(reply.tool_calls)):
+            call = reply.tool_calls[index]
+            pieces.append(ToolCallPiece(index, call.name, json.dumps(call.arguments, ensure_ascii=False)))
+        self._streamed_calls = len(reply.tool_calls)
+        return tuple(pieces)
 
     def _usage(self) -> Usage:
         new_tokens = len(self._sequence.token_ids) - self._prompt_length
-        return Usage(self._prompt_length, new_tokens, self.group.reused_tokens or 0)
+        reasoning_tokens = self._reply.reasoning_tokens if self._reply else 0
+        return Usage(self._prompt_length, new_tokens, self.group.reused_tokens or 0, reasoning_tokens)

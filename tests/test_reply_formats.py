@@ -1,0 +1,358 @@
+"""Replies in each template's form, read without a model."""
+
+import json
+import random
+import time
+import timeit
+from datetime import datetime
+from functools import cache
+
+import jsonschema
+import numpy as np
+import pytest
+
+from tests.reply_templates import END, NAMED_JSON, TEMPLATES, each_argument, each_call, reply_tokenizer, template
+from twostroke import RequestError, ToolCall
+from twostroke.bundle.manifest import TextSettings
+from twostroke.runtime.json_schema import JsonCompiler, json_rule
+from twostroke.runtime.replies import expected_reply
+from twostroke.text.chat import ChatEncoder, Conversation
+from twostroke.text.codec import Codec
+from twostroke.text.replies.grammar import reply_grammar
+from twostroke.text.replies.stream import ReplyStream
+from twostroke.text.stream import read_all
+from twostroke.text.template import compiled
+
+QUESTION = [{"role": "user", "content": "?"}]
+PLACE = {"type": "object", "properties": {"x": {"type": "integer"}, "tag": {"enum": ["a", "b"]}}, "required": ["x"]}
+TIDE = {
+    "type": "object",
+    "properties": {
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+        "port": {"type": "string", "minLength": 1, "maxLength": 12},
+        "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "level": {"enum": ["1", 2, "high"]},
+        "size": {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "integer", "minimum": 100}]},
+        "places": {"type": "array", "items": {"$ref": "#/$defs/place"}},
+    },
+    "required": ["port"],
+    "$defs": {"place": PLACE | {"additionalProperties": False}},
+}
+each_template = pytest.mark.parametrize("form", TEMPLATES)
+
+
+def tool(name, parameters=None):
+    return {"type": "function", "function": {"name": name, "description": "", "parameters": parameters}}
+
+
+TOOLS = [tool("tide", TIDE), tool("tide_now")]
+
+
+class Chat:
+    def __init__(self, source, codec=None, **arguments):
+        self.source = TEMPLATES.get(source, source)
+        self.codec = codec or plain_codec()
+        self.arguments = {"tools": TOOLS} | arguments
+        encoder = encoder_of(self.source, self.codec)
+        self.prompt = encoder.encode(Conversation(QUESTION, self.arguments))
+        is_json = self.arguments.pop("is_json", False)
+        self.expected = expected_reply(
+            Conversation(QUESTION, self.arguments), encoder, self.codec, self.prompt, is_json
+        )
+
+    def written(self, content="", reasoning="", calls=()):
+        """A reply, as the template itself writes it after the prompt."""
+        message = {"role": "assistant", "content": content, "reasoning_content": reasoning, "thinking": reasoning}
+        message["tool_calls"] = [{"id": "abc123xyz", "function": vars(call)} for call in calls]
+        text = "".join(
+            compiled(self.source).render({"messages": [*QUESTION, message], **self.arguments}, datetime.now())
+        )
+        return text.removeprefix(self.codec.decode(self.prompt))
+
+    def tokens(self, text):
+        """What is between « and » is spelled in ordinary tokens."""
+        pieces = text.replace("»", "«").split("«")
+        tokens = []
+        for index, piece in enumerate(pieces):
+            tokens += self.codec.encode_as_text(piece) if index % 2 else self.codec.encode(piece).ids
+        return tokens
+
+    def read(self, text, **options):
+        """The same from the usual tokens, and from a token for each byte."""
+        usual = self.tokens(text)
+        by_byte = []
+        for token in usual:
+            spelling = self.codec.tokenizer.id_to_token(token)
+            by_byte += [token] if token in self.codec.added_tokens else map(self.codec.tokenizer.token_to_id, spelling)
+        found = []
+        for tokens in usual, by_byte:
+            stream = ReplyStream(self.expected, self.codec, self.prompt, **options)
+            answer = ""
+            for count, token in enumerate(tokens, 1):
+                answer += "" if stream.stopped else stream.push(token, count == len(tokens))
+            found.append((answer, "".join(stream.reasoning), stream.tool_calls))
+        assert found[0] == found[1]
+        return found[0]
+
+    def random_reply(self, seed, answer=None):
+        """A walk through the grammar, which leans to the tokens that close things."""
+        grammar = reply_grammar(self.expected, answer, [END], json_rule)
+        markers = frozenset(self.expected.format.marks.of_token)
+        document = compiler_of(self.codec, markers).follow(grammar, [END], "it")
+        stream = ReplyStream(self.expected, self.codec, self.prompt, document=document)
+        weights = np.ones(self.codec.tokenizer.get_vocab_size())
+        weights[list(self.codec.added_tokens)] = 30
+        weights[self.tokens('«"»«]»«}»«,»«<»«/»«>»«\n»«1»«[»')] = 20
+        closers = [self.tokens(text) for text in ("\n</p>", "[/MUSE]", "</<|args|>>", " for=fn.")]
+        generator = np.random.default_rng(seed)
+        text = ""
+        planned = []
+        while not stream.stopped:
+            chances = weights * document.allowed_tokens()[: len(weights)]
+            if not planned and generator.random() < 0.3:
+                planned = list(closers[generator.integers(len(closers))])
+            if not planned or not chances[planned[0]]:
+                planned = [int(generator.choice(len(weights), p=chances / chances.sum()))]
+            text += stream.push(planned.pop(0), last=False)
+        return text, stream.tool_calls
+
+
+@cache
+def plain_codec():
+    return Codec(reply_tokenizer(), TextSettings())
+
+
+@cache
+def encoder_of(source, codec):
+    return ChatEncoder(codec, {"default": source}, {"bos_token": "<s>", "eos_token": "</s>"})
+
+
+@cache
+def compiler_of(codec, markers):
+    return JsonCompiler(codec, codec.tokenizer.get_vocab_size(), markers)
+
+
+def random_text(generator):
+    return "".join(generator.choices([*"a1 \n\"'\\{}[],:<>/=é北🙂", "null", "</"], k=generator.randrange(9)))
+
+
+@each_template
+def test_a_reply_is_read_back_however_it_is_cut(form):
+    chat = Chat(form)
+    generator = random.Random(form)
+    for _ in range(25):
+        calls = []
+        for _ in range(generator.randrange(3 if chat.expected.format.calls.next else 2)):
+            places = [{"x": -1.5, "tag": random_text(generator)}, [], None, True]
+            arguments = {"port": random_text(generator), "days": 3, "level": "1", "note": None, "places": places}
+            calls.append(generator.choice([ToolCall("tide", arguments), ToolCall("tide_now", {})]))
+        content = generator.choice(["", f"It{random_text(generator)}."])
+        reasoning = generator.choice(["", f"Hm{random_text(generator)}."])
+        written = chat.written(content, reasoning, calls)
+        shown = [text if text[:2] in written else "" for text in (content, reasoning)]
+        assert chat.read(written) == (*shown, calls), written
+
+
+@each_template
+def test_a_call_that_is_cut_short_or_not_offered_is_text(form):
+    chat = Chat(form, enable_thinking=False)
+    as_generated = chat.codec.tokenizer.decode
+    unknown = chat.written(calls=[ToolCall("tides", {"port": "Brest"})])
+    assert chat.read(unknown) == (as_generated(chat.tokens(unknown)), "", [])
+    whole = chat.written(calls=[ToolCall("tide", {"port": "Brest"})])
+    cut = whole[: whole.index("Brest") + 3]
+    assert chat.read(cut) == (as_generated(chat.tokens(cut)), "", [])
+
+
+@each_template
+def test_a_damaged_call_is_never_another_call(form):
+    chat = Chat(form, enable_thinking=False)
+    call = ToolCall("tide", {"port": "B", "days": 3})
+    tokens = chat.tokens(chat.written(calls=[call]))
+    for index, token in enumerate(tokens):
+        stream = ReplyStream(chat.expected, chat.codec, chat.prompt)
+        text = read_all(stream, tokens[:index] + tokens[index + 1 :])
+        is_data = any(character.isalnum() for character in chat.codec.tokenizer.decode([token]))
+        if stream.tool_calls:
+            assert stream.tool_calls == [call] or (is_data and token not in chat.codec.added_tokens)
+        else:
+            assert "tide" in text or is_data
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "[1]",
+        "{'a': 1}",
+        '{"a": 1,}',
+        '{"a": NaN}',
+        '{"a": 1e999}',
+        '{"a": "\\ud800"}',
+        '{"a": 1]',
+        "{a: 1}",
+        '"{}"',
+        '{"a":' + "[" * 2000,
+    ],
+    ids=lambda text: text[:16],
+)
+def test_arguments_that_are_no_json_object_are_text_and_the_next_call_is_read(arguments):
+    bad = f'<call>{{"name": "tide", "arguments": {arguments}}}</call>'
+    good = '<call>{"name":"tide_now","arguments":{ }}</call>'
+    assert Chat("tagged json").read(bad + "\n" + good) == (bad, "", [ToolCall("tide_now", {})])
+
+
+@pytest.mark.parametrize(
+    ("form", "written", "text", "reasoning", "arguments"),
+    [
+        (
+            "tagged json",
+            '<call>{"name": "tide", "arguments": {"a": "«</call>»<call>"}}</call>',
+            "",
+            "",
+            {"a": "</call><call>"},
+        ),
+        ("tagged json", '«<call>»{"name": "tide", "arguments": {}}«</call>»', None, "", None),
+        ("tagged json", "<think>a«</think>»b<call></think> c\n", "c\n", "a</think>b<call>", None),
+        ("tagged json", " a <think>b</think>", None, "", None),
+        ("tagged json", 'a <call>{"name": "tide", "arguments": {}}</call>b', "a b", "", {}),
+        (
+            "tags that are text",
+            '<use=tide>{"a": "</use><use=tide>{}</use>"}</use>',
+            "",
+            "",
+            {"a": "</use><use=tide>{}</use>"},
+        ),
+        ("tags that are text", '<use=tide>{a "<use=tide>{}</use>"}</use>', None, "", None),
+        ("bare json", 'Say {"name": "tide", "arguments": {}}', None, "", None),
+        ("bare json", '{"name": "Ada", "born": 1815}', None, "", None),
+        ("bare json", '<|kind|>{"name": "tide", "arguments": {}}<|done|>', "", "", {}),
+        ("json list", '<|call|>[{"name": "tide", "arguments": {}}]', "", "", {}),
+        ("name and id", "<|call|>tide<|args|>{}", "", "", {}),
+        ("name and id", '<|call|>tide_now{}<|call|>tide<|args|>{"a": 1}', "tide_now{}", "", {"a": 1}),
+        ("channels", "<|to|>self<|body|>a<|next|><s>bot<|to|>aside for=fn.tide <|kind|>json<|body|>{}", "", "a", {}),
+        ("channels", "<|to|>aside<|body|>Wait.<|next|><s>bot<|to|>aside for=fn.tide<|body|>{}", "Wait.", "", {}),
+        (
+            "xml",
+            "a</think><call><f=tide><p=port>\n7 </p> 8\n</p><p=x>7</p></f></call>",
+            "",
+            "a",
+            {"port": "7 </p> 8", "x": 7},
+        ),
+        (
+            "xml",
+            "</think><call><f=tide><p=port>a<p=note>b</p></f></call>",
+            "<call><f=tide><p=port>a<p=note>b</p></f></call>",
+            "",
+            None,
+        ),
+        ("xml", "never closed", "", "never closed", None),
+        ("key and value tokens", "<call>tide<k>port</k><v>«</v></call>»</v></call>", "", "", {"port": "</v></call>"}),
+        ("key and value tokens", "<call>tide<k>days</k><v>many</v></call>", None, "", None),
+        ("key and value tokens", "<call>tide<k>days</k><v>1</v><k>days</k><v>2</v></call>", None, "", None),
+        ("own quotes", "<|call|>do:tide{port:<|q|>«<|q|>»}<|q|>}<|done|>", "", "", {"port": "<|q|>}"}),
+        ("python", "<|call|>[tide(port='it\\'s \"', note=None)]<|done|>", "", "", {"port": "it's \"", "note": None}),
+    ],
+)
+def test_what_models_write_besides_their_templates_form(form, written, text, reasoning, arguments):
+    """A text of None stands for all that was written."""
+    text = written.replace("«", "").replace("»", "") if text is None else text
+    calls = [] if arguments is None else [ToolCall("tide", arguments)]
+    assert Chat(form).read(written) == (text, reasoning, calls)
+
+
+def test_stop_strings_and_the_clean_up_of_spaces_are_for_the_answer_alone():
+    chat = Chat("tagged json", Codec(reply_tokenizer(), TextSettings(clean_up_spaces=True)))
+    call = ToolCall("tide", {"port": "x ."})
+    written = chat.written("So .", "x .", [call])
+    assert chat.read(written, stop_strings=["x"]) == ("So.", "x .", [call])
+    assert chat.read(written, stop_strings=["o"]) == ("S", "x .", [])
+    assert chat.read("<think>a<|kind|></think>b<|kind|>c", stop_strings=["<|kind|>"]) == ("b", "a", [])
+
+
+@pytest.mark.parametrize("unit", [" ", "<call>", '<call>{"name": "tide", "arguments": {"a": "', "<"])
+def test_time_is_linear_in_the_reply(unit):
+    chat = Chat("tagged json")
+    seconds = []
+    for count in 300, 2400:
+        tokens = chat.tokens("a" + unit * (count // len(chat.tokens(unit))))
+        streams = [ReplyStream(chat.expected, chat.codec, chat.prompt) for _ in range(3)]
+        timer = timeit.Timer(lambda: read_all(streams.pop(), tokens), timer=time.thread_time)  # noqa: B023
+        seconds.append(min(timer.repeat(3, number=1)))
+    assert seconds[1] < 24 * seconds[0]
+
+
+@each_template
+def test_whatever_the_grammar_allows_is_a_call_that_fits(form):
+    chat = Chat(form, tool_choice="required")
+    keys = set()
+    for seed in range(10):
+        text, calls = chat.random_reply(seed)
+        assert calls
+        assert not text
+        for call in calls:
+            jsonschema.validate(call.arguments, TIDE if call.name == "tide" else {"maxProperties": 0})
+            keys.update(call.arguments)
+    assert len(keys) > 2
+
+
+@each_template
+def test_the_grammar_allows_what_the_template_writes(form):
+    chat = Chat(form, tool_choice="required")
+    arguments = {"port": 'a "<é>\n', "note": None, "level": 2, "size": 100, "places": [{"x": 1, "tag": "a"}, {"x": 2}]}
+    calls = [ToolCall("tide", arguments), ToolCall("tide_now", {})][: 2 if chat.expected.format.calls.next else 1]
+    markers = frozenset(chat.expected.format.marks.of_token)
+    document = compiler_of(chat.codec, markers).follow(
+        reply_grammar(chat.expected, None, [END], json_rule), [END], "it"
+    )
+    stream = ReplyStream(chat.expected, chat.codec, chat.prompt, document=document)
+    for token in chat.tokens(chat.written("", "Hm < 2.", calls)):
+        if not stream.stopped:
+            stream.push(token, last=False)
+    assert (stream.stopped, stream.tool_calls) == (True, calls)
+
+
+@pytest.mark.parametrize("form", ["tagged json", "tags that are text", "channels", "xml"])
+def test_with_a_schema_and_tools_a_reply_is_a_call_or_a_fitting_answer(form):
+    chat = Chat(form, is_json=True)
+    replies = [chat.random_reply(seed, {"enum": ["<use=tide>{}</use> .", 4]}) for seed in range(20)]
+    assert {text for text, _ in replies} <= {"", json.dumps("<use=tide>{}</use> ."), "4"}
+    assert all(bool(text) != bool(calls) for text, calls in replies)
+    assert {bool(text) for text, _ in replies} == {True, False}
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("{{ messages[-1].content }}", "does not show tools"),
+        (template("{{ m.content }}"), "does not show the assistant's tool calls"),
+        (template(each_call("{{ raise_exception('no calls') }}")), "fails on a tool call.*no calls"),
+        (template(each_call("<call>{{ f.name }}</call>")), "cannot be read back"),
+        (template(each_call("<call>{{ f.name }}(" + each_argument("{{ key }}='{{ value }}'", ",") + ")")), "read back"),
+        (
+            template(each_call("<call>" + NAMED_JSON.replace("tojson", "tojson | lower | replace('é', 'e')") + "}")),
+            "exactly",
+        ),
+        (template("{{ m.content }}" + each_call("</s>call " + NAMED_JSON + "}")), "as the reply to its own prompt"),
+    ],
+)
+def test_a_template_whose_calls_cannot_be_read_refuses_tools(source, words):
+    with pytest.raises(RequestError, match=f"tools cannot be used.*{words}"):
+        Chat(source)
+    assert Chat(source, tool_choice="none").expected is None
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        template("{{ m.content.split('</think>')[-1] }}", "<think>\n"),
+        template("{{ m.content }}", "{% if enable_thinking is false %}<think>\n\n</think>{% endif %}"),
+        template(
+            "{% for part in m.content if part.type == 'thinking' %}<think>{{ part.thinking }}</think>{% endfor %}"
+            "{{ m.content if m.content is string else m.content[-1].text }}"
+        ),
+    ],
+)
+def test_reasoning_is_found_where_a_template_does_not_write_it_back(source):
+    chat = Chat(source, tools=None)
+    opener = "" if source.endswith("{{ '\\n' }}{% endif %}") else "<think>"
+    assert chat.read(opener + "Hm.</think>Yes.") == ("Yes.", "Hm.", [])

@@ -1,0 +1,90 @@
+"""What a chat's reply may hold, from its tools, its tool_choice and its template."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from twostroke.errors import RequestError, brief
+from twostroke.text.chat import ChatEncoder, Conversation
+from twostroke.text.codec import Codec
+from twostroke.text.messages import REASONING
+from twostroke.text.replies.format import Expected, ReplyFormat, Start, Tools
+from twostroke.text.replies.marks import MARK
+from twostroke.text.tools import tool_schemas
+from twostroke.text.values import plain_data
+
+_NAME = re.compile(r"[\w.-]+")
+_CHOICES = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
+_ENDING = 64  # tokens of a prompt that hold any marker at its end
+
+
+def expected_reply(
+    chat: Conversation, encoder: ChatEncoder, codec: Codec, prompt: Sequence[int], is_json: bool
+) -> Expected | None:
+    """None if the reply can only be plain text."""
+    arguments = chat.arguments
+    choice = arguments.get("tool_choice")
+    is_parallel = arguments.get("parallel_tool_calls")
+    if not isinstance(is_parallel, bool | None):
+        raise RequestError("parallel_tool_calls is True or False.")
+    is_named = isinstance(choice, Mapping)
+    if not is_named and not (choice is None or (isinstance(choice, str) and choice in ("auto", "none", "required"))):
+        raise RequestError(f"tool_choice is {_CHOICES}, not {brief(choice)}.")
+
+    tools = {} if choice == "none" else _offered(arguments.get("tools"))
+    needs_call = is_named or choice == "required"
+    if needs_call and not tools:
+        raise RequestError("tool_choice asks for a call, and there are no tools. Pass tools, or leave tool_choice out.")
+    if is_named:
+        tools = _named(choice, tools)
+
+    found = encoder.reply_format(arguments)
+    if tools and not found.calls:
+        raise RequestError(
+            f"tools cannot be used: this model's chat template {found.why_no_calls}. "
+            'Leave tools out, pass tool_choice="none", or pass another chat_template.'
+        )
+    if not found.calls and not found.reasoning_close:
+        return None
+    start = _start(found, arguments.get("continue_final_message"), codec.decode(prompt[-_ENDING:]))
+    return Expected(found, start, tools, needs_call, is_one_call=is_named or is_parallel is False, is_json=is_json)
+
+
+def call_tokens(found: ReplyFormat) -> list[int]:
+    """The token that starts a call, if there is one that starts nothing else."""
+    first = found.calls.first[0][0] if found.calls else ""
+    others = "".join([found.reasoning_open, found.reasoning_close, *found.answer_open, *found.answer_close])
+    return [found.marks.token(first)] if MARK.match(first) and first not in others else []
+
+
+def _start(found: ReplyFormat, continued: object, ending: str) -> Start:
+    start = found.start_after(found.marks.mark(ending))
+    if not continued or start is Start.REASONING:
+        return start
+    return Start.MID_REASONING if continued in REASONING and found.reasoning_close else Start.MID_ANSWER
+
+
+def _offered(given: object) -> Tools:
+    tools: Tools = {}
+    for tool in plain_data(tool_schemas(given) or [], "tools"):
+        function = tool.get("function", tool)
+        name = function.get("name") if isinstance(function, dict) else None
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise RequestError(f"each of tools needs a name of letters, digits, _, - and dots, not {brief(name)}.")
+        if name in tools:
+            raise RequestError(f"tools has two named {name}. Give each its own name.")
+        parameters = function.get("parameters")
+        if not isinstance(parameters, dict | None):
+            raise RequestError(f"in tools, the parameters of {name} must be a JSON schema, as a dict.")
+        tools[name] = parameters or {}
+    return tools
+
+
+def _named(choice: Any, tools: Tools) -> Tools:
+    function = choice.get("function")
+    name = function.get("name") if isinstance(function, Mapping) else None
+    if choice.get("type") != "function" or not isinstance(name, str):
+        raise RequestError(f"tool_choice is {_CHOICES}, not {brief(choice)}.")
+    if name not in tools:
+        raise RequestError(f"tool_choice names {brief(name)}, which is not in tools. Choose from {brief(list(tools))}.")
+    return {name: tools[name]}

@@ -1,0 +1,169 @@
+"""Reads a tool call's arguments: a JSON object, or pairs of a key and a value."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from twostroke.text.replies.cursor import Cursor, MalformedError, Reading, is_word
+from twostroke.text.replies.format import CallFormat, Pairs
+from twostroke.text.replies.marks import MARK
+from twostroke.text.replies.schemas import Schema, alternatives, is_of_type, type_of
+from twostroke.text.values import DEEPEST
+
+PLAIN_QUOTES = ('"', "'")  # a backslash escapes in these, and in no other
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+class ArgumentReader:
+    def __init__(self, cursor: Cursor, calls: CallFormat, spell: Callable[[str], str]) -> None:
+        self._cursor = cursor
+        self._calls = calls
+        self._spell = spell  # turns the marks inside a string into their text
+
+    def read(self, schema: Schema) -> Reading[dict[str, Any]]:
+        """Up to the end of the call."""
+        if self._calls.pairs:
+            return (yield from self._pairs(self._calls.pairs, schema))
+        arguments = yield from self._literal(self._cursor, is_json=True)
+        if not isinstance(arguments, dict):
+            raise MalformedError
+        yield from self._cursor.need(*self._calls.close)
+        return arguments
+
+    def _pairs(self, pairs: Pairs, schema: Schema) -> Reading[dict[str, Any]]:
+        cursor = self._cursor
+        arguments: dict[str, Any] = {}
+        while not (yield from cursor.take_any(self._calls.close)):
+            yield from cursor.need(pairs.separator + pairs.key_open if arguments else pairs.key_open)
+            key = (yield from cursor.read_while(lambda character: fits_key(character, pairs))).strip()
+            if not key or key in arguments:
+                raise MalformedError
+            if pairs.quote:
+                yield from cursor.need(pairs.value_open)
+                arguments[key] = yield from self._literal(cursor, quote=pairs.quote)
+                yield from cursor.need(pairs.value_close)
+            else:
+                arguments[key] = yield from self._unquoted(pairs, key, schema)
+        return arguments
+
+    def _unquoted(self, pairs: Pairs, key: str, schema: Schema) -> Reading[object]:
+        if not (yield from self._cursor.take(pairs.string_open)):
+            yield from self._cursor.need(pairs.value_open)
+            return self._whole_literal((yield from self._text(pairs)))
+        text = yield from self._text(pairs)
+        if pairs.string_open != pairs.value_open:
+            return text
+        properties = schema.get("properties")
+        allowed = alternatives(properties.get(key) if isinstance(properties, dict) else None, schema)
+        return self._typed(text, allowed)
+
+    def _text(self, pairs: Pairs) -> Reading[str]:
+        """It ends at a closing marker that another argument follows, or the end of the call."""
+        cursor = self._cursor
+        closer = pairs.value_close.strip()
+        opener = pairs.key_open.strip()
+        padding = pairs.value_close[: pairs.value_close.index(closer)]
+        start = cursor.position
+        while True:
+            end = cursor.position
+            if (yield from cursor.take_exactly(closer)):
+                if (yield from cursor.sees([pairs.separator + pairs.key_open, *self._calls.close])):
+                    break
+                # It is the string's own text only if the template would not have written it so.
+                if MARK.search(closer) or "".join(cursor.characters[end - len(padding) : end]) == padding:
+                    raise MalformedError
+            elif opener and (yield from cursor.take_exactly(opener)):  # the model has left a closing marker out
+                raise MalformedError
+            else:
+                yield from cursor.advance()
+        text = "".join(cursor.characters[start:end])
+        text = text.removeprefix(pairs.string_open[len(pairs.string_open.rstrip()) :])
+        text = text.removesuffix(padding)
+        return self._spell(text)
+
+    def _typed(self, text: str, allowed: list[Schema]) -> object:
+        """The text is another kind of value if it reads as one that the schema allows, and else a string."""
+        strings = [each for each in allowed if each["type"] == "string"]
+        is_listed = any(isinstance(each.get("enum"), list | tuple) and text in each["enum"] for each in strings)
+        if is_listed or len(strings) == len(allowed):
+            return text
+        if not strings:
+            return self._whole_literal(text)
+        with suppress(MalformedError):
+            value = self._whole_literal(text)
+            if type_of(value) != "string" and any(is_of_type(value, each["type"]) for each in allowed):
+                return value
+        return text
+
+    def _whole_literal(self, text: str) -> object:
+        cursor = Cursor()
+        cursor.characters += text.strip()
+        cursor.has_ended = True
+        try:
+            next(self._literal(cursor))
+        except StopIteration as finished:
+            if cursor.position == len(cursor.characters):
+                return finished.value
+        raise MalformedError
+
+    def _literal(self, cursor: Cursor, is_json: bool = False, quote: str = "") -> Reading[object]:
+        """One JSON value. Unless `is_json`, it may have Python's spellings, bare keys and the template's own quotes."""
+        pieces: list[str] = []  # of the same value as JSON
+        depth = 0
+        while depth > 0 or not pieces:
+            yield from cursor.skip_space()
+            character = yield from cursor.peek()
+            if quote and quote not in PLAIN_QUOTES and (yield from cursor.take_exactly(quote)):
+                pieces.append((yield from self._string_up_to(cursor, quote)))
+            elif character == '"' or (character == "'" and not is_json):
+                pieces.append((yield from self._escaped_string(cursor)))
+            elif character and character in "{}[],:":
+                depth += (character in "{[") - (character in "}]")
+                pieces.append((yield from cursor.advance()))
+            else:
+                word = yield from cursor.read_while(lambda each: is_word(each) or each in "+$")
+                if not word:
+                    raise MalformedError
+                is_key = depth > 0 and (yield from cursor.sees(":"))
+                if not is_json:
+                    word = json.dumps(word) if is_key else _PYTHON_WORDS.get(word, word)
+                pieces.append(word)
+            if depth > DEEPEST:
+                raise MalformedError
+        return _loaded(" ".join(pieces), is_json)
+
+    def _string_up_to(self, cursor: Cursor, quote: str) -> Reading[str]:
+        characters = []
+        while not (yield from cursor.take_exactly(quote)):
+            characters.append((yield from cursor.advance()))
+        return json.dumps(self._spell("".join(characters)))
+
+    def _escaped_string(self, cursor: Cursor) -> Reading[str]:
+        quote = yield from cursor.advance()
+        pieces: list[str] = []
+        while True:
+            character = yield from cursor.advance()
+            if character == quote:
+                return '"' + "".join(pieces) + '"'
+            if character != "\\":
+                spelled = self._spell(character)
+                pieces.append(spelled.replace("\\", "\\\\").replace('"', '\\"'))
+                continue
+            escaped = yield from cursor.advance()
+            pieces.append("'" if escaped == quote == "'" else character + escaped)
+
+
+def fits_key(character: str, pairs: Pairs) -> bool:
+    if pairs.quote:
+        return is_word(character) or character in "$@"
+    return character not in (pairs.value_open.strip()[0], "\n") and not MARK.match(character)
+
+
+def _loaded(text: str, is_json: bool) -> object:
+    try:
+        value = json.loads(text, strict=is_json)
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # Python reads NaN, 1e999 and half a character
+    except ValueError:
+        raise MalformedError from None
+    return value

@@ -1,0 +1,59 @@
+"""Writes a grammar in llguidance's dialect of Lark. Each method gives an expression to use in a rule."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+from twostroke.errors import RequestError
+from twostroke.text.replies.marks import MARK, NUMBER, WORD, Marks, before_marks
+
+ANY_TEXT = "/(?s:.*)/"
+_WILDCARDS = {WORD: "/[a-zA-Z0-9]{1,9}/", NUMBER: "/[0-9]{1,3}/"}
+_PIECES = re.compile(f"({MARK.pattern}|{WORD}|{NUMBER})")
+
+
+class Lark:
+    def __init__(self, marks: Marks, json_rule: Callable[[object], str]) -> None:
+        self._marks = marks
+        self._json_rule = json_rule
+        self._names: dict[str, str] = {}  # of the rules and terminals, by their bodies
+
+    def finish(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())])
+
+    def one_of(self, choices: Sequence[str]) -> str:
+        if not choices:
+            raise RequestError("no value fits one of its schemas.")
+        body = " | ".join(choice.strip() or '""' for choice in choices)
+        return self._names.setdefault(f"({body})", f"rule_{len(self._names)}")
+
+    def terminal(self, body: str) -> str:
+        return self._names.setdefault(body, f"TERMINAL_{len(self._names)}")
+
+    def json(self, schema: object) -> str:
+        return self._names.setdefault(self._json_rule(schema), f"rule_{len(self._names)}")
+
+    def marker(self, marked: str) -> str:
+        pieces = []
+        for piece in filter(None, _PIECES.split(marked)):
+            if MARK.match(piece):
+                pieces.append(f"<[{self._marks.token(piece)}]>")
+            else:
+                pieces.append(_WILDCARDS.get(piece) or _quoted(piece))
+        return " ".join(pieces)
+
+    def text_up_to(self, closer: str, shapes: Iterable[str] = (), without: Iterable[str] = ()) -> str:
+        """Text that has each of the `shapes` and holds none of the markers `without`, and then the closer."""
+        conditions = [ANY_TEXT, *shapes]
+        for marker in (closer, *without):
+            if marker.strip() and not MARK.search(marker):  # text never holds a control token
+                conditions.append(f"~({ANY_TEXT} {_quoted(marker.strip())} {ANY_TEXT})")
+        text = " & ".join(conditions)
+        # The lexer never goes back, so the closer's own text must be part of the same terminal.
+        plain = before_marks(closer)
+        terminal = self.terminal(f"({text}) {_quoted(plain)}" if plain else text)
+        return f"{terminal} {self.marker(closer.removeprefix(plain))}"
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

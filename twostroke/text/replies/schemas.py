@@ -1,0 +1,79 @@
+"""What types an argument's schema allows. A string that is written with no quotes cannot be read without knowing."""
+
+from typing import Any
+
+Schema = dict[str, Any]
+
+DEFINITIONS = ("$defs", "definitions")
+_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "nullable", "$comment", "$schema"}
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
+_ALL_TYPES = ("string", "null", "boolean", "number", "array", "object")
+
+
+def constraints(schema: object) -> Schema:
+    """The keywords that limit a value."""
+    if not isinstance(schema, dict):
+        return {"enum": []} if schema is False else {}
+    return {name: value for name, value in schema.items() if name not in _ANNOTATIONS and name not in DEFINITIONS}
+
+
+def alternatives(schema: object, root: Schema) -> list[Schema]:
+    """Schemas of one `type` each, such that a value fits this schema if it fits one of them."""
+    found = []
+    followed = set()
+    waiting = [schema]
+    for each in waiting:  # it grows
+        own = constraints(each)
+        target = _definition(own.get("$ref"), root)
+        if list(own) == ["$ref"] and target is not None:
+            if own["$ref"] not in followed:
+                followed.add(own["$ref"])
+                waiting.append(target)
+        elif list(own) == ["anyOf"] and isinstance(own["anyOf"], list):
+            waiting += own["anyOf"]
+        else:
+            found += _by_type(own)
+    return found
+
+
+def lists_its_keys(schema: Schema) -> bool:
+    """Whether `properties` has each key that is required."""
+    properties = schema.get("properties", {})
+    required = schema.get("required", [])
+    if not isinstance(properties, dict) or not isinstance(required, list | tuple):
+        return False
+    return all(isinstance(key, str) and key in properties for key in required)
+
+
+def type_of(value: object) -> str:
+    return _TYPES.get(type(value), "null")
+
+
+def is_of_type(value: object, kind: object) -> bool:
+    if type_of(value) in ("integer", "number"):
+        return kind == "number" or (kind == "integer" and isinstance(value, int | float) and value % 1 == 0)
+    return kind == type_of(value)
+
+
+def _by_type(schema: Schema) -> list[Schema]:
+    kinds = schema.get("type", _ALL_TYPES)
+    kinds = kinds if isinstance(kinds, list | tuple) else [kinds]
+    if "const" in schema and "enum" not in schema:
+        schema = dict(schema)
+        schema["enum"] = [schema.pop("const")]
+    if not isinstance(schema.get("enum"), list | tuple):
+        return [schema | {"type": kind} for kind in kinds]
+    found = []
+    for kind in kinds:
+        values = [value for value in schema["enum"] if is_of_type(value, kind)]
+        if values:
+            found.append(schema | {"type": kind, "enum": values})
+    return found
+
+
+def _definition(reference: object, root: Schema) -> object:
+    for section in DEFINITIONS:
+        prefix = f"#/{section}/"
+        if isinstance(reference, str) and reference.startswith(prefix) and isinstance(root.get(section), dict):
+            return root[section].get(reference.removeprefix(prefix))
+    return None
