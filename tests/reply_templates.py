@@ -41,7 +41,8 @@ NAMED_JSON = '{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}'
 UNQUOTED = "{{ value if value is string else value | tojson }}"
 OWN_NOTATION = (
     "{% macro show(x) %}{% if x is string %}<|q|>{{ x }}<|q|>"
-    "{% elif x is mapping %}{{ '{' }}{% for k in x %}{{ k }}:{{ show(x[k]) }}{{ '' if loop.last else ',' }}{% endfor %}}"
+    "{% elif x is mapping %}{{ '{' }}"
+    "{% for k in x | sort %}{{ k }}:{{ show(x[k]) }}{{ '' if loop.last else ',' }}{% endfor %}}"
     "{% elif x is iterable %}[{% for v in x %}{{ show(v) }}{{ '' if loop.last else ',' }}{% endfor %}]"
     "{% else %}{{ x | tojson }}{% endif %}{% endmacro %}"
 )
@@ -115,6 +116,20 @@ def reply_tokenizer():
     tokenizer.train_from_iterator(
         ['{"name": "tide", "arguments": {"port": "Brest"}}\n</p>\n<p=', "</use><use="], trainer
     )
+    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in ADDED])
+    return tokenizer
+
+
+@cache
+def piece_tokenizer():
+    """As SentencePiece's: a sign for the space, bytes for what it lacks, and the markers in its own vocabulary."""
+    pieces = [*SPECIAL, *ADDED, *(f"<0x{byte:02X}>" for byte in range(256)), *map(chr, range(33, 127)), "▁", "▁a"]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in ADDED])
     return tokenizer

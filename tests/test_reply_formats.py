@@ -6,12 +6,22 @@ import time
 import timeit
 from datetime import datetime
 from functools import cache
+from typing import Annotated, Literal
 
-import jsonschema
+import msgspec
 import numpy as np
 import pytest
 
-from tests.reply_templates import END, NAMED_JSON, TEMPLATES, each_argument, each_call, reply_tokenizer, template
+from tests.reply_templates import (
+    END,
+    NAMED_JSON,
+    TEMPLATES,
+    each_argument,
+    each_call,
+    piece_tokenizer,
+    reply_tokenizer,
+    template,
+)
 from twostroke import RequestError, ToolCall
 from twostroke.bundle.manifest import TextSettings
 from twostroke.runtime.json_schema import JsonCompiler, json_rule
@@ -39,6 +49,24 @@ TIDE = {
     "$defs": {"place": PLACE | {"additionalProperties": False}},
 }
 each_template = pytest.mark.parametrize("form", TEMPLATES)
+
+
+class Closed(msgspec.Struct, forbid_unknown_fields=True):
+    """With the classes below, the same schemas for a validator that is not llguidance."""
+
+
+class Place(Closed):
+    x: int
+    tag: Literal["a", "b"] = "a"
+
+
+class Tide(Closed):
+    port: Annotated[str, msgspec.Meta(min_length=1, max_length=12)]
+    days: Annotated[int, msgspec.Meta(ge=1, le=9)] = 1
+    note: str | None = None
+    level: Literal["1", 2, "high"] = 2
+    size: Annotated[str, msgspec.Meta(max_length=2)] | Annotated[int, msgspec.Meta(ge=100)] = 100
+    places: tuple[Place, ...] = ()
 
 
 def tool(name, parameters=None):
@@ -94,16 +122,19 @@ class Chat:
         assert found[0] == found[1]
         return found[0]
 
-    def random_reply(self, seed, answer=None):
-        """A walk through the grammar, which leans to the tokens that close things."""
+    def constrained(self, answer=None):
         grammar = reply_grammar(self.expected, answer, [END], json_rule)
         markers = frozenset(self.expected.format.marks.of_token)
         document = compiler_of(self.codec, markers).follow(grammar, [END], "it")
-        stream = ReplyStream(self.expected, self.codec, self.prompt, document=document)
+        return ReplyStream(self.expected, self.codec, self.prompt, document=document), document
+
+    def random_reply(self, seed, answer=None):
+        """A walk through the grammar, which leans to the tokens that close things."""
+        stream, document = self.constrained(answer)
         weights = np.ones(self.codec.tokenizer.get_vocab_size())
         weights[list(self.codec.added_tokens)] = 30
         weights[self.tokens('«"»«]»«}»«,»«<»«/»«>»«\n»«1»«[»')] = 20
-        closers = [self.tokens(text) for text in ("\n</p>", "[/MUSE]", "</<|args|>>", " for=fn.")]
+        closers = [self.tokens(text) for text in ("\n</p>", "[/MUSE]", "</<|args|>>", " for=fn.", "<p=")]
         generator = np.random.default_rng(seed)
         text = ""
         planned = []
@@ -283,14 +314,14 @@ def test_time_is_linear_in_the_reply(unit):
 
 @each_template
 def test_whatever_the_grammar_allows_is_a_call_that_fits(form):
-    chat = Chat(form, tool_choice="required")
+    chat = Chat(form, tool_choice="required", tools=TOOLS[:1])
     keys = set()
     for seed in range(10):
         text, calls = chat.random_reply(seed)
-        assert calls
         assert not text
+        assert calls
         for call in calls:
-            jsonschema.validate(call.arguments, TIDE if call.name == "tide" else {"maxProperties": 0})
+            msgspec.convert(call.arguments, Tide)
             keys.update(call.arguments)
     assert len(keys) > 2
 
@@ -300,15 +331,34 @@ def test_the_grammar_allows_what_the_template_writes(form):
     chat = Chat(form, tool_choice="required")
     arguments = {"port": 'a "<é>\n', "note": None, "level": 2, "size": 100, "places": [{"x": 1, "tag": "a"}, {"x": 2}]}
     calls = [ToolCall("tide", arguments), ToolCall("tide_now", {})][: 2 if chat.expected.format.calls.next else 1]
-    markers = frozenset(chat.expected.format.marks.of_token)
-    document = compiler_of(chat.codec, markers).follow(
-        reply_grammar(chat.expected, None, [END], json_rule), [END], "it"
-    )
-    stream = ReplyStream(chat.expected, chat.codec, chat.prompt, document=document)
+    stream, _ = chat.constrained()
     for token in chat.tokens(chat.written("", "Hm < 2.", calls)):
         if not stream.stopped:
             stream.push(token, last=False)
     assert (stream.stopped, stream.tool_calls) == (True, calls)
+
+
+@pytest.mark.parametrize(
+    ("form", "written"),
+    [("key and value tokens", "<call>tide<k>a</k><v>True</v></call>"), ("python", "<|call|>[tide(a=True)")],
+)
+def test_the_grammar_allows_pythons_words_where_arguments_are_not_json(form, written):
+    chat = Chat(form, tool_choice="required", tools=[tool("tide", {"properties": {"a": {"type": "boolean"}}})])
+    stream, _ = chat.constrained()
+    read_all(stream, chat.tokens(written))
+    assert stream.tool_calls == [ToolCall("tide", {"a": True})]
+
+
+@pytest.mark.parametrize("form", ["json list", "own quotes", "key and value tokens"])
+def test_a_sentencepiece_tokenizer_keeps_the_spaces_of_arguments(form):
+    chat = Chat(form, Codec(piece_tokenizer(), TextSettings()), tool_choice="required", tools=TOOLS[:1])
+    call = ToolCall("tide", {"port": " a  é北 "})
+    stream = ReplyStream(chat.expected, chat.codec, chat.prompt)
+    assert (read_all(stream, chat.tokens(chat.written(calls=[call]))), stream.tool_calls) == ("", [call])
+    for seed in range(4):
+        text, calls = chat.random_reply(seed)
+        assert not text
+        msgspec.convert(calls[0].arguments, Tide)
 
 
 @pytest.mark.parametrize("form", ["tagged json", "tags that are text", "channels", "xml"])

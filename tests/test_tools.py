@@ -123,20 +123,15 @@ def test_a_call_that_meets_the_length_limit_is_text(model):
 @pytest.mark.parametrize("form", TEMPLATES)
 def test_a_named_tool_is_called_by_a_model_that_knows_nothing(model, form):
     thought = "Hm.</think>" if form == "xml" else ""
+    start = {"tags that are text": "<use", "channels": " for"}.get(form, thought)  # or it might reason for ever
     arguments = {"tools": [tool(), tide], "tool_choice": NAMED, "chat_template": form}
-    options = {"logits_processors": saying(model, thought, **arguments)["logits_processors"], "stop": "h"}
-    options["suppress_tokens"] = [
-        model.tokenizer.token_to_id(token) for token in ("<think>", "[")[: 1 + ("text" in form)]
-    ]
+    options = {"logits_processors": saying(model, start, **arguments)["logits_processors"], "stop": "h"}
     options |= {"do_sample": True, "seed": 1, "num_return_sequences": 2}
+    options["suppress_tokens"] = [model.tokenizer.token_to_id("<think>")]
 
     async def stream():
         return [event async for event in model.astream([Conversation(QUESTION, arguments)], events=True, **options)]
 
-    if form == "channels":
-        options["suppress_tokens"].append(model.tokenizer.token_to_id("<|to|>"))
-        options["begin_suppress_tokens"] = options.pop("suppress_tokens")
-        options["logit_bias"] = {model.tokenizer.token_to_id("f"): 100}
     events = asyncio.run(stream())
     for index, reply in enumerate(model.chat(QUESTION, **arguments, **options)):
         assert (reply.text, reply.reasoning, reply.finish_reason) == ("", thought[:3], "stop")

@@ -157,7 +157,8 @@ def _as_given(prompt: FilePrompt) -> object:
 def _printed(prompt: FilePrompt, result: Result, as_ids: bool) -> str:
     if as_ids or isinstance(prompt, list):
         return " ".join(map(str, result.token_ids))
-    return f"{prompt if isinstance(prompt, str) else ''}{result.text}"
+    calls = [msgspec.json.encode(call).decode() for call in result.tool_calls]
+    return "\n".join([f"{prompt if isinstance(prompt, str) else ''}{result.text}", *calls])
 
 
 def _print_json(value: object) -> None:

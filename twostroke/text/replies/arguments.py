@@ -36,6 +36,7 @@ class ArgumentReader:
         arguments: dict[str, Any] = {}
         while not (yield from cursor.take_any(self._calls.close)):
             yield from cursor.need(pairs.separator + pairs.key_open if arguments else pairs.key_open)
+            yield from cursor.skip_space()
             key = (yield from cursor.read_while(lambda character: fits_key(character, pairs))).strip()
             if not key or key in arguments:
                 raise MalformedError
@@ -85,7 +86,7 @@ class ArgumentReader:
     def _typed(self, text: str, allowed: list[Schema]) -> object:
         """The text is another kind of value if it reads as one that the schema allows, and else a string."""
         strings = [each for each in allowed if each["type"] == "string"]
-        is_listed = any(isinstance(each.get("enum"), list | tuple) and text in each["enum"] for each in strings)
+        is_listed = any(text in each.get("enum", ()) for each in strings)
         if is_listed or len(strings) == len(allowed):
             return text
         if not strings:

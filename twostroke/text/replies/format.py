@@ -30,6 +30,7 @@ class Pairs:
     separator: str
     string_open: str  # in place of value_open, before a string that has no quotes
     quote: str  # around a string. With none, a string is all the text up to value_close.
+    sorts_keys: bool
 
 
 @dataclass(frozen=True)

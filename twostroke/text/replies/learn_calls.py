@@ -74,7 +74,9 @@ def _learn_pairs(prober: Prober) -> tuple[str, Pairs, str]:
     quote = after_string.removesuffix(after_number) if after_string != after_number else ""
     if not value_open.strip() or not (quote or value_close.strip()):
         raise UnreadableError("writes a tool call's arguments in a form that cannot be read back")
-    return after_name, Pairs(key_open, value_open, value_close, separator, string_open, quote), last
+    backwards = prober.reply(calls=[(NAMES[0], dict.fromkeys(reversed(KEYS), 0))])
+    sorts_keys = backwards.find(KEYS[0]) < backwards.find(KEYS[1])
+    return after_name, Pairs(key_open, value_open, value_close, separator, string_open, quote, sorts_keys), last
 
 
 def _around_values(prober: Prober, values: tuple[object, object]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from twostroke.errors import RequestError
 from twostroke.text.replies.arguments import PLAIN_QUOTES, fits_key
@@ -52,7 +52,10 @@ class PairGrammar:
         required = schema.get("required", [])
         from_here = ""  # the properties from this one on, when none has been written yet
         after_one = ""  # the same, when one has
-        for key, value in reversed(schema.get("properties", {}).items()):
+        properties = list(schema.get("properties", {}).items())
+        if self._pairs.sorts_keys:
+            properties.sort(key=lambda item: str(item[0]).lower())
+        for key, value in reversed(properties):
             written = f"{member(key, value)} {after_one}"
             separated = f"{lark.marker(separator)} {written}"
             from_here = lark.one_of([written] if key in required else [written, from_here])
@@ -86,21 +89,24 @@ class PairGrammar:
                 if pairs.string_open == pairs.value_open and "enum" not in each:
                     shapes += [f"~{_SEEMS[other['type']]}" for other in allowed if str(other["type"]) in _SEEMS]
                 choices.append(f"{lark.marker(pairs.string_open)} {lark.text_up_to(closer, shapes, [pairs.key_open])}")
-            elif kind in _WORDS and not unknown:  # a string may start so, and the lexer cannot tell until the closer
-                words = [json.dumps(value) for value in each.get("enum", _WORDS[kind])]
-                choices.append(f"{lark.marker(pairs.value_open)} {lark.text_up_to(closer, _shapes({'enum': words}))}")
+            elif _is_word(each):  # a string may start so, and the lexer cannot tell which it is until the closer
+                choices.append(f"{lark.marker(pairs.value_open)} {lark.text_up_to(closer, [_words(each)])}")
             else:
                 choices.append(f"{lark.marker(pairs.value_open)} {self._json(each)} {lark.marker(closer)}")
         return f"{lark.one_of(choices)} {lark.marker(pairs.value_close.removeprefix(closer))}"
 
     def _literal(self, schema: object, depth: int) -> str:
-        if self._pairs.quote in PLAIN_QUOTES or depth > _DEEPEST:
+        if depth > _DEEPEST:
             return self._json(schema)
         return self._lark.one_of([self._one_literal(each, depth) for each in alternatives(schema, self._root)])
 
     def _one_literal(self, schema: Schema, depth: int) -> str:
         lark = self._lark
         quote = self._pairs.quote
+        if _is_word(schema):
+            return _words(schema)
+        if quote in PLAIN_QUOTES:
+            return self._json(schema)
         if schema["type"] == "string" and _STRING.issuperset(schema):
             return f"{lark.marker(quote)} {lark.text_up_to(quote, _shapes(schema))}"
         if schema["type"] == "array" and set(schema) == {"type", "items"} and isinstance(schema["items"], dict):
@@ -119,12 +125,24 @@ class PairGrammar:
         return self._lark.json(constraints(schema) | definitions)
 
 
+def _is_word(schema: Schema) -> bool:
+    return str(schema["type"]) in _WORDS and not set(schema) - _STRING - _NOT_OF_STRINGS
+
+
+def _words(schema: Schema) -> str:
+    """In Python's spelling too. A model that may not write its `True` would be as likely to write `false`."""
+    values = schema.get("enum", _WORDS[schema["type"]])
+    return _any_of([spell(value) for value in values for spell in (json.dumps, str)])
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "(" + " | ".join(json.dumps(text, ensure_ascii=False) for text in texts) + ")"
+
+
 def _shapes(schema: Schema) -> list[str]:
     shapes = []
     if "enum" in schema:
-        if not isinstance(schema["enum"], list | tuple):
-            raise RequestError("enum must be a list.")
-        shapes.append("(" + " | ".join(json.dumps(value, ensure_ascii=False) for value in schema["enum"]) + ")")
+        shapes.append(_any_of(schema["enum"]))
     bounds = [schema.get("minLength", 0), schema.get("maxLength", "")]
     if any(type(bound) is not int for bound in bounds if bound != ""):
         raise RequestError("minLength and maxLength must be whole numbers.")

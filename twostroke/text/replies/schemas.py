@@ -61,11 +61,12 @@ def _by_type(schema: Schema) -> list[Schema]:
     if "const" in schema and "enum" not in schema:
         schema = dict(schema)
         schema["enum"] = [schema.pop("const")]
-    if not isinstance(schema.get("enum"), list | tuple):
+    if "enum" not in schema:
         return [schema | {"type": kind} for kind in kinds]
+    listed = schema["enum"] if isinstance(schema["enum"], list | tuple) else []
     found = []
     for kind in kinds:
-        values = [value for value in schema["enum"] if is_of_type(value, kind)]
+        values = [value for value in listed if is_of_type(value, kind)]
         if values:
             found.append(schema | {"type": kind, "enum": values})
     return found
