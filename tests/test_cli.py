@@ -75,6 +75,7 @@ def test_text_is_printed_in_an_ascii_locale(exported, tmp_path):
 def test_a_jsonl_file_holds_texts_ids_and_chats(exported, cli, tmp_path):
     messages, tools = [{"role": "user", "content": "the dog"}], [{"name": "bark"}]
     lines = ["two\nlines\u2028", [5, 6], {"messages": messages}, {"messages": messages, "tools": tools}]
+    lines[-1]["tool_choice"] = "none"  # this template shows no calls
     file = tmp_path / "prompts.JSONL"
     file.write_text("\r\n\r\n".join(json.dumps(line, ensure_ascii=False) for line in lines), encoding="utf-8-sig")
     status, out, _ = cli("generate", exported(), "--prompts-file", file, "--max-new-tokens", 3, "--json")

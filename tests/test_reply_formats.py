@@ -349,6 +349,16 @@ def test_the_grammar_allows_pythons_words_where_arguments_are_not_json(form, wri
     assert stream.tool_calls == [ToolCall("tide", {"a": True})]
 
 
+def test_the_grammar_of_a_wide_schema_that_holds_itself_is_bounded():
+    def enforce(width):
+        node = {"type": "object", "properties": {f"k{index}": {"$ref": "#/$defs/node"} for index in range(width)}}
+        return Chat("own quotes", tool_choice="required", tools=[tool("tide", node | {"$defs": {"node": node}})])
+
+    assert enforce(20).constrained()[1].allowed_tokens().any()
+    with pytest.raises(RequestError, match="128 properties at most"):
+        enforce(129).constrained()
+
+
 @pytest.mark.parametrize("form", ["json list", "own quotes", "key and value tokens"])
 def test_a_sentencepiece_tokenizer_keeps_the_spaces_of_arguments(form):
     chat = Chat(form, Codec(piece_tokenizer(), TextSettings()), tool_choice="required", tools=TOOLS[:1])

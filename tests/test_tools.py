@@ -171,6 +171,14 @@ def test_the_command_shows_the_reasoning_apart(path, model, cli, monkeypatch):
     assert cli("chat", edited, "--max-new-tokens", 4) == (0, "\n", thought + "\n\n")
 
 
+def test_the_generate_command_prints_a_chats_calls(path, cli, tmp_path):
+    line = {"messages": QUESTION, "tools": [tool()], "tool_choice": {"type": "function", "function": {"name": "moon"}}}
+    (tmp_path / "chats.jsonl").write_text(json.dumps(line))
+    no_reasoning = ("--suppress-tokens", reply_tokenizer().token_to_id("<think>"))
+    _, out, _ = cli("generate", path, "--prompts-file", tmp_path / "chats.jsonl", *no_reasoning)
+    assert json.loads(out)["name"] == "moon"
+
+
 @pytest.mark.parametrize(
     ("keywords", "words"),
     [

@@ -15,6 +15,7 @@ FilePrompt: TypeAlias = str | list[int] | Conversation
 class _ChatLine(msgspec.Struct, forbid_unknown_fields=True):
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
 
 
 def read_prompt(text: str, as_ids: bool) -> FilePrompt:
@@ -45,5 +46,6 @@ def _from_json(line: str, place: str) -> FilePrompt:
             f'{place} is not a JSON string, a list of token ids or {{"messages": [...]}}: {summary(error)}.'
         ) from None
     if isinstance(prompt, _ChatLine):
-        return Conversation(prompt.messages, {} if prompt.tools is None else {"tools": prompt.tools})
+        arguments = {"tools": prompt.tools, "tool_choice": prompt.tool_choice}
+        return Conversation(prompt.messages, {name: value for name, value in arguments.items() if value is not None})
     return prompt

@@ -32,9 +32,8 @@ class RequestBuilder:
         self._read = read
         self._engine = engine
         self._limits = limits
-        self._vocab_size = vocab_size
         self._compiling = threading.Lock()
-        self._compilers = lru_cache(maxsize=4)(self._new_compiler)
+        self._compilers = lru_cache(maxsize=4)(partial(_new_compiler, read, vocab_size))
 
     def __call__(
         self, guesser: Callable[[Options], Guesser | None], options: Options, given: dict[str, Any], prompt: object
@@ -92,9 +91,11 @@ class RequestBuilder:
         """What keeps the text to a grammar, if it has one."""
         if expected and (expected.needs_call or expected.is_json):
             grammar = reply_grammar(expected, options.json_schema, options.end_tokens, json_rule)
-            subject = "json_schema or a tool's schema" if expected.tools else "json_schema"
+            subject = "a tool's schema" if expected.needs_call else "json_schema"
+            if expected.tools and not expected.needs_call:
+                subject += " or a tool's schema"
             compiler = self._compiler(frozenset(expected.format.marks.of_token))
-            return compiler.follow(grammar, options.end_tokens, "a tool's schema" if expected.needs_call else subject)
+            return compiler.follow(grammar, options.end_tokens, subject)
         if options.json_schema is not None:
             return self._compiler(frozenset())(options.json_schema, options.end_tokens)
         return None
@@ -103,8 +104,10 @@ class RequestBuilder:
         with self._compiling:
             return self._compilers(markers)
 
-    def _new_compiler(self, markers: frozenset[int]) -> JsonCompiler:
-        return JsonCompiler(self._read.need_codec("follow a JSON schema"), self._vocab_size, markers)
+
+def _new_compiler(read: PromptReader, vocab_size: int, markers: frozenset[int]) -> JsonCompiler:
+    """Not a method: the cache would then keep its builder, and so a dropped model's weights, in a cycle."""
+    return JsonCompiler(read.need_codec("follow a JSON schema"), vocab_size, markers)
 
 
 def _adapted(options: Options, expected: Expected | None) -> Options:

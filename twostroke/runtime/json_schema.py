@@ -57,7 +57,10 @@ class JsonCompiler:
 
         if not end_tokens:
             raise RequestError(f"{subject} needs an end token, to end the text with. Pass eos_token_id.")
-        matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
+        try:
+            matcher = llguidance.LLMatcher(self._vocabulary, grammar, log_level=0)
+        except UnicodeEncodeError:
+            raise RequestError(f"{subject} is not valid Unicode.") from None
         document = JsonDocument(matcher, self._vocabulary, end_tokens, self._special, self._markers, subject)
         document.allowed_tokens()  # so that a bad schema fails before anything runs
         return document

@@ -21,7 +21,8 @@ from twostroke.text.template import Template, compiled
 from twostroke.text.tools import tool_schemas
 from twostroke.text.values import plain_data
 
-_SETTINGS = ("chat_template", "continue_final_message", "sanitize_control_tokens", "tool_choice", "parallel_tool_calls")
+_SETTINGS = ("chat_template", "continue_final_message", "sanitize_control_tokens")
+_REPLY_SETTINGS = ("tool_choice", "parallel_tool_calls")  # a template may read these too
 # Every template is given these, whether it reads them or not.
 _VARIABLES = ("tools", "documents", "add_generation_prompt", "enable_thinking")
 # apply_chat_template's arguments that shape its result, each with the values that leave it a list of ids.
@@ -35,6 +36,7 @@ _RESULT_FORMS: dict[str, tuple[object, ...]] = {
     "return_assistant_tokens_mask": (False,),
     "tokenizer_kwargs": ({},),
 }
+_OURS = {*_SETTINGS, *_REPLY_SETTINGS, *_VARIABLES, *_RESULT_FORMS}
 # A template may read one of these that the tokenizer does not set.
 _SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _VAST = 2**21  # characters
@@ -66,7 +68,7 @@ class ChatEncoder:
     def argument_names(self, arguments: Mapping[str, Any]) -> set[str]:
         """All that has a meaning for the template that these arguments choose."""
         own = self._template(arguments).variables - {"messages", "strftime_now"}
-        return {*_SETTINGS, *_VARIABLES, *_RESULT_FORMS, *own}
+        return {*_OURS, *own}
 
     def template_variables(self) -> set[str]:
         """What the bundle's own templates read, apart from the chat itself and what the tokenizer or we supply."""
@@ -74,7 +76,7 @@ class ChatEncoder:
         for source in self._templates.values():
             with suppress(RequestError):  # a chat that uses the broken template says what is wrong with it
                 names |= compiled(source).variables
-        names -= {"messages", "strftime_now", *_SETTINGS, *_VARIABLES, *_RESULT_FORMS}
+        names -= {"messages", "strftime_now", *_OURS}
         names -= {*_SPECIAL_TOKENS, *self._special_tokens}
         return names | {"enable_thinking"}
 
@@ -111,7 +113,7 @@ class ChatEncoder:
     def reply_format(self, arguments: Mapping[str, Any]) -> ReplyFormat:
         """It is learned once for each template, and for each setting of the template's own variables."""
         template = self._template(arguments)
-        names = template.variables.intersection(arguments) - {"messages", *_SETTINGS, *_VARIABLES, *_RESULT_FORMS}
+        names = template.variables.intersection(arguments) - {"messages", *_OURS}
         variables = plain_data({name: arguments[name] for name in sorted(names)}, "the template's variables")
         as_key = json.dumps(variables, skipkeys=True, default=lambda _: None)
         return self._formats(template, as_key, bool(arguments.get("tools")))

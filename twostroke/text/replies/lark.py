@@ -9,6 +9,7 @@ from twostroke.text.replies.marks import MARK, NUMBER, WORD, Marks, before_marks
 
 ANY_TEXT = "/(?s:.*)/"
 _WILDCARDS = {WORD: "/[a-zA-Z0-9]{1,9}/", NUMBER: "/[0-9]{1,3}/"}
+_MOST_JSON = 2**22  # characters of schemas. Each argument that is enforced apart repeats the definitions.
 _PIECES = re.compile(f"({MARK.pattern}|{WORD}|{NUMBER})")
 
 
@@ -17,6 +18,7 @@ class Lark:
         self._marks = marks
         self._json_rule = json_rule
         self._names: dict[str, str] = {}  # of the rules and terminals, by their bodies
+        self._json_size = 0
 
     def finish(self, start: str) -> str:
         return "\n".join([f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())])
@@ -31,7 +33,11 @@ class Lark:
         return self._names.setdefault(body, f"TERMINAL_{len(self._names)}")
 
     def json(self, schema: object) -> str:
-        return self._names.setdefault(self._json_rule(schema), f"rule_{len(self._names)}")
+        body = self._json_rule(schema)
+        self._json_size += len(body)
+        if self._json_size > _MOST_JSON:
+            raise RequestError(f"the schemas come to more than {_MOST_JSON:,} characters. Give smaller ones.")
+        return self._names.setdefault(body, f"rule_{len(self._names)}")
 
     def marker(self, marked: str) -> str:
         pieces = []

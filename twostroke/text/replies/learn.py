@@ -31,6 +31,8 @@ def learn(render: Render, control: ControlTokens, literals: list[str], has_tools
     if not has_tools:
         return found
     try:
+        if not prober.prompt and prober.error:
+            raise UnreadableError(f"fails on a question with tools ({prober.error.rstrip('.')})")
         if not prober.shows_tools():
             raise UnreadableError("does not show tools to the model")
         with_calls = replace(found, calls=learn_calls(prober, found))

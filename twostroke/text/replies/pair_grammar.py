@@ -16,6 +16,7 @@ _STRING = {"type", "enum", "minLength", "maxLength"}
 # These say nothing about a string. They come with one from a schema that has a list of types.
 _NOT_OF_STRINGS = {*_OBJECT, "minimum", "maximum", "multipleOf", "items", "minItems", "maxItems"}
 _DEEPEST = 4  # lists and objects in the template's own notation. Below that they are JSON, which is read too.
+_MOST_PROPERTIES = 128  # each is a rule inside the one before, which llguidance follows by recursion
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/\$defs/|#/definitions/)')
 # Text that would be read as a value of each type, or that starts as one does.
 _SEEMS = {
@@ -35,12 +36,13 @@ class PairGrammar:
         self._lark = lark
         self._pairs = pairs
         self._root = root
+        self._literals: dict[tuple[int, int], str] = {}  # by a schema's id and depth: references reach one many times
 
     def arguments(self) -> str:
         unknown = set(constraints(self._root)) - _OBJECT
         if unknown:
             raise RequestError(f"{min(unknown)} is not supported, {_NOT_JSON}. Remove it.")
-        if _OTHER_REFERENCE.search(json.dumps(self._root, default=repr)):
+        if _OTHER_REFERENCE.search(json.dumps(self._root, skipkeys=True, default=repr)):
             raise RequestError(f"a $ref must point into $defs, {_NOT_JSON}.")
         if not lists_its_keys(self._root):
             raise RequestError(f"each required key must be in properties, {_NOT_JSON}.")
@@ -49,10 +51,12 @@ class PairGrammar:
     def _members(self, schema: Schema, separator: str, member: Callable[[str, object], str]) -> str:
         """The properties in their order, each optional one there or not, with a separator between any two."""
         lark = self._lark
-        required = schema.get("required", [])
+        required = set(schema.get("required", []))
         from_here = ""  # the properties from this one on, when none has been written yet
         after_one = ""  # the same, when one has
         properties = list(schema.get("properties", {}).items())
+        if len(properties) > _MOST_PROPERTIES:
+            raise RequestError(f"an object may have {_MOST_PROPERTIES} properties at most, {_NOT_JSON}.")
         if self._pairs.sorts_keys:
             properties.sort(key=lambda item: str(item[0]).lower())
         for key, value in reversed(properties):
@@ -98,7 +102,11 @@ class PairGrammar:
     def _literal(self, schema: object, depth: int) -> str:
         if depth > _DEEPEST:
             return self._json(schema)
-        return self._lark.one_of([self._one_literal(each, depth) for each in alternatives(schema, self._root)])
+        place = (id(schema), depth)
+        if place not in self._literals:
+            choices = [self._one_literal(each, depth) for each in alternatives(schema, self._root)]
+            self._literals[place] = self._lark.one_of(choices)
+        return self._literals[place]
 
     def _one_literal(self, schema: Schema, depth: int) -> str:
         lark = self._lark

@@ -25,7 +25,7 @@ class Prober:
 
     def __init__(self, render: Render, marks: Marks, has_tools: bool) -> None:
         self.marks = marks
-        self.error = ""  # the template's last
+        self.error = ""  # the last that the template raised
         self._render = render
         self._has_tools = has_tools
         self.prompt = self.after_question([], add_generation_prompt=True)
