@@ -59,7 +59,7 @@ def test_events_hold_all_that_the_result_does(model):
     assert [list(each.top_logprobs) for each in events] == list(map(list, result.top_logprobs))
     assert [each.finish_reason for each in events] == [None] * 8 + ["length"]
     assert (vars(result.usage), events[-1].usage.cached_tokens) == (
-        {"prompt_tokens": 30, "completion_tokens": 9, "cached_tokens": 0},
+        {"prompt_tokens": 30, "completion_tokens": 9, "cached_tokens": 0, "reasoning_tokens": 0},
         29,
     )
 
