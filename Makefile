@@ -2,15 +2,16 @@ PYTHON ?= python3
 MODEL ?= openai-community/gpt2
 PROMPT ?= A two-stroke engine is
 SM ?= 90
+PORT ?= 8000
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 # These reach the shell as variables, so that no character in them is ever read as a command.
-TEXTS := MODEL PROMPT TARGET OUT SM TENSORRT_ROOT PYTHON_VERSION REPORT
+TEXTS := MODEL PROMPT TARGET OUT PORT SM TENSORRT_ROOT PYTHON_VERSION REPORT
 $(foreach name,$(TEXTS),$(eval override $(name) := $$(value $(name))))
 export $(TEXTS)
 
-.PHONY: plugins gpu-wheels gpu-check export test test-full lint sweep bench
+.PHONY: plugins gpu-wheels gpu-check export serve test test-full lint sweep bench
 
 export: .venv/has-export $(if $(filter tensorrt,$(TARGET)),.venv/tensorrt)
 	@set -e; out="$${OUT:-bundles/$$(basename -- "$$MODEL")}"; \
@@ -23,6 +24,11 @@ export: .venv/has-export $(if $(filter tensorrt,$(TARGET)),.venv/tensorrt)
 	fi; \
 	$(BIN)/twostroke parity "$$out" $$where; \
 	$(BIN)/twostroke generate "$$out" "$$PROMPT" $$where --max-new-tokens 48
+
+serve: .venv/has-export .venv/has-serve
+	@set -e; out=bundles/smollm2; \
+	test -d $$out || $(BIN)/twostroke export HuggingFaceTB/SmolLM2-135M-Instruct -o $$out; \
+	exec $(BIN)/twostroke serve $$out --port "$$PORT"
 
 plugins: .venv/has-export
 	$(BIN)/python -m twostroke.plugins --sm "$$SM" $${TENSORRT_ROOT:+--tensorrt-root "$$TENSORRT_ROOT"} build/plugins
