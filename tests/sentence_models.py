@@ -50,6 +50,15 @@ def save_reranker(folder, labels=1, **options):
     return folder
 
 
+def export_encoders(folder):
+    """Bundles named "embedder" and "reranker"."""
+    paths = []
+    for name, save in ("embedder", save_embedder), ("reranker", save_reranker):
+        source = save(folder / "sources" / name / "source")
+        paths.append(export_model(source, folder / name, "cpu", progress=False))
+    return paths
+
+
 def edit(folder, changes):
     """For each file: settings to add, a new name, None to delete it, or a function of its content."""
     for name, change in changes.items():

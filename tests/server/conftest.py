@@ -1,9 +1,8 @@
 import pytest
 
 import twostroke
-from tests.sentence_models import save_embedder, save_reranker
+from tests.sentence_models import export_encoders
 from tests.server.running import serving
-from twostroke.export import export_model
 
 
 @pytest.fixture(scope="session")
@@ -16,11 +15,7 @@ def tiny(exported, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def encoders(tmp_path_factory):
-    paths = []
-    for name, save in ("embedder", save_embedder), ("reranker", save_reranker):
-        folder = tmp_path_factory.mktemp(name)
-        paths.append(export_model(save(folder / "source"), folder / name, "cpu", progress=False))
-    return paths
+    return export_encoders(tmp_path_factory.mktemp("encoders"))
 
 
 @pytest.fixture(scope="session")
