@@ -71,6 +71,23 @@ class Call:
 Handler = Callable[[Call, Json], Awaitable[Json | Stream]]
 
 
+class _Sender:
+    """Knows how long a client has held up its answer. A timer around each send would cost every token more."""
+
+    def __init__(self, send: Send, patience: float) -> None:
+        self._send = send
+        self._patience = patience  # seconds
+        self._began: float | None = None  # the send that is under way
+
+    async def send(self, message: Message) -> None:
+        self._began = time.perf_counter()
+        await self._send(message)
+        self._began = None
+
+    def seconds_left(self) -> float:
+        return self._patience if self._began is None else self._began + self._patience - time.perf_counter()
+
+
 class Endpoint:
     def __init__(self, route: str, handler: Handler, service: Service) -> None:
         self._route = route
@@ -84,8 +101,10 @@ class Endpoint:
         try:
             call.hold(1)
             body = await self._read(Request(scope, receive))
-            status = await _until_the_client_leaves(self._answer(call, body, scope, receive, send), receive)
-        except (ClientDisconnect, TimeoutError):
+            sender = _Sender(send, self._settings.client_seconds)
+            work = self._answer(call, body, scope, receive, sender.send)
+            status = await _until_the_client_leaves(work, receive, sender)
+        except ClientDisconnect:
             pass
         except Exception as error:
             failure = as_api_error(error)
@@ -119,16 +138,12 @@ class Endpoint:
         return {name: value for name, value in body.items() if value is not None}  # null means the default
 
     async def _answer(self, call: Call, body: Json, scope: Scope, receive: Receive, send: Send) -> int:
-        async def send_in_time(message: Message) -> None:
-            async with asyncio.timeout(self._settings.client_seconds):
-                await send(message)
-
         answer = await self._handler(call, body)
         if isinstance(answer, dict):
-            await Response(msgspec.json.encode(answer), media_type="application/json")(scope, receive, send_in_time)
+            await Response(msgspec.json.encode(answer), media_type="application/json")(scope, receive, send)
             return 200
         async with aclosing(answer):
-            return await _send_stream(answer, send_in_time)
+            return await _send_stream(answer, send)
 
 
 def parse(value: object, shape: type[T], where: str = "") -> T:
@@ -168,11 +183,15 @@ async def _send_stream(stream: Stream, send: Send) -> int:
     return status
 
 
-async def _until_the_client_leaves(work: Awaitable[int], receive: Receive) -> int:
+async def _until_the_client_leaves(work: Awaitable[int], receive: Receive, sender: _Sender) -> int:
+    """One that has stopped reading has left too."""
     answering = asyncio.ensure_future(work)
     watching = asyncio.ensure_future(receive())  # after the body, all that can come is the disconnection
     try:
-        await asyncio.wait([answering, watching], return_when=asyncio.FIRST_COMPLETED)
+        while not answering.done() and not watching.done() and sender.seconds_left() > 0:
+            await asyncio.wait(
+                [answering, watching], timeout=sender.seconds_left(), return_when=asyncio.FIRST_COMPLETED
+            )
     finally:
         watching.cancel()
         answering.cancel()
