@@ -193,6 +193,12 @@ def test_responses_answer_as_chats_do(server, model):
         assert stream.get_final_response().status == "completed"
 
 
+def test_a_response_repeats_its_tools_with_every_field(server):
+    tool = {"type": "function", "name": "weather", "description": "Today's."}
+    body = {"input": "Hi", "max_output_tokens": 1, "tools": [tool], "tool_choice": "none"}
+    assert server.http.post("/v1/responses", json=body).json()["tools"] == [tool | {"parameters": None, "strict": None}]
+
+
 def test_a_bundle_without_a_tokenizer_completes_token_ids(exported):
     with serving(exported("gpt2")) as server:
         (served,) = server.models.values()

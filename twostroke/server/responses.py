@@ -26,7 +26,7 @@ from twostroke.server.response_output import Notice, Output
 from twostroke.text.chat import Conversation
 
 _REPEATED = (
-    *("instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls", "reasoning", "top_logprobs"),
+    *("instructions", "max_output_tokens", "tool_choice", "parallel_tool_calls", "reasoning", "top_logprobs"),
     *("truncation", "background", "store", "user", "safety_identifier", "prompt_cache_key"),
 )
 
@@ -124,6 +124,7 @@ def _begun(run: Run, request: ResponseRequest) -> Json:
         **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage", "previous_response_id")),
         **{name: getattr(request, name) for name in _REPEATED},
         **sampling,
+        "tools": [dict.fromkeys(("description", "parameters", "strict")) | tool for tool in request.tools],
         "text": {"format": request.text.format or PlainText()},
         "metadata": request.metadata or {},
         "max_tool_calls": None,
