@@ -61,6 +61,7 @@ def test_an_answer_is_the_python_apis(server, model, fields, options):
     )
     assert answer.usage.completion_tokens == len(expected.token_ids)
     assert answer.usage.prompt_tokens == len(model.chat_prompt(HELLO))
+    assert answer.choices[0].message.annotations == []
 
     *chunks, last = chat(server, stream=True, stream_options={"include_usage": True}, **fields)
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected.text

@@ -131,6 +131,7 @@ def _join(pieces: list[Json]) -> Json:
     deltas = [piece["delta"] for piece in pieces]
     message: Json = {"role": "assistant", "content": "".join(delta.get("content", "") for delta in deltas)}
     message["refusal"] = None
+    message["annotations"] = []
     if reasoning := "".join(delta.get("reasoning", "") for delta in deltas):
         message["reasoning"] = reasoning
         message["reasoning_content"] = reasoning
