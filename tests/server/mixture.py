@@ -124,7 +124,7 @@ def malformed(question, random):
             json.dumps([body]).encode(),
             json.dumps(body | {f"field_{random.randrange(10**9)}": 1}).encode(),
             json.dumps(body | {"model": f"model_{random.randrange(10**9)}"}).encode(),
-            json.dumps(body | {random.choice(list(body)): random.choice([-1.5, [[["a"]]], {"a": {}}])}).encode(),
+            json.dumps(body | {random.choice(list(body)): random.choice([-2.5, [[["a"]]], {"a": {}}])}).encode(),
             json.dumps(body | {"max_tokens": 10**6, "max_completion_tokens": 10**6}).encode(),
             json.dumps(body | {"logit_bias": {"99999": 1}}).encode(),
             json.dumps(body | {"messages": [{"role": "user", "content": "北京" * 200}]}).encode(),
