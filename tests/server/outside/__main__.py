@@ -5,6 +5,7 @@ lm-eval and guidellm must pass. llm-comply's findings are reported, since some o
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -15,6 +16,7 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.engines import bundle_of
 from benchmarks.harness import MODELS
+from tests.helpers import edit_json, reseal
 from tests.server.running import command
 
 MODEL = MODELS[1]
@@ -49,6 +51,17 @@ def install():
     pip = [ENVIRONMENT / "bin/python", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     subprocess.run([*pip, "--no-deps", "--no-compile", "--requirement", REQUIREMENTS], check=True)
     installed.write_text(REQUIREMENTS.read_text())
+
+
+def bundle_with_tools():
+    """So that llm-comply sees tool calls too."""
+    bundle = FOLDER / NAME
+    shutil.rmtree(bundle, ignore_errors=True)
+    shutil.copytree(bundle_of(MODEL), bundle)
+    template = Path(__file__).with_name("template.jinja").read_text()
+    edit_json(bundle / "manifest.json", chat_templates={"default": template})
+    reseal(bundle)
+    return bundle
 
 
 def run(log_name, module, *arguments):
@@ -112,12 +125,9 @@ TOOLS = {"lm-eval": lm_eval, "guidellm": guidellm, "llm-comply": llm_comply}
 def main(names):
     install()
     checkpoint = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    link = FOLDER / NAME
-    link.unlink(missing_ok=True)
-    link.symlink_to(bundle_of(MODEL).absolute())
     failed = []
     # llm-comply sets no limit on an answer, so a short context bounds its time.
-    with command(FOLDER / "server.log", link, "--max-length", 1024) as server:
+    with command(FOLDER / "server.log", bundle_with_tools(), "--max-length", 1024) as server:
         for name in names:
             print(f"\n## {name}", flush=True)
             if not TOOLS[name](server.url, checkpoint):
