@@ -47,6 +47,8 @@ class Clients:
         connection.connect(("127.0.0.1", self.port))
         data = json.dumps(body).encode()
         head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+        if "authorization" in self.http.headers:
+            head += f"Authorization: {self.http.headers['authorization']}\r\n"
         connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data)
         return connection
 

@@ -17,6 +17,7 @@ from twostroke.server.exchange import Endpoint, Handler, Service
 from twostroke.server.guard import Guard
 from twostroke.server.responses import respond
 from twostroke.server.retrieval import embed, rerank
+from twostroke.server.settings import Settings
 
 HANDLERS: dict[str, Handler] = {
     "/v1/chat/completions": chat,
@@ -47,8 +48,12 @@ def create_app(service: Service) -> ASGIApp:
     routes = [Route(path, Endpoint(path, handler, service), methods=["POST"]) for path, handler in HANDLERS.items()]
     routes += [Route("/v1/models", list_models), Route("/v1/models/{name:path}", show_model)]
     routes += [Route("/health", health), Route("/metrics", metrics)]
+    return guarded_app(routes, service.settings)
+
+
+def guarded_app(routes: list[Route], settings: Settings) -> ASGIApp:
     app = Starlette(routes=routes, exception_handlers={ApiError: _refuse, HTTPException: _refuse_route})
-    return Guard(app, service.settings)
+    return Guard(app, settings)
 
 
 async def _refuse(_: Request, error: Any) -> Response:

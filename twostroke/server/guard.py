@@ -21,7 +21,7 @@ class Guard:
         self._names = {"localhost", *(name.lower() for name in (settings.host, *settings.allowed_hosts))}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
+        if scope["type"] == "http" and TENANT not in scope:  # a Ray replica gets what the gateway's guard let in
             try:
                 scope[TENANT] = self._admit(Headers(scope=scope), scope["path"])
             except ApiError as error:

@@ -6,6 +6,7 @@ import socket
 import sys
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from twostroke.errors import TwostrokeError
 from twostroke.server.app import create_app
@@ -19,15 +20,18 @@ from twostroke.server.settings import Settings
 def serve(settings: Settings) -> None:
     """Returns after SIGTERM, once the requests that had arrived have ended."""
     with bind(settings) as listener, loaded_models(settings) as models:
-        server = http_server(Service(models, settings))
-        log.addHandler(logging.StreamHandler())
-        log.setLevel(logging.INFO)
-        # uvicorn raises the signal again once it has finished, and by default that would kill the process.
-        signal.signal(signal.SIGTERM, server.handle_exit)
-        listener.listen(server.config.backlog)
-        host, port = listener.getsockname()[:2]
-        print(greeting(settings, host, port), file=sys.stderr, flush=True)
-        server.run([listener])
+        run(http_server(Service(models, settings)), listener, settings)
+
+
+def run(server: uvicorn.Server, listener: socket.socket, settings: Settings) -> None:
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    # uvicorn raises the signal again once it has finished, and by default that would kill the process.
+    signal.signal(signal.SIGTERM, server.handle_exit)
+    listener.listen(server.config.backlog)
+    host, port = listener.getsockname()[:2]
+    print(greeting(settings, host, port), file=sys.stderr, flush=True)
+    server.run([listener])
 
 
 def bind(settings: Settings) -> socket.socket:
@@ -46,8 +50,12 @@ def bind(settings: Settings) -> socket.socket:
 
 
 def http_server(service: Service) -> uvicorn.Server:
+    return uvicorn_server(create_app(service))
+
+
+def uvicorn_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
-        create_app(service),
+        app,
         interface="asgi3",
         lifespan="off",
         ws="none",

@@ -1,6 +1,7 @@
 """What a server serves, to whom, and how much at a time."""
 
 import ipaddress
+import os
 import socket
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,11 @@ from typing import Any
 from twostroke.errors import TwostrokeError
 
 KEY_VARIABLE = "TWOSTROKE_API_KEY"
+
+
+def environment_keys() -> list[str]:
+    """An empty one is kept, to be refused: it is most often a secret that failed to arrive."""
+    return [key.strip() for key in os.environ[KEY_VARIABLE].split(",")] if KEY_VARIABLE in os.environ else []
 
 
 @dataclass(frozen=True, kw_only=True)
