@@ -1,0 +1,72 @@
+"""`twostroke serve --replicas`: the gateway runs in this process, on uvicorn, so Serve needs no HTTP proxy."""
+
+import logging
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray import serve as ray_serve
+from ray.serve.handle import DeploymentHandle
+
+from twostroke.errors import TwostrokeError
+from twostroke.runtime.backends.onnxruntime.session import usable_cores
+from twostroke.server import local
+from twostroke.server.ray.cluster import joined_cluster, own_cluster
+from twostroke.server.ray.deployment import LOGGING, bind_replicas, needs_gpu, replica_resources
+from twostroke.server.ray.gateway import create_gateway
+from twostroke.server.ray.sizing import Replicas
+from twostroke.server.settings import Settings
+
+
+def serve(settings: Settings, replicas: Replicas, address: str | None) -> None:
+    """Returns after SIGTERM, once the requests that had arrived have ended and the replicas are gone."""
+    with local.bind(settings) as listener:
+        needs_gpu(settings)  # so that a mistake is named before Ray starts
+        threads = settings.load_options.get("threads")
+        if threads is not None and threads < 1:
+            raise TwostrokeError(f"threads must be at least 1, not {threads}.")
+        # With more replicas than cores they take turns, where Ray would leave some waiting for ever.
+        cores = max(usable_cores(), replicas.most * (threads or 1))
+        with own_cluster(cores) if address is None else joined_cluster(address):
+            _check_room(settings, replicas, can_grow=address is not None)
+            with _deployed(bind_replicas(settings, replicas), is_shared=address is not None) as handle:
+                local.run(local.uvicorn_server(create_gateway(handle, settings)), listener, settings)
+
+
+def _check_room(settings: Settings, replicas: Replicas, can_grow: bool) -> None:
+    each = replica_resources(settings, replicas)
+    free = ray.available_resources() if can_grow else ray.cluster_resources()
+    for kind, count in ("GPU", each["num_gpus"]), ("CPU", each["num_cpus"]):
+        needed = count * replicas.least
+        if needed > free.get(kind, 0):
+            shortage = f"the replicas need {needed} of Ray's {kind}s, and {free.get(kind, 0):g} are free."
+            if not can_grow:
+                raise TwostrokeError(f"{shortage} Lower --replicas, or pass --device cpu.")
+            print(f"warning: {shortage} Waiting for the cluster to have more.", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _deployed(application: ray_serve.Application, is_shared: bool) -> Iterator[DeploymentHandle[Any]]:
+    name = f"twostroke-{secrets.token_hex(4)}"  # under a fixed name it would replace another server's replicas
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    ray_serve.start(proxy_location="Disabled", logging_config=LOGGING)  # a Serve that is running keeps its settings
+    try:
+        try:
+            handle = ray_serve.run(application, name=name, route_prefix=None)
+        except RuntimeError as error:
+            cause = str(error).strip().splitlines()[-1]  # of the replica's traceback
+            raise TwostrokeError(f"a replica could not start: {cause}") from error
+        yield handle
+    finally:
+        if is_shared:  # our own cluster takes everything with it
+            _remove(name)
+
+
+def _remove(name: str) -> None:
+    ray_serve.delete(name)
+    status = ray_serve.status()
+    if not status.applications and not status.proxies:  # left running, Serve would deny a later config its proxies
+        ray_serve.shutdown()
