@@ -15,7 +15,6 @@ import openai
 import pytest
 import ray
 import yaml
-from ray import serve
 from ray.cluster_utils import Cluster
 
 import twostroke
@@ -37,7 +36,6 @@ PATIENCE = 240
 def cluster():
     with pytest.MonkeyPatch.context() as patch, without_api_server():
         patch.setenv(KEY_VARIABLE, KEY)
-        patch.setenv("RAY_worker_niceness", "0")
         nodes = Cluster()
         for _ in range(2):
             nodes.add_node(num_cpus=1, include_dashboard=False, node_ip_address="127.0.0.1")
@@ -60,10 +58,14 @@ def model():
         yield loaded
 
 
+def serve_details():
+    """What Ray's dashboard shows."""
+    return ray.get(ray.get_actor("SERVE_CONTROLLER_ACTOR", "serve").get_serve_instance_details.remote())
+
+
 def replicas():
     """Serve's record of each one that is running."""
-    details = serve.context._get_global_client().get_serve_details()
-    (application,) = details["applications"].values()
+    (application,) = serve_details()["applications"].values()
     return [each for each in application["deployments"]["Replica"]["replicas"] if each["state"] == "RUNNING"]
 
 
@@ -107,9 +109,9 @@ def gated(gate=GATE):
 
 def streamed(server, prompt):
     fields = {"max_tokens": 20, "temperature": 0, "stream": True, "extra_body": {"ignore_eos": True}}
-    return "".join(
-        chunk.choices[0].text for chunk in server.client.completions.create(model="tiny", prompt=prompt, **fields)
-    )
+    # Strict validation refuses the null finish_reason that OpenAI's own chunks have.
+    client = server.client.with_options(timeout=PATIENCE, _extra_kwargs={"_strict_response_validation": False})
+    return "".join(chunk.choices[0].text for chunk in client.completions.create(model="tiny", prompt=prompt, **fields))
 
 
 def expected(model, prompt):
@@ -218,7 +220,7 @@ def test_sigterm_removes_the_application_and_leaves_the_cluster(server):
     server.process.send_signal(signal.SIGTERM)
     assert server.process.wait(120) == 0
     eventually(lambda: ray.available_resources().get("CPU") == 2)
-    assert not serve.status().applications
+    assert not ray.util.list_named_actors(all_namespaces=True)  # nor Serve, which the command started
 
 
 def test_the_example_config_deploys_with_the_nodes_key_and_scales_with_the_queue(cluster, model):
@@ -249,6 +251,6 @@ def test_the_example_config_deploys_with_the_nodes_key_and_scales_with_the_queue
                 connections.enter_context(server.send_only("/v1/completions", LONG))
             eventually(lambda: is_ready() and len(replicas()) == 2, PATIENCE)
         eventually(lambda: queues() == [0, 0])
-    assert KEY not in str(serve.context._get_global_client().get_serve_details())
+    assert KEY not in str(serve_details())
     for text in KEY, "my secret", "my-secret", "brown fox":
         assert not files_with(FOLDER / "ray", text)

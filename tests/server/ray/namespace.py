@@ -13,7 +13,7 @@ _UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-ch
 _OUTER = "TWOSTROKE_TEST_OUTER_NETWORK"
 
 
-def run_inside(file, bundle):
+def run_inside(file, bundle, **variables):
     """Runs a file of tests, with loopback as the only interface."""
     try:
         subprocess.run([*_UNSHARE, "ip", "link", "set", "lo", "up"], check=True, capture_output=True)
@@ -27,7 +27,7 @@ def run_inside(file, bundle):
             "PYTHONPATH": str(Path(__file__).parents[3]),
             "RAY_TMPDIR": folder,
             "RAY_USAGE_STATS_ENABLED": "0",
-            "HOME": folder,
+            **variables,
         }
         # The shell stays as the first process, to reap orphans. The conftest files would import torch.
         shell = ["sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"]
@@ -36,6 +36,7 @@ def run_inside(file, bundle):
             "-q",
             "-s",
             "--tb=short",
+            "--disable-warnings",
             "--durations=0",
             "-p",
             "no:cacheprovider",

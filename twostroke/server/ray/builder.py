@@ -76,4 +76,6 @@ def build(args: dict[str, Any]) -> serve.Application:
         graceful_shutdown_timeout_s=DRAIN_SECONDS,
         logging_config=LOGGING,
     )
-    return gateway.bind(bind_replicas(settings, Replicas.parse(arguments.replicas)), settings)
+    replicas = bind_replicas(settings, Replicas.parse(arguments.replicas))
+    application: serve.Application = gateway.bind(replicas, settings)
+    return application

@@ -1,5 +1,6 @@
 """Starts a private Ray cluster on this machine, or joins one that is running."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -52,4 +53,4 @@ def joined_cluster(address: str) -> Iterator[None]:
 def _init(address: str, **options: Any) -> None:
     # Ray stores, logs and shows each driver's command line, and ours may hold --api-key.
     with patch("ray._private.utils.get_entrypoint_name", return_value="twostroke serve"):
-        ray.init(address, logging_level="warning", **options)
+        ray.init(address, logging_level=logging.WARNING, **options)

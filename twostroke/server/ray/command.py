@@ -24,16 +24,23 @@ from twostroke.server.settings import Settings
 def serve(settings: Settings, replicas: Replicas, address: str | None) -> None:
     """Returns after SIGTERM, once the requests that had arrived have ended and the replicas are gone."""
     with local.bind(settings) as listener:
-        needs_gpu(settings)  # so that a mistake is named before Ray starts
-        threads = settings.load_options.get("threads")
-        if threads is not None and threads < 1:
-            raise TwostrokeError(f"threads must be at least 1, not {threads}.")
+        _check_options(settings)
+        threads = settings.load_options.get("threads") or 1
         # With more replicas than cores they take turns, where Ray would leave some waiting for ever.
-        cores = max(usable_cores(), replicas.most * (threads or 1))
+        cores = max(usable_cores(), replicas.most * threads)
         with own_cluster(cores) if address is None else joined_cluster(address):
             _check_room(settings, replicas, can_grow=address is not None)
             with _deployed(bind_replicas(settings, replicas), is_shared=address is not None) as handle:
                 local.run(local.uvicorn_server(create_gateway(handle, settings)), listener, settings)
+
+
+def _check_options(settings: Settings) -> None:
+    """Names a mistake before Ray starts."""
+    needs_gpu(settings)
+    for name in "threads", "max_batch", "max_length", "cache_bytes":
+        count = settings.load_options.get(name)
+        if count is not None and count < 1:
+            raise TwostrokeError(f"{name} must be at least 1, not {count}.")
 
 
 def _check_room(settings: Settings, replicas: Replicas, can_grow: bool) -> None:

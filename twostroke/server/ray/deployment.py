@@ -8,7 +8,6 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 
 from twostroke.bundle.manifest import Bundle
 from twostroke.bundle.targets import TARGETS
@@ -59,9 +58,7 @@ def bind_replicas(settings: Settings, replicas: Replicas) -> serve.Application:
             "upscale_delay_s": 10,
         }
         scaling = {"autoscaling_config": autoscaling}
-    router = RequestRouterConfig(
-        request_router_class=_ROUTER, request_router_kwargs={"num_fallback_replicas": replicas.most - 1}
-    )
+    router = {"request_router_class": _ROUTER, "request_router_kwargs": {"num_fallback_replicas": replicas.most - 1}}
     deployment = serve.deployment(
         Replica,
         ray_actor_options=resources,
@@ -78,7 +75,7 @@ def bind_replicas(settings: Settings, replicas: Replicas) -> serve.Application:
 
 def _replica_settings(settings: Settings, threads: int) -> Settings:
     """Ray stores these, so they hold no key."""
-    options = settings.load_options | {"threads": threads}
+    options: dict[str, Any] = settings.load_options | {"threads": threads}
     if options.get("engines"):
         options["engines"] = _absolute(options["engines"])
     return replace(
