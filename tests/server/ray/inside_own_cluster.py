@@ -1,5 +1,6 @@
 """`--replicas 2`, on a cluster that the command starts. These share it, and the last one stops it."""
 
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -82,6 +83,10 @@ def test_the_process_that_asks_cloud_metadata_never_started(server):
 
 def test_sigterm_finishes_what_is_running_and_leaves_no_process_key_or_prompt(server):
     server.http.get("/v1/models?prompt=my-secret")
+    child = Path(f"/proc/{server.process.pid}/task/{server.process.pid}/children").read_text().split()[0]
+    inherited = Path(f"/proc/{child}/environ").read_text()
+    assert "hunter2" not in inherited
+    token = re.search(r"RAY_AUTH_TOKEN=(\w+)", inherited)[1]
     fields = {"n": 8, "max_tokens": 100, "stream": True, "extra_body": {"ignore_eos": True}}
     chunks = server.client.chat.completions.create(model="tiny", messages=HELLO, **fields)
     next(chunks)
@@ -90,6 +95,6 @@ def test_sigterm_finishes_what_is_running_and_leaves_no_process_key_or_prompt(se
     assert server.process.wait(120) == 0
     eventually(lambda: len(list(Path("/proc").glob("[0-9]*"))) == 2)  # the shell and pytest
     assert files_with(FOLDER / "ray", "Replica")
-    for text in "hunter2", "my-secret", "brown fox":
+    for text in "hunter2", token, "my-secret", "brown fox":
         assert text not in (FOLDER / "log").read_text()
         assert not files_with(FOLDER / "ray", text)

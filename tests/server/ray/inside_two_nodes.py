@@ -223,6 +223,13 @@ def test_sigterm_removes_the_application_and_leaves_the_cluster(server):
     assert not ray.util.list_named_actors(all_namespaces=True)  # nor Serve, which the command started
 
 
+def test_a_replica_that_cannot_load_ends_the_command_with_its_reason(cluster):
+    arguments = [TINY, "--port", "0", "--ray-address", cluster.address, "--threads", "1", "--max-length", "9999"]
+    run = subprocess.run([sys.executable, "-m", "twostroke", "serve", *arguments], capture_output=True, text=True)
+    assert run.returncode == 1
+    assert "error: a replica could not start: max_length is 9,999" in run.stderr
+
+
 def test_the_example_config_deploys_with_the_nodes_key_and_scales_with_the_queue(cluster, model):
     config = yaml.safe_load((Path(__file__).parents[3] / "examples/ray_serve.yaml").read_text())
     config["proxy_location"] = "HeadOnly"  # these nodes share their ports

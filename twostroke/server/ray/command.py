@@ -11,7 +11,7 @@ import ray
 from ray import serve as ray_serve
 from ray.serve.handle import DeploymentHandle
 
-from twostroke.errors import TwostrokeError
+from twostroke.errors import TwostrokeError, summary
 from twostroke.runtime.backends.onnxruntime.session import usable_cores
 from twostroke.server import local
 from twostroke.server.ray.cluster import joined_cluster, own_cluster
@@ -64,12 +64,19 @@ def _deployed(application: ray_serve.Application, is_shared: bool) -> Iterator[D
         try:
             handle = ray_serve.run(application, name=name, route_prefix=None)
         except RuntimeError as error:
-            cause = str(error).strip().splitlines()[-1]  # of the replica's traceback
-            raise TwostrokeError(f"a replica could not start: {cause}") from error
+            raise TwostrokeError(f"a replica could not start: {_cause(name) or summary(error)}") from error
         yield handle
     finally:
         if is_shared:  # our own cluster takes everything with it
             _remove(name)
+
+
+def _cause(name: str) -> str:
+    """The last line of the replica's traceback."""
+    application = ray_serve.status().applications.get(name)
+    deployments = application.deployments.values() if application else []
+    messages = "".join(deployment.message for deployment in deployments)
+    return messages.strip().rpartition("\n")[2].removeprefix("twostroke.errors.TwostrokeError: ")
 
 
 def _remove(name: str) -> None:
