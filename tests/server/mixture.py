@@ -10,6 +10,7 @@ import numpy as np
 WORDS = ("the", "quick", "brown", "fox", "lazy", "dog", "running", "evening", "北京", "é", "🦊", "\n", '"')
 OPENINGS = ("", "", "the other animals watch them running in the evening and then ")  # a prefix that many share
 SCHEMAS = ({"enum": ["yes", "no", "北京"]}, {"type": "array", "items": {"type": "boolean"}})
+END_TOKEN = 2
 TOLERANCE = 1e-4  # a batch's sums are in another order than one row's
 
 
@@ -47,7 +48,11 @@ class Mixture:
         def check(answer):
             results = self._model.chat(messages, **options)
             prompt_tokens = len(self._model.chat_prompt(messages))
-            _check_choices(answer, fields["stream"], results if "n" in fields else [results], prompt_tokens)
+            results = results if "n" in fields else [results]
+            for result in results:
+                if result.logprobs and result.token_ids[-1] == END_TOKEN:  # it is no part of a reply
+                    result.logprobs.pop()
+            _check_choices(answer, fields["stream"], results, prompt_tokens)
 
         return Question("/v1/chat/completions", fields, check)
 
@@ -153,7 +158,7 @@ def _sampling(random):
     if random.random() < 0.2:
         shared["stop"] = ["e", "o"]
     if random.random() < 0.2:
-        shared |= {"frequency_penalty": 1.0, "logit_bias": {2: 4.0}}  # which makes the end token likely
+        shared |= {"frequency_penalty": 1.0, "logit_bias": {END_TOKEN: 4.0}}
     return fields | shared, options | shared
 
 

@@ -64,6 +64,7 @@ def serving(*bundles, load_options=None, **more):
         clients.service = Service(models, settings)
         clients.models = models.by_name
         server = local.http_server(clients.service)
+        clients.connections = server.server_state.connections
         thread = threading.Thread(target=server.run, args=[[listener]])
         thread.start()
         try:

@@ -128,6 +128,11 @@ def test_a_chats_logprobs_have_each_tokens_bytes(server, model):
     assert data.decode(errors="replace") == model.tokenizer.decode(expected.token_ids, skip_special_tokens=False)
 
 
+def test_the_end_token_is_no_part_of_a_chats_logprobs(server):
+    (choice,) = chat(server, logprobs=True, logit_bias={"2": 100}, extra_body={"min_tokens": 2}).choices
+    assert (len(choice.logprobs.content), choice.finish_reason) == (2, "stop")
+
+
 def test_response_formats_are_enforced(server):
     class Verdict(pydantic.BaseModel):
         ok: bool

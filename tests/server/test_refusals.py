@@ -47,6 +47,11 @@ DEEP = json.loads('{"items":' * 300 + "{}" + "}" * 300)
         ),
         (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"schema": DEEP}}}, "json_schema"),
         (COMPLETE, {"prompt": [1, "a"]}, "prompt"),
+        (CHAT, {"logit_bias": dict.fromkeys(range(1025), 1)}, "length <= 1024"),
+        (CHAT, {"repetition_penalty": 1e-300}, "repetition_penalty"),
+        (CHAT, {"min_tokens": 2}, "min_tokens=2"),
+        (CHAT, {"response_format": {"type": "json_object"}, "stop": "}"}, "stop"),
+        (RESPOND, {"input": HELLO * 16_385}, "input"),
         (COMPLETE, {"prompt": []}, "prompt"),
         (COMPLETE, {"prompt": [[1], [10**30]]}, "prompt 2 of 2"),
         (COMPLETE, {"prompt": ["a"] * 65, "n": 2}, "limit is 128"),
@@ -71,6 +76,7 @@ def test_a_400_names_the_field(server, route, fields, named, stream):
 @pytest.mark.parametrize("route", BASES)
 def test_harmless_fields_and_nulls_are_accepted(server, route):
     fields = {"user": "u", "metadata": {"a": "b"}, "store": False, "stop": None, "seed": None, "prompt_cache_key": "k"}
+    fields["client_metadata"] = {"a": "b"}
     assert server.http.post(route, json=BASES[route] | fields).status_code == 200
 
 
@@ -99,3 +105,11 @@ def test_unknown_models_routes_and_methods_get_openais_bodies(server):
         (server.http.get(CHAT), 405, "POST"),
     ):
         assert (response.status_code, words in response.json()["error"]["message"]) == (status, True)
+
+
+@pytest.mark.parametrize("fields", [{"prompt": [5] * 11, "echo": True, "stream": True}, {"max_tokens": 11}])
+def test_the_log_probabilities_that_are_held_for_an_answer_have_a_limit(server, monkeypatch, fields):
+    monkeypatch.setattr("twostroke.server.generating.MAX_LOGPROBS", 2 * 11 * 4 - 1)
+    body = BASES[COMPLETE] | fields | {"n": 2, "ignore_eos": True}
+    assert server.http.post(COMPLETE, json=body | {"logprobs": 2}).is_success
+    assert "log-probabilities" in server.http.post(COMPLETE, json=body | {"logprobs": 3}).json()["error"]["message"]

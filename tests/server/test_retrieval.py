@@ -84,14 +84,20 @@ def test_rerank_orders_the_documents_by_the_python_apis_scores(server, encoders)
     assert_close(np.array([each["relevance_score"] for each in results]), scores[order])
 
 
+def test_a_query_is_not_read_more_often_than_a_body_could_hold_it(server):
+    body = {"model": "reranker", "query": "a " * 5000, "documents": ["b"] * 2000}
+    assert server.http.post("/v1/rerank", json=body).status_code == 413
+
+
 @pytest.mark.parametrize(
     ("route", "body", "named"),
     [
         ("embeddings", {"model": "embedder", "input": "a", "dimensions": 3}, "dimensions"),
         ("embeddings", {"model": "embedder", "input": ["a"] * 2049}, "2,048"),
-        ("embeddings", {"model": "embedder", "input": [[2], [100_000]]}, "input 2 of 2"),
+        ("embeddings", {"model": "embedder", "input": [[2, 3], [2, 100_000, 3]]}, "input 2 of 2"),
         ("embeddings", {"model": "embedder", "input": "a", "prompt_name": "other"}, "no prompt named"),
         ("embeddings", {"model": "reranker", "input": "a"}, "no embeddings"),
+        ("embeddings", {"model": "embedder", "input": [[50, 19]]}, "another tokenizer"),
         ("embeddings", {"input": "a"}, "model is missing"),
         ("rerank", {"model": "embedder", "query": "a", "documents": ["b"]}, "no pairs"),
         ("rerank", {"model": "reranker", "query": "a", "documents": []}, "documents"),

@@ -125,6 +125,21 @@ def test_a_client_that_stops_reading_is_dropped_and_holds_up_nobody(tiny):
         assert server.metric("twostroke_tokens_total", kind="completion") < 8 * 150
 
 
+def test_the_connection_of_a_client_that_stops_reading_is_not_kept_for_it(tiny):
+    body = LONG | {"n": 2, "max_tokens": 50, "logprobs": 20}
+    with serving(tiny, client_seconds=1) as server, server.send_only("/v1/completions", body):
+        eventually(lambda: server.connections)
+        eventually(lambda: not server.connections)  # or SIGTERM would wait for ever
+
+
+def test_headers_have_a_limit_and_an_offer_to_upgrade_is_ignored(server):
+    upgrade = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAEAAEAA"}  # as Java sends
+    assert server.http.post("/v1/completions", json=SHORT, headers=upgrade).is_success
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nX: " + b"a" * 20_000)
+        assert b" 400 " in connection.recv(100)
+
+
 def test_metrics_time_the_first_token_and_the_rest(tiny):
     with serving(tiny) as server:
         server.http.post("/v1/completions", json=LONG | {"n": 2, "max_tokens": 5, "prompt": tokens(7)})

@@ -21,14 +21,14 @@ from twostroke.server.conversation import (
 )
 from twostroke.server.errors import ApiError
 from twostroke.server.exchange import Call, Json, Stream, parse
-from twostroke.server.generating import LEAST_LOGPROB, Alternatives, Count, GenerationRequest, Run
+from twostroke.server.generating import LEAST_LOGPROB, MAX_ITEMS, Alternatives, Count, GenerationRequest, Run
 from twostroke.server.response_format import ResponseFormat, schema_of
 from twostroke.server.vocabulary import Vocabulary
 from twostroke.text.chat import Conversation
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1)]
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=MAX_ITEMS)]
     max_completion_tokens: Count | None = None
     max_tokens: Count | None = None  # its older name
     logprobs: bool = False
@@ -81,13 +81,14 @@ def new_call_id() -> str:
 
 
 def token_logprobs(event: Event, vocabulary: Vocabulary) -> list[Json]:
-    """Its one entry, or none if they were not asked for."""
+    """Its one entry, if they were asked for and it is part of the reply."""
 
     def entry(token: int, logprob: float) -> Json:
         data = list(vocabulary.bytes_of(token))
         return {"token": vocabulary.name(token), "logprob": max(logprob, LEAST_LOGPROB), "bytes": data}
 
-    if event.logprob is None:
+    is_end_token = event.finish_reason == "stop" and event.token_id in vocabulary.special
+    if event.logprob is None or is_end_token:
         return []
     alternatives = [entry(token, logprob) for token, logprob in (event.top_logprobs or {}).items()]
     return [entry(event.token_id, event.logprob) | {"top_logprobs": alternatives}]

@@ -1,5 +1,6 @@
 """/v1/completions"""
 
+import asyncio
 import codecs
 from contextlib import aclosing
 from typing import Any, Literal
@@ -65,11 +66,15 @@ class _Completion:
         model = self.run.served.model
         vocabulary = self.run.served.vocabulary
         alternatives = request.logprobs or 0
+        if request.echo and request.logprobs is not None:
+            tokens = sum(min(len(prompt), model.max_length) for prompt in self._prompts)  # a character counts as one
+            self.run.hold_logprobs(request.n * tokens * (1 + alternatives))
         if request.echo and (request.logprobs is not None or not request.max_tokens):
             self._scores = await model.ascore(self._prompts, alternatives, self.run.salt)
         if not request.max_tokens:
             for index in range(self.run.count):
-                yield self._echo(index, _Logprobs(vocabulary)) | {"finish_reason": "length"}
+                echo = await asyncio.to_thread(self._echo, index, _Logprobs(vocabulary))
+                yield echo | {"finish_reason": "length"}
             return
 
         options = {"logprobs": request.logprobs is not None, "top_logprobs": alternatives}
@@ -82,7 +87,7 @@ class _Completion:
                 if event.index not in begun:
                     begun[event.index] = _Logprobs(vocabulary)
                     if request.echo:
-                        yield self._echo(event.index, begun[event.index])
+                        yield await asyncio.to_thread(self._echo, event.index, begun[event.index])
                 logprobs = None
                 if event.logprob is not None:
                     logprobs = begun[event.index].of_new_token(event.token_id, event.logprob, event.top_logprobs)

@@ -11,6 +11,7 @@ from twostroke.errors import ContextLengthError, RequestError, TwostrokeError
 log = logging.getLogger("twostroke.server")
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_RENAMED = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", ", or a bos_token_id to start from": ""}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 413: {"connection": "close"}, 429: {"retry-after": "1"}}
 
 
@@ -35,7 +36,10 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, RequestError):
         code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
-        return ApiError(str(error).replace("max_new_tokens", "max_tokens"), code=code)
+        message = str(error)
+        for in_python, over_http in _RENAMED.items():
+            message = message.replace(in_python, over_http)
+        return ApiError(message, code=code)
     if isinstance(error, TwostrokeError):
         log.error("a request failed: %s", error)
         return ApiError(str(error), status=503)

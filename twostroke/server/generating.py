@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -16,12 +17,15 @@ from twostroke.server.exchange import Call, Json
 from twostroke.server.models import ServedDecoder
 
 MAX_SEQUENCES = 128  # of one request: its prompts times n
+MAX_LOGPROBS = 2**20  # that are held for one answer, alternatives included
+MAX_ITEMS = 16_384  # of a conversation
 LEAST_LOGPROB = -9999.0  # OpenAI's, since JSON has no infinity
 
 Natural = Annotated[int, Meta(ge=0, le=2**31)]
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=1000)]
 
@@ -54,18 +58,20 @@ class GenerationRequest(ModelRequest, kw_only=True):
     stop: Stop | Annotated[list[Stop], Meta(max_length=32)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[Natural, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    logit_bias: Annotated[dict[Natural, Bias], Meta(max_length=1024)] | None = None
     # OpenAI's, which change no answer.
     metadata: dict[str, Any] | None = None
     store: Literal[False] = False
     safety_identifier: str | None = None
     service_tier: Literal["auto", "default"] = "auto"
     prompt_cache_key: str | None = None
-    prompt_cache_retention: Literal["in_memory"] = "in_memory"
+    prompt_cache_retention: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
+    client_metadata: dict[str, Any] | None = None
     # vLLM's.
     top_k: Annotated[int, Meta(ge=-1, le=2**31)] | None = None
     min_p: Share | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0, le=100)] | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     min_tokens: Natural | None = None
     ignore_eos: bool = False
     skip_special_tokens: bool | None = None
@@ -87,14 +93,17 @@ class Run:
         self._call = call
         self._request = request
         self._tokens = 0
+        self._logprobs = 0
         self._usages: dict[int, Usage] = {}
 
     async def events(self, prompts: Sequence[AnyPrompt], **own_options: Any) -> AsyncGenerator[Event, None]:
         options = self._options() | own_options
-        if options["do_sample"]:
-            options["num_return_sequences"] = self._request.n
-        else:  # the Python API gives no copies of a greedy answer
-            prompts = [prompt for prompt in prompts for _ in range(self._request.n)]
+        if options.get("json_schema") is not None:
+            for name in "stop", "ignore_eos":
+                if getattr(self._request, name):
+                    raise ApiError(f"{name} cannot apply to JSON, which ends where it is whole. Leave it out.", name)
+        copies = 1 if options["do_sample"] else self._request.n  # greedy answers are all the same
+        options["num_return_sequences"] = self._request.n // copies
         metrics = self._call.service.metrics
         first_token = metrics.first_token.labels(self.served.name)
         between_tokens = metrics.between_tokens.labels(self.served.name)
@@ -108,15 +117,20 @@ class Run:
                     else:
                         first_token.observe(now - self._call.arrived)
                     latest[event.index] = now
-                    self._tokens += 1
-                    if event.usage:
-                        self._usages[event.index] = event.usage
-                    yield event
+                    for index in range(event.index * copies, (event.index + 1) * copies):
+                        self._count(index, event)
+                        yield event if copies == 1 else replace(event, index=index)
         finally:
             usage = self.usage()
             metrics.tokens.labels(self.served.name, "prompt").inc(usage.prompt_tokens)
             metrics.tokens.labels(self.served.name, "cached").inc(usage.cached_tokens)
             metrics.tokens.labels(self.served.name, "completion").inc(usage.completion_tokens)
+
+    def hold_logprobs(self, count: int) -> None:
+        self._logprobs += count
+        if self._logprobs > MAX_LOGPROBS:
+            message = f"the answer would hold over {MAX_LOGPROBS:,} log-probabilities. Ask for fewer at a time."
+            raise ApiError(message, "logprobs")
 
     def usage(self) -> Usage:
         """So far. A prompt counts once, when its first sample has ended."""
@@ -131,11 +145,18 @@ class Run:
     def heading(self, prefix: str, kind: str) -> Json:
         return {"id": new_id(prefix), "object": kind, "created": self.created, "model": self.served.name}
 
+    def _count(self, index: int, event: Event) -> None:
+        self._tokens += 1
+        if event.usage:
+            self._usages[index] = event.usage
+        if event.logprob is not None and not self._request.stream:
+            self.hold_logprobs(1 + len(event.top_logprobs or ()))
+
     def _options(self) -> dict[str, Any]:
         """Each is named here, so that a client can set no other."""
         request = self._request
         defaults = self.served.defaults
-        options: dict[str, Any] = {"num_beams": 1, "num_return_sequences": 1, "cache_salt": self.salt}
+        options: dict[str, Any] = {"num_beams": 1, "cache_salt": self.salt}
         given = {name: getattr(request, name) for name in _AS_THEY_ARE}
         given |= {"logit_bias": request.logit_bias, "min_new_tokens": request.min_tokens}
         options |= {name: value for name, value in given.items() if value is not None}

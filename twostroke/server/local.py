@@ -39,6 +39,8 @@ def bind(settings: Settings) -> socket.socket:
     family, address = settings.address()
     listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    # Closing a connection waits until its client has taken what was sent. The kernel ends one that takes nothing.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * settings.client_seconds))
     try:
         listener.bind((address, settings.port))
     except OSError as error:
@@ -57,6 +59,7 @@ def uvicorn_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         interface="asgi3",
+        http="h11",  # httptools takes headers of any size, and loses the body of a request that offers an upgrade
         lifespan="off",
         ws="none",
         log_level="warning",

@@ -57,14 +57,16 @@ def input_messages(given: str | list[Json], instructions: str | None) -> list[Me
             case _Thought():
                 messages.append(Message(role="assistant", reasoning=_text(item.content or []) or None))
             case _Said(role="assistant"):
-                turn = _assistant_turn(messages)
-                turn.content = f"{turn.content or ''}{_text(item.content)}"
+                if _assistant_turn(messages).content is not None:
+                    messages.append(Message(role="assistant"))
+                messages[-1].content = _text(item.content)
             case _Said():
                 messages.append(Message(role=item.role, content=_text(item.content)))
             case _Called():
                 turn = _assistant_turn(messages)
                 call = ToolCall(id=item.call_id, function=CalledFunction(name=item.name, arguments=item.arguments))
-                turn.tool_calls = [*(turn.tool_calls or []), call]
+                turn.tool_calls = turn.tool_calls or []
+                turn.tool_calls.append(call)
             case _Answered():
                 messages.append(Message(role="tool", content=_text(item.output), tool_call_id=item.call_id))
     return messages

@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -19,7 +19,7 @@ from twostroke.server.conversation import (
 )
 from twostroke.server.errors import as_api_error
 from twostroke.server.exchange import Call, Json, Stream, event, parse
-from twostroke.server.generating import Alternatives, Count, Fields, GenerationRequest, Run, new_id
+from twostroke.server.generating import MAX_ITEMS, Alternatives, Count, Fields, GenerationRequest, Run, new_id
 from twostroke.server.response_format import JsonObject, NamedSchema, PlainText, schema_of
 from twostroke.server.response_input import input_messages
 from twostroke.server.response_output import Notice, Output
@@ -55,7 +55,7 @@ class _NamedTool(Fields, kw_only=True):
 
 
 class ResponseRequest(GenerationRequest, kw_only=True):
-    input: str | list[dict[str, Any]]
+    input: str | Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_ITEMS)]
     instructions: str | None = None
     n: Literal[1] = 1
     max_output_tokens: Count | None = None

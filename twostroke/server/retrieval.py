@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Meta
 
 from twostroke.runtime.encoder_inputs import Input
-from twostroke.server.completions import listed_prompts
+from twostroke.server.completions import Prompt, listed_prompts
 from twostroke.server.errors import ApiError
 from twostroke.server.exchange import Call, Json, parse
 from twostroke.server.generating import Count, Fields, ModelRequest, new_id
@@ -41,6 +41,7 @@ async def embed(call: Call, body: Json) -> Json:
     items = listed_prompts(request.input, "input")
     if len(items) > MAX_INPUTS:
         raise ApiError(f"input has {len(items):,} items, and the limit is {MAX_INPUTS:,}. Send fewer.", "input")
+    _check_token_ids(served, items)
     width = served.encoder.embed([]).shape[1]
     if request.dimensions not in (None, width):  # cutting a vector short spoils it, unless it was trained for that
         raise ApiError(f"this model's embeddings have {width} dimensions. Leave dimensions out.", "dimensions")
@@ -61,6 +62,9 @@ async def rerank(call: Call, body: Json) -> Json:
             f"the model {served.name} gives a pair several scores, so it cannot rank. Use a reranker.", "model"
         )
     texts = [each if isinstance(each, str) else each.text for each in request.documents]
+    most = call.service.settings.max_body_bytes
+    if len(request.query) * len(texts) > most:  # it is read again with each
+        raise ApiError(f"the query times the documents is over {most:,} characters. Shorten the query.", "query", 413)
     inputs = await asyncio.to_thread(served.encoder.read, [(request.query, text) for text in texts])
     scores = await served.predict(inputs)
     results = []
@@ -70,6 +74,19 @@ async def rerank(call: Call, body: Json) -> Json:
             result["document"] = {"text": texts[index]}
         results.append(result)
     return {"id": new_id("rerank-"), "model": served.name, "results": results, "usage": _usage(call, served, inputs)}
+
+
+def _check_token_ids(served: ServedEncoder, items: list[Prompt]) -> None:
+    """Some clients send the ids of OpenAI's tokenizer. This model's own start and end tokens tell them apart."""
+    tokenizer = served.encoder.tokenizer
+    frame = tokenizer.encode("").ids if tokenizer else []
+    ends = {*frame[:1], *frame[-1:]}
+    if any(isinstance(item, list) and not ends <= {*item[:1], *item[-1:]} for item in items):
+        raise ApiError(
+            "input has token ids without this model's start and end tokens, so they are another tokenizer's. "
+            "Send text: in LangChain, pass check_embedding_ctx_length=False.",
+            "input",
+        )
 
 
 def _usage(call: Call, served: ServedEncoder, inputs: list[Input]) -> Json:
