@@ -90,3 +90,11 @@ def test_a_template_that_cannot_show_calls_refuses_tools(tiny):
     tools = [{"type": "function", "function": {"name": "f"}}]
     with serving(tiny) as server, pytest.raises(openai.BadRequestError, match="tools"):
         server.client.chat.completions.create(model="tiny", messages=QUESTION, tools=tools, stream=True)
+
+
+def test_instructions_and_a_developer_message_become_one_system_message(server, prompts):
+    developer = {"role": "developer", "content": [{"type": "input_text", "text": "Two"}]}
+    server.client.responses.create(
+        model="bundle", instructions="One", input=[developer, *QUESTION], max_output_tokens=1
+    )
+    assert prompts[-1].startswith("One\n\nTwo?")

@@ -1,5 +1,6 @@
 """From OpenAI's messages and tools to a conversation for the Python API."""
 
+from itertools import takewhile
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -10,6 +11,7 @@ from twostroke.runtime.model import Model
 from twostroke.server.errors import ApiError
 from twostroke.server.exchange import Json, parse
 from twostroke.server.generating import Fields
+from twostroke.text.messages import text_of
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -81,7 +83,7 @@ def template_messages(messages: list[Message], field: str) -> list[Json]:
             own["tool_call_id"] = message.tool_call_id
             own["name"] = message.name or names.get(message.tool_call_id)
         converted.append(own)
-    return converted
+    return _with_one_system_message(converted)
 
 
 def tool_arguments(tools: list[Json] | None, choice: str | Json | None, parallel: bool | None) -> Json:
@@ -109,6 +111,16 @@ def template_variables(model: Model, given: Variables, effort: Effort | None, ef
     if effort == "none":
         return {"enable_thinking": False, **given}
     raise ApiError(f'this model has no levels of effort. Leave {effort_field} out, or pass "none".', effort_field)
+
+
+def _with_one_system_message(messages: list[Json]) -> list[Json]:
+    """Joins those at the start, since many templates show only one."""
+    leading = list(takewhile(lambda message: message["role"] == "system", messages))
+    if len(leading) < 2:
+        return messages
+    texts = [text_of(message["content"]) for message in leading]
+    joined = leading[0] | {"content": "\n\n".join(filter(None, texts))}
+    return [joined, *messages[len(leading) :]]
 
 
 def _template_call(call: ToolCall, field: str) -> Json:

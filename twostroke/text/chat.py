@@ -95,6 +95,7 @@ class ChatEncoder:
             return _joined(pieces, check_length)
 
         message_forms.join_unread_parts(messages, render)
+        message_forms.check_system_messages(messages, render)
         if continued:
             _mark_end(messages[-1], continued, template)
         text = render(messages)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from twostroke.errors import RequestError
+from twostroke.errors import RequestError, brief
 from twostroke.text.template import LimitError
 from twostroke.text.values import plain_data
 
@@ -62,6 +62,34 @@ def join_unread_parts(messages: list[Message], render: Callable[[list[Message]],
         text = "".join(part["text"] for part in parts)
         wants_a_string = is_printed or shown.isdisjoint(own)
         messages[index]["content"] = text if wants_a_string else [{"type": "text", "text": text}]
+
+
+def check_system_messages(messages: list[Message], render: Callable[[list[Message]], str]) -> None:
+    """Many templates look for a system message only at the start, and pass over any other."""
+    places = [index for index, message in enumerate(messages) if message["role"] in ("system", "developer")]
+    labels = {index: f"90818{index:06}" for index in places if messages[index].get("content")}
+    if set(labels) <= {0}:
+        return
+    probes = list(messages)
+    for index, label in labels.items():
+        content = [{"type": "text", "text": label}] if _parts(messages[index]) else label
+        probes[index] = messages[index] | {"content": content}
+    shown = set(_LABEL.findall(render(probes)))
+    for index, label in labels.items():
+        if label not in shown:
+            raise RequestError(
+                "this model's chat template leaves out one of the system or developer messages "
+                f"({brief(messages[index]['content'])}). Put their text in the first message, or in a user's."
+            )
+
+
+def text_of(content: object) -> str:
+    """Of a string, or of a list of text parts."""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple) or not all(map(_is_text, content)):
+        raise RequestError(f"this chat template takes only text in place of {brief(content)}.")
+    return "".join(part["text"] for part in content)
 
 
 def _is_message(message: object) -> bool:
