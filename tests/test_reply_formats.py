@@ -291,6 +291,30 @@ def test_what_models_write_besides_their_templates_form(form, written, text, rea
     assert Chat(form).read(written) == (text, reasoning, calls)
 
 
+STRING = {"type": "string"}
+OPTIONAL = [STRING, {"type": "null"}]
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"$ref": "#/properties/a~1b"}, "1.10"),
+        ({"$ref": "#/properties/c/anyOf/0", "minLength": 1}, "1.10"),
+        ({"allOf": [{"$ref": "#/properties/c"}]}, "1.10"),
+        ({"oneOf": OPTIONAL}, "1.10"),
+        ({"anyOf": OPTIONAL, "maxLength": 9, "example": "1"}, "1.10"),
+        ({"anyOf": [STRING, {"$ref": "#/properties/x"}]}, "1.10"),
+        ({"type": "string", "anyOf": [{"minLength": 1}, {"const": ""}]}, "1.10"),
+        ({"oneOf": [STRING, {"type": "number"}], "example": "1"}, 1.1),
+        ({"allOf": [{"type": "number"}]}, 1.1),
+    ],
+)
+def test_an_unquoted_argument_has_a_type_that_its_schema_allows(schema, value):
+    tools = [tool("tide", {"properties": {"a/b": STRING, "c": {"anyOf": OPTIONAL}, "x": schema}})]
+    _, _, calls = Chat("key and value tokens", tools=tools).read("<call>tide<k>x</k><v>1.10</v></call>")
+    assert calls == [ToolCall("tide", {"x": value})]
+
+
 def test_stop_strings_and_the_clean_up_of_spaces_are_for_the_answer_alone():
     chat = Chat("tagged json", Codec(reply_tokenizer(), TextSettings(clean_up_spaces=True)))
     call = ToolCall("tide", {"port": "x ."})

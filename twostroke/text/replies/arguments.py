@@ -5,10 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from twostroke.text.replies.argument_types import ArgumentTypes
 from twostroke.text.replies.cursor import Cursor, MalformedError, Reading, is_word
 from twostroke.text.replies.format import CallFormat, Pairs
 from twostroke.text.replies.marks import MARK
-from twostroke.text.replies.schemas import Schema, alternatives, is_of_type, type_of
+from twostroke.text.replies.schemas import Schema, is_of_type, type_of
 from twostroke.text.values import DEEPEST
 
 PLAIN_QUOTES = ('"', "'")  # a backslash escapes in these, and in no other
@@ -55,9 +56,7 @@ class ArgumentReader:
         text = yield from self._text(pairs)
         if pairs.string_open != pairs.value_open:
             return text
-        properties = schema.get("properties")
-        allowed = alternatives(properties.get(key) if isinstance(properties, dict) else None, schema)
-        return self._typed(text, allowed)
+        return self._typed(text, ArgumentTypes(schema, key))
 
     def _text(self, pairs: Pairs) -> Reading[str]:
         """It ends at a closing marker that another argument follows, or the end of the call."""
@@ -83,17 +82,17 @@ class ArgumentReader:
         text = text.removesuffix(padding)
         return self._spell(text)
 
-    def _typed(self, text: str, allowed: list[Schema]) -> object:
+    def _typed(self, text: str, types: ArgumentTypes) -> object:
         """The text is another kind of value if it reads as one that the schema allows, and else a string."""
-        strings = [each for each in allowed if each["type"] == "string"]
-        is_listed = any(text in each.get("enum", ()) for each in strings)
-        if is_listed or len(strings) == len(allowed):
+        if types.allowed <= {"string"}:
             return text
-        if not strings:
+        if "string" not in types.allowed:
             return self._whole_literal(text)
+        if text in types.listed:
+            return text
         with suppress(MalformedError):
             value = self._whole_literal(text)
-            if type_of(value) != "string" and any(is_of_type(value, each["type"]) for each in allowed):
+            if type_of(value) != "string" and any(is_of_type(value, kind) for kind in types.allowed):
                 return value
         return text
 

@@ -1,6 +1,8 @@
-"""What types an argument's schema allows. A string that is written with no quotes cannot be read without knowing."""
+"""Takes the JSON schemas of tools apart."""
 
+import re
 from typing import Any
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
@@ -8,6 +10,7 @@ DEFINITIONS = ("$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "nullable", "$comment", "$schema"}
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ALL_TYPES = ("string", "null", "boolean", "number", "array", "object")
+_INDEX = re.compile(r"[0-9]{1,9}")
 
 
 def constraints(schema: object) -> Schema:
@@ -24,7 +27,7 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
     waiting = [schema]
     for each in waiting:  # it grows
         own = constraints(each)
-        target = _definition(own.get("$ref"), root)
+        target = referred_to(own.get("$ref"), root)
         if list(own) == ["$ref"] and target is not None:
             if own["$ref"] not in followed:
                 followed.add(own["$ref"])
@@ -32,7 +35,7 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
         elif list(own) == ["anyOf"] and isinstance(own["anyOf"], list):
             waiting += own["anyOf"]
         else:
-            found += _by_type(own)
+            found += by_type(own)
     return found
 
 
@@ -55,7 +58,7 @@ def is_of_type(value: object, kind: object) -> bool:
     return kind == type_of(value)
 
 
-def _by_type(schema: Schema) -> list[Schema]:
+def by_type(schema: Schema) -> list[Schema]:
     kinds = schema.get("type", _ALL_TYPES)
     kinds = kinds if isinstance(kinds, list | tuple) else [kinds]
     if "const" in schema and "enum" not in schema:
@@ -72,9 +75,16 @@ def _by_type(schema: Schema) -> list[Schema]:
     return found
 
 
-def _definition(reference: object, root: Schema) -> object:
-    for section in DEFINITIONS:
-        prefix = f"#/{section}/"
-        if isinstance(reference, str) and reference.startswith(prefix) and isinstance(root.get(section), dict):
-            return root[section].get(reference.removeprefix(prefix))
-    return None
+def referred_to(reference: object, root: Schema) -> object:
+    """What a `$ref` points to inside the root, or None."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    target: object = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, dict):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(target, list | tuple) and _INDEX.fullmatch(step) and int(step) < len(target):
+            target = target[int(step)]
+        else:
+            return None
+    return target
