@@ -15,7 +15,9 @@ import pytest
 from tests.reply_templates import (
     END,
     NAMED_JSON,
+    OPEN_THINK,
     TEMPLATES,
+    THINK,
     each_argument,
     each_call,
     piece_tokenizer,
@@ -440,3 +442,26 @@ def test_reasoning_is_found_where_a_template_does_not_write_it_back(source):
     chat = Chat(source, tools=None)
     opener = "" if source.endswith("{{ '\\n' }}{% endif %}") else "<think>"
     assert chat.read(opener + "Hm.</think>Yes.") == ("Yes.", "Hm.", [])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "is_off"),
+    [
+        (OPEN_THINK, True),
+        ("<think></think>", True),
+        ("{{ 'Be quick.' if enable_thinking is false }}", True),
+        ("{{ 'Be quick.' if reasoning_effort == 'none' }}", True),
+        ("", False),
+        ("{{ enable_thinking }}<think>", False),
+        ("Effort: {{ reasoning_effort }}.", False),
+    ],
+)
+def test_no_effort_is_refused_where_reasoning_cannot_be_turned_off(prompt, is_off):
+    source = template(THINK + "{{ m.content }}", prompt)
+    arguments = {"tools": None, "reasoning_effort": "none", "enable_thinking": False}
+    assert Chat(template("{{ m.content }}"), **arguments).expected is None  # it never reasons
+    if is_off:
+        assert Chat(source, **arguments).read("Yes.") == ("Yes.", "", [])
+    else:
+        with pytest.raises(RequestError, match='reasoning_effort="none" cannot be honoured'):
+            Chat(source, **arguments)

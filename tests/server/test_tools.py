@@ -1,10 +1,13 @@
 """Tool calls and reasoning over HTTP, from a model whose tokens are forced."""
 
 import json
+import shutil
 
 import openai
 import pytest
 
+from tests.helpers import edit_json, reseal
+from tests.reply_templates import TEMPLATES
 from tests.server.running import serving
 from tests.test_tools import NAMED, QUESTION, REPLY, path, saying, tide  # noqa: F401 (path is a fixture)
 from twostroke.text.tools import describe
@@ -98,3 +101,19 @@ def test_instructions_and_a_developer_message_become_one_system_message(server, 
         model="bundle", instructions="One", input=[developer, *QUESTION], max_output_tokens=1
     )
     assert prompts[-1].startswith("One\n\nTwo?")
+
+
+def test_no_effort_turns_thinking_off_or_is_refused(server, path, tmp_path):  # noqa: F811
+    fields = {"model": "bundle", "messages": QUESTION, "reasoning_effort": "none", "max_tokens": 4}
+    with pytest.raises(openai.BadRequestError, match="reasoning_effort.*cannot be honoured"):
+        server.client.chat.completions.create(**fields)
+
+    edited = shutil.copytree(path, tmp_path / "bundle")
+    edit_json(edited / "manifest.json", chat_templates={"default": "{{ reasoning_effort }}" + TEMPLATES["xml"]})
+    reseal(edited)
+    with serving(edited) as thinker:
+        create = thinker.client.chat.completions.create
+        assert create(**fields).usage.completion_tokens_details.reasoning_tokens == 0
+        assert create(**fields | {"reasoning_effort": "low"}).usage.completion_tokens_details.reasoning_tokens > 0
+        with pytest.raises(openai.BadRequestError, match="contradicts enable_thinking"):
+            create(**fields, extra_body={"chat_template_kwargs": {"enable_thinking": True}})

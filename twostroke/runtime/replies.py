@@ -47,6 +47,8 @@ def expected_reply(
     if not found.calls and not found.reasoning_close:
         return None
     start = _start(found, arguments.get("continue_final_message"), codec.decode(prompt[-_ENDING:]))
+    if found.reasoning_close and arguments.get("reasoning_effort") == "none":
+        _check_reasoning_is_off(start, encoder.turns_reasoning_off(arguments))
     return Expected(found, start, tools, needs_call, is_one_call=is_named or is_parallel is False, is_json=is_json)
 
 
@@ -62,6 +64,16 @@ def _start(found: ReplyFormat, continued: object, ending: str) -> Start:
     if not continued or start is Start.REASONING:
         return start
     return Start.MID_REASONING if continued in REASONING and found.reasoning_close else Start.MID_ANSWER
+
+
+def _check_reasoning_is_off(start: Start, is_switched_off: bool) -> None:
+    is_open = start in (Start.REASONING, Start.MID_REASONING)
+    may_open = start is Start.FRESH and not is_switched_off
+    if is_open or may_open:
+        raise RequestError(
+            'reasoning_effort="none" cannot be honoured: the chat template still lets this model reason. '
+            "Leave the effort out."
+        )
 
 
 def _offered(given: object) -> Tools:

@@ -106,10 +106,15 @@ def template_variables(model: Model, given: Variables, effort: Effort | None, ef
             raise ApiError(message, "chat_template_kwargs")
     if effort is None:
         return given
+    if effort == "none":  # the model refuses it if its template cannot turn reasoning off
+        turned_off = {"reasoning_effort": effort, "enable_thinking": False}
+        for name, value in turned_off.items():
+            if given.get(name, value) != value:
+                message = f'{effort_field}="none" contradicts {name} in chat_template_kwargs. Pass only one.'
+                raise ApiError(message, effort_field)
+        return given | turned_off
     if "reasoning_effort" in known:
         return {"reasoning_effort": effort, **given}
-    if effort == "none":
-        return {"enable_thinking": False, **given}
     raise ApiError(f'this model has no levels of effort. Leave {effort_field} out, or pass "none".', effort_field)
 
 

@@ -119,6 +119,14 @@ class ChatEncoder:
         as_key = json.dumps(variables, skipkeys=True, default=lambda _: None)
         return self._formats(template, as_key, bool(arguments.get("tools")))
 
+    def turns_reasoning_off(self, arguments: Mapping[str, Any]) -> bool:
+        """Whether the arguments use a switch that the template has. To print any effort is not to know "none"."""
+        template = self._template(arguments)
+        if "enable_thinking" in template.variables and arguments.get("enable_thinking") is False:
+            return True
+        knows_none = "reasoning_effort" in template.variables and "none" in template.literals
+        return knows_none and arguments.get("reasoning_effort") == "none"
+
     def _learn_format(self, template: Template, variables_json: str, has_tools: bool) -> ReplyFormat:
         fixed = {**self._special_tokens, **json.loads(variables_json)}
         now = datetime.now()
