@@ -259,6 +259,7 @@ def test_arguments_that_are_no_json_object_are_text_and_the_next_call_is_read(ar
         ("bare json", 'Say {"name": "tide", "arguments": {}}', None, "", None),
         ("bare json", '{"name": "Ada", "born": 1815}', None, "", None),
         ("bare json", '<|kind|>{"name": "tide", "arguments": {}}<|done|>', "", "", {}),
+        ("bare json", '{"name": "tide", "arguments": {}}\n{"name": "tide_now", "arguments": {}}', "", "", {}),
         ("json list", '<|call|>[{"name": "tide", "arguments": {}}]', "", "", {}),
         ("name and id", "<|call|>tide<|args|>{}", "", "", {}),
         ("name and id", '<|call|>tide_now{}<|call|>tide<|args|>{"a": 1}', "tide_now{}", "", {"a": 1}),

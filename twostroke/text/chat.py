@@ -14,6 +14,7 @@ from twostroke.errors import RequestError, brief
 from twostroke.text import messages as message_forms
 from twostroke.text.codec import Codec
 from twostroke.text.control import ControlTokens, Sanitizer
+from twostroke.text.history import fit_calls
 from twostroke.text.messages import REASONING, Message
 from twostroke.text.replies.format import ReplyFormat
 from twostroke.text.replies.learn import learn
@@ -94,6 +95,7 @@ class ChatEncoder:
             pieces = template.render({**self._special_tokens, **variables, "messages": messages}, now)
             return _joined(pieces, check_length)
 
+        messages = fit_calls(messages, partial(self._format, chat.arguments, has_tools=True))
         message_forms.join_unread_parts(messages, render)
         message_forms.check_system_messages(messages, render)
         if continued:
@@ -112,12 +114,15 @@ class ChatEncoder:
         return sanitizer.encode(_cut_at_end(text, continued))
 
     def reply_format(self, arguments: Mapping[str, Any]) -> ReplyFormat:
+        return self._format(arguments, has_tools=bool(arguments.get("tools")))
+
+    def _format(self, arguments: Mapping[str, Any], has_tools: bool) -> ReplyFormat:
         """It is learned once for each template, and for each setting of the template's own variables."""
         template = self._template(arguments)
         names = template.variables.intersection(arguments) - {"messages", *_OURS}
         variables = plain_data({name: arguments[name] for name in sorted(names)}, "the template's variables")
         as_key = json.dumps(variables, skipkeys=True, default=lambda _: None)
-        return self._formats(template, as_key, bool(arguments.get("tools")))
+        return self._formats(template, as_key, has_tools)
 
     def turns_reasoning_off(self, arguments: Mapping[str, Any]) -> bool:
         """Whether the arguments use a switch that the template has. To print any effort is not to know "none"."""

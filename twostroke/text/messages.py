@@ -11,6 +11,7 @@ from twostroke.text.values import plain_data
 Message = dict[str, Any]
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # its names, the one that wins first
+RESULT_ROLES = ("tool", "ipython", "function")
 _BODIES = ("content", "tool_calls", *REASONING)
 _LABEL = re.compile(r"90817\d{12}|90818\d{6}")
 _MEDIA = ("image", "audio", "video", "file")  # as in the type of a part: "image_url", "input_audio"
@@ -109,7 +110,7 @@ def _is_text(part: object) -> bool:
 
 def _check_content(message: Message) -> None:
     """A tool's result may be any data. Any other list holds parts."""
-    is_result = message["role"] in ("tool", "ipython", "function")
+    is_result = message["role"] in RESULT_ROLES
     if message.get("content") in ([], ()) and not is_result:
         message["content"] = ""
     for part in _parts(message):

@@ -54,6 +54,8 @@ class ReplyFormat:
     answer_close: Spellings = ()
     calls: CallFormat | None = None
     why_no_calls: str = ""
+    holds_one_call: bool = False  # the template refuses a message's other calls, or leaves them out
+    holds_one_text: bool = False  # beside a call it takes reasoning, but not content as well
 
     def start_after(self, prompt: str) -> Start:
         prompt = prompt.rstrip()

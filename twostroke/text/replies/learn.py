@@ -10,7 +10,7 @@ from twostroke.text.replies.learn_calls import UnreadableError, learn_calls
 from twostroke.text.replies.learn_reasoning import learn_reasoning
 from twostroke.text.replies.marks import MARK, WORD, Marks, common_end
 from twostroke.text.replies.parser import Reasoning, ReplyParser, ToolCall
-from twostroke.text.replies.probes import ANSWER, NAMES, THOUGHT, Call, Prober, Render, schema_of
+from twostroke.text.replies.probes import ANSWER, KEYS, NAMES, THOUGHT, Call, Prober, Render, schema_of
 
 _EVERY_TYPE: dict[str, Any] = {
     "code": ' a "b", \\n {c: 1}\n\t<é> ',
@@ -30,6 +30,7 @@ def learn(render: Render, control: ControlTokens, literals: list[str], has_tools
         found = ReplyFormat(prober.marks)
     if not has_tools:
         return found
+    found = _with_limits(prober, found)
     try:
         if not prober.prompt and prober.error:
             raise UnreadableError(f"fails on a question with tools ({prober.error.rstrip('.')})")
@@ -40,6 +41,22 @@ def learn(render: Render, control: ControlTokens, literals: list[str], has_tools
     except UnreadableError as error:
         return replace(found, why_no_calls=str(error))
     return with_calls
+
+
+def _with_limits(prober: Prober, found: ReplyFormat) -> ReplyFormat:
+    """What one message with calls may hold."""
+    calls: list[Call] = [(name, {KEYS[0]: ""}) for name in NAMES]
+    error = prober.error
+    one = prober.reply(calls=calls[:1])
+    two = prober.reply(calls=calls)
+    with_thought = prober.reply("", THOUGHT, calls[:1])
+    with_both = prober.reply(ANSWER, THOUGHT, calls[:1])
+    prober.error = error  # these refusals are no reason to refuse tools
+    return replace(
+        found,
+        holds_one_call=NAMES[0] in one and not all(name in two for name in NAMES),
+        holds_one_text=THOUGHT in with_thought and not with_both,
+    )
 
 
 def _reads_answers(prober: Prober, found: ReplyFormat) -> bool:

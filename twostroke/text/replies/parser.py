@@ -55,7 +55,7 @@ class ReplyParser:
 
     @property
     def has_all_calls(self) -> bool:
-        return self._has_call and self._expected.is_one_call
+        return self._has_call and (self._expected.is_one_call or self._format.holds_one_call)
 
     def push(self, text: str, last: bool) -> list[Part]:
         """The parts that this text makes final."""
