@@ -58,3 +58,13 @@ def test_content_joins_the_reasoning_where_a_call_may_have_only_one(content):
     messages = [*QUESTION, calling("a", content=content, reasoning="Hm"), result("a")]
     assert "<|body|>Hm\n\nSo<|next|>" in prompt(refusal + TEMPLATES["channels"], messages)
     assert "Hm\n</think>\n\nSo<call>" in prompt(TEMPLATES["tagged json"], messages)
+
+
+@pytest.mark.parametrize("fields", [{}, {"description": None, "parameters": None}])
+def test_a_tools_optional_fields_are_filled_in_only_for_a_template_that_needs_them(fields):
+    function = {"name": "tide", **fields}
+    tools = [{"type": "function", "function": function}]
+    needy = "{% set f = tools[0].function %}"
+    needy += "{{ f.name + ':' + f.description }}{{ f.parameters.properties.keys() | list }}"
+    assert prompt(needy, QUESTION, tools=tools) == "tide:[]"
+    assert prompt("{{ tools[0].function }}", QUESTION, tools=tools) == str(function)

@@ -18,8 +18,9 @@ from twostroke.text.history import fit_calls
 from twostroke.text.messages import REASONING, Message
 from twostroke.text.replies.format import ReplyFormat
 from twostroke.text.replies.learn import learn
-from twostroke.text.template import Template, compiled
-from twostroke.text.tools import tool_schemas
+from twostroke.text.replies.probes import Render
+from twostroke.text.template import LimitError, Template, compiled
+from twostroke.text.tools import completed, tool_schemas
 from twostroke.text.values import plain_data
 
 _SETTINGS = ("chat_template", "continue_final_message", "sanitize_control_tokens")
@@ -95,6 +96,8 @@ class ChatEncoder:
             pieces = template.render({**self._special_tokens, **variables, "messages": messages}, now)
             return _joined(pieces, check_length)
 
+        if variables["tools"]:
+            variables["tools"] = _showable_tools(variables, render)
         messages = fit_calls(messages, partial(self._format, chat.arguments, has_tools=True))
         message_forms.join_unread_parts(messages, render)
         message_forms.check_system_messages(messages, render)
@@ -187,6 +190,23 @@ def _variables(arguments: Mapping[str, Any], continued: str | None) -> dict[str,
     if not isinstance(arguments.get("sanitize_control_tokens"), bool | None):
         raise RequestError("sanitize_control_tokens is True or False.")
     return copied
+
+
+def _showable_tools(variables: Mapping[str, Any], render: Render) -> object:
+    """A tool's optional fields are filled in only for a template that fails without them, since others print them."""
+    given = variables["tools"]
+    filled = [completed(tool) for tool in given]
+    if filled == list(given):
+        return given
+    for tools in given, filled:
+        try:
+            render([{"role": "user", "content": "?"}], {**variables, "tools": tools})
+        except LimitError:
+            raise
+        except RequestError:
+            continue
+        return tools
+    return given
 
 
 def _continued_field(arguments: Mapping[str, Any]) -> str | None:

@@ -29,6 +29,14 @@ def tool_schemas(tools: object) -> list[object] | None:
     return [describe(tool) if inspect.isfunction(tool) or inspect.ismethod(tool) else tool for tool in tools]
 
 
+def completed(tool: Schema) -> Schema:
+    """With an empty description and no parameters, where those are null or left out."""
+    if isinstance(tool.get("function"), dict):
+        return tool | {"function": completed(tool["function"])}
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return tool | {name: value for name, value in defaults.items() if tool.get(name) is None}
+
+
 def describe(function: Callable[..., object]) -> Schema:
     try:
         return {"type": "function", "function": _describe(function)}
