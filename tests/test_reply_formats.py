@@ -261,6 +261,24 @@ def test_arguments_that_are_no_json_object_are_text_and_the_next_call_is_read(ar
         ("bare json", '<|kind|>{"name": "tide", "arguments": {}}<|done|>', "", "", {}),
         ("bare json", '{"name": "tide", "arguments": {}}\n{"name": "tide_now", "arguments": {}}', "", "", {}),
         ("json list", '<|call|>[{"name": "tide", "arguments": {}}]', "", "", {}),
+        ("bare json", '{"type": "function", "name": "tide", "arguments": {"a": 1}}', "", "", {"a": 1}),
+        ("bare json", '{"type": "wave", "name": "tide", "arguments": {}}', None, "", None),
+        ("bare json", '{"name": "tide"}', None, "", None),
+        ("tagged json", '<call>{"name":"tide"}</call>', "", "", {}),
+        ("tagged json", '<call>{"arguments": {"name": "a"}, "name": "tide"}</call>', "", "", {"name": "a"}),
+        ("tagged json", '<call>{"name": "tide", "parameters": {"a": 1}}</call>', None, "", None),
+        ("json list", '<|call|>[{"id": "a", "arguments": {}, "name": "tide"}]', "", "", {}),
+        ("xml", "a\n<call><f=tide><p=port>b</p></f></call>", "", "a", {"port": "b"}),
+        ("xml", "a <call> b <call><f=tide></f></call>", "", "a <call> b", {}),
+        ("xml", "a <call><f=moon></f></call></think>b", "b", "a <call><f=moon></f></call>", None),
+        (
+            "xml",
+            "a <call><f=tide><p=port></think>b</p></f></call>",
+            "b</p></f></call>",
+            "a <call><f=tide><p=port>",
+            None,
+        ),
+        ("channels", '<|to|>user <|kind|>json<|body|>{"a":1}', '{"a":1}', "", None),
         ("name and id", "<|call|>tide<|args|>{}", "", "", {}),
         ("name and id", '<|call|>tide_now{}<|call|>tide<|args|>{"a": 1}', "tide_now{}", "", {"a": 1}),
         ("channels", "<|to|>self<|body|>a<|next|><s>bot<|to|>aside for=fn.tide <|kind|>json<|body|>{}", "", "a", {}),
@@ -328,15 +346,23 @@ def test_stop_strings_and_the_clean_up_of_spaces_are_for_the_answer_alone():
 
 
 @pytest.mark.parametrize("unit", [" ", "<call>", '<call>{"name": "tide", "arguments": {"a": "', "<"])
-def test_time_is_linear_in_the_reply(unit):
+@pytest.mark.parametrize("start", ["a", "<think>"])
+def test_time_is_linear_in_the_reply(start, unit):
     chat = Chat("tagged json")
     seconds = []
     for count in 300, 2400:
-        tokens = chat.tokens("a" + unit * (count // len(chat.tokens(unit))))
+        tokens = chat.tokens(start + unit * (count // len(chat.tokens(unit))))
         streams = [ReplyStream(chat.expected, chat.codec, chat.prompt) for _ in range(3)]
         timer = timeit.Timer(lambda: read_all(streams.pop(), tokens), timer=time.thread_time)  # noqa: B023
         seconds.append(min(timer.repeat(3, number=1)))
     assert seconds[1] < 24 * seconds[0]
+
+
+def test_a_call_that_ends_the_reasoning_is_not_counted_as_reasoning():
+    chat = Chat("xml")
+    stream = ReplyStream(chat.expected, chat.codec, chat.prompt)
+    read_all(stream, chat.tokens("Hm<call><f=tide></f></call>"))
+    assert stream.reasoning_tokens == len(chat.tokens("Hm"))
 
 
 @each_template

@@ -9,7 +9,6 @@ from twostroke.text.chat import ChatEncoder, Conversation
 from twostroke.text.codec import Codec
 from twostroke.text.messages import REASONING
 from twostroke.text.replies.format import Expected, ReplyFormat, Start, Tools
-from twostroke.text.replies.marks import MARK
 from twostroke.text.tools import tool_schemas
 from twostroke.text.values import plain_data
 
@@ -54,9 +53,7 @@ def expected_reply(
 
 def call_tokens(found: ReplyFormat) -> list[int]:
     """The token that starts a call, if there is one that starts nothing else."""
-    first = found.calls.first[0][0] if found.calls else ""
-    others = "".join([found.reasoning_open, found.reasoning_close, *found.answer_open, *found.answer_close])
-    return [found.marks.token(first)] if MARK.match(first) and first not in others else []
+    return [found.marks.token(found.call_mark)] if found.call_mark else []
 
 
 def _start(found: ReplyFormat, continued: object, ending: str) -> Start:

@@ -7,8 +7,8 @@ from typing import Any
 
 from twostroke.text.replies.argument_types import ArgumentTypes
 from twostroke.text.replies.cursor import Cursor, MalformedError, Reading, is_word
-from twostroke.text.replies.format import CallFormat, Pairs
-from twostroke.text.replies.marks import MARK
+from twostroke.text.replies.format import CallFormat, CallObject, Pairs
+from twostroke.text.replies.marks import MARK, stands_out
 from twostroke.text.replies.schemas import Schema, is_of_type, type_of
 from twostroke.text.values import DEEPEST
 
@@ -31,6 +31,23 @@ class ArgumentReader:
             raise MalformedError
         yield from self._cursor.need(*self._calls.close)
         return arguments
+
+    def read_object(self, whole: CallObject) -> Reading[tuple[str, dict[str, Any]]]:
+        """A name and arguments, from just after the opening brace up to the end of the call."""
+        cursor = self._cursor
+        if not (yield from cursor.sees(f'"{key}"' for key in whole.keys)):  # so other JSON is not held back
+            raise MalformedError
+        cursor.position -= 1
+        fields = yield from self._literal(cursor, is_json=True)
+        assert isinstance(fields, dict)
+        name = fields.get(whole.name_key)
+        # With no marker before it, an object with only a name is as likely to be an answer.
+        arguments = fields.get(whole.arguments_key, {} if stands_out(whole.first[0]) else None)
+        has_known_keys = whole.keys.issuperset(fields) and fields.get("type", "function") == "function"
+        if not has_known_keys or not isinstance(name, str) or not isinstance(arguments, dict):
+            raise MalformedError
+        yield from cursor.need(whole.close)
+        return name, arguments
 
     def _pairs(self, pairs: Pairs, schema: Schema) -> Reading[dict[str, Any]]:
         cursor = self._cursor

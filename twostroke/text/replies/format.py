@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from twostroke.text.replies.marks import Marks
+from twostroke.text.replies.marks import MARK, Marks
 
 Spellings = tuple[str, ...]  # of one marker: the template's own first, and then others that are read too
 Tools = dict[str, dict[str, Any]]  # the schema of each tool's arguments, by its name
@@ -34,6 +34,18 @@ class Pairs:
 
 
 @dataclass(frozen=True)
+class CallObject:
+    """A call that is one JSON object, which is read by its keys. Here `first` and `next` end with its opening brace."""
+
+    first: Spellings
+    next: Spellings
+    close: str  # after its closing brace
+    name_key: str
+    arguments_key: str
+    keys: frozenset[str]  # all that it may have
+
+
+@dataclass(frozen=True)
 class CallFormat:
     """`first`, a name, `after_name`, arguments and `close`. Then the same after each `next`, and at last `end`."""
 
@@ -43,6 +55,7 @@ class CallFormat:
     close: Spellings
     next: Spellings  # empty if the template shows only one call
     end: str
+    whole: CallObject | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,13 @@ class ReplyFormat:
     why_no_calls: str = ""
     holds_one_call: bool = False  # the template refuses a message's other calls, or leaves them out
     holds_one_text: bool = False  # beside a call it takes reasoning, but not content as well
+
+    @property
+    def call_mark(self) -> str:
+        """The mark that starts a call, if there is one that starts nothing else."""
+        first = self.calls.first[0][0] if self.calls else ""
+        others = "".join([self.reasoning_open, self.reasoning_close, *self.answer_open, *self.answer_close])
+        return first if MARK.match(first) and first not in others else ""
 
     def start_after(self, prompt: str) -> Start:
         prompt = prompt.rstrip()

@@ -1,8 +1,9 @@
 """Finds how a template writes tool calls, from what lies between the made-up words of its renderings."""
 
 import re
+from dataclasses import replace
 
-from twostroke.text.replies.format import CallFormat, Pairs, ReplyFormat, Spellings
+from twostroke.text.replies.format import CallFormat, CallObject, Pairs, ReplyFormat, Spellings
 from twostroke.text.replies.learn_reasoning import continues_prompt, past_reasoning
 from twostroke.text.replies.marks import ANYTHING, MARK, NUMBER, WORD, before_marks, common_end, common_start
 from twostroke.text.replies.probes import ANSWER, KEYS, NAMES, Prober
@@ -12,6 +13,9 @@ _NUMBERS = (90817, 90818)
 _JSON_OBJECT = re.compile(rf'\{{\s*"{KEYS[0]}"\s*:\s*"{_STRINGS[0]}"\s*\}}')
 _COUNTER = re.compile(r"\b\d+\b")
 _ID_FIELD = re.compile(rf',\s*"\w+"\s*:\s*"{WORD}"')
+_KEY = re.compile(r'"(\w+)"\s*:')
+_UP_TO_NAME = re.compile(r'(?P<opener>.*\{)(?P<fields>[^{}]*)"(?P<key>\w+)"\s*:\s*"', re.DOTALL)
+_UP_TO_ARGUMENTS = re.compile(r'"\s*,\s*"(?P<key>\w+)"\s*:\s*')
 _HEADER_FIELD = re.compile(rf"({MARK.pattern})\w+ ")
 
 
@@ -51,13 +55,34 @@ def learn_calls(prober: Prober, found: ReplyFormat) -> CallFormat:
         following = (_counted(between.removeprefix(close)),)
     if pairs and not close.strip():
         raise UnreadableError("does not mark the end of a tool call")
-    return CallFormat(
+    calls = CallFormat(
         first=_first_spellings(_counted(first), after_name),
         after_name=_after_name_spellings(_counted(after_name)),
         pairs=pairs,
         close=tuple(dict.fromkeys([close, _ID_FIELD.sub("", close)])),  # an id is the caller's, so a model may omit it
         next=following,
         end=last.removeprefix(close),
+    )
+    return replace(calls, whole=_call_object(calls))
+
+
+def _call_object(calls: CallFormat) -> CallObject | None:
+    """Where the name and the arguments share one JSON object."""
+    openers = [_UP_TO_NAME.fullmatch(marker) for marker in (calls.first[0], *calls.next)]
+    matches = [opener for opener in openers if opener]
+    between = _UP_TO_ARGUMENTS.fullmatch(calls.after_name[0])
+    last_fields, has_brace, close = calls.close[0].partition("}")
+    if calls.pairs or len(matches) < len(openers) or not between or not has_brace:
+        return None
+    first, *following = matches
+    keys = {"type", "id", first["key"], between["key"], *_KEY.findall(first["fields"] + last_fields)}
+    return CallObject(
+        first=(first["opener"],),
+        next=tuple(each["opener"] for each in following),
+        close=close,
+        name_key=first["key"],
+        arguments_key=between["key"],
+        keys=frozenset(keys),
     )
 
 

@@ -26,7 +26,8 @@ def learn_reasoning(prober: Prober, literals: list[str]) -> ReplyFormat:
     labelled = _LABELLED.fullmatch(answer_open)
     if labelled:  # the reply is a run of messages, each with a label, and what closes the reasoning closes any of them
         any_label = labelled[1] + WORD + labelled[2]
-        return replace(found, answer_open=(answer_open, any_label), answer_close=(closer,) if closer else ())
+        with_type = f"{answer_open[:-1]} {WORD}{labelled[2]}"  # the answer's label, and then a word such as "json"
+        return replace(found, answer_open=(answer_open, any_label, with_type), answer_close=(closer,) if closer else ())
     return replace(found, answer_open=(answer_open,), answer_close=tuple(units(after.strip())[:1]))
 
 

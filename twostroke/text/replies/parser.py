@@ -1,12 +1,13 @@
 """Splits a reply's marked text into reasoning, an answer and tool calls, as it arrives.
 
 It decides only from the characters, so its parts are the same however the text is cut. It goes back over no more than
-a marker that did not match, so its time is linear.
+a marker that did not match, and once over what starts as a call inside the reasoning, so its time is linear.
 """
 
 import secrets
 import string
 from collections.abc import Callable, Container
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -47,6 +48,8 @@ class ReplyParser:
         self._cursor = Cursor()
         self._parts: list[Part] = []
         self._is_reasoning = False
+        self._call_mark = expected.format.call_mark
+        self._looked_up_to = 0  # for a call, from inside the reasoning
         self._space: list[str] = []  # of the answer: it is dropped if only markers and calls lie on one side of it
         self._has_text = False
         self._has_call = False
@@ -98,10 +101,32 @@ class ReplyParser:
             space = yield from cursor.skip_space()
             if (yield from cursor.take_exactly(self._format.reasoning_close)) or not (yield from cursor.peek()):
                 break
+            if self._calls and (yield from self._ends_reasoning(self._calls)):
+                break
             character = yield from cursor.advance()
             self._parts.append(Reasoning(space + character if has_text else character))
             has_text = True
         self._is_reasoning = False
+
+    def _ends_reasoning(self, calls: CallFormat) -> Reading[bool]:
+        """Whether a whole call starts here, with its own token. A model may leave the reasoning's closer out."""
+        cursor = self._cursor
+        start = cursor.position
+        if start < self._looked_up_to or cursor.characters[start] != self._call_mark:
+            return False
+        self._is_reasoning = False
+        self.has_just_reasoned = bool(self._parts)
+        is_call = False
+        with suppress(MalformedError):
+            yield from cursor.need(*(calls.whole or calls).first)
+            call = yield from self._call(calls)
+            is_call = call.name in self._expected.tools and self._format.reasoning_close not in cursor.since(start)
+        self._looked_up_to = cursor.position
+        cursor.position = start
+        if not is_call:
+            self._is_reasoning = True
+            self.has_just_reasoned = True
+        return is_call
 
     def _answer(self) -> Reading[None]:
         cursor = self._cursor
@@ -135,7 +160,8 @@ class ReplyParser:
         """Reads the calls that start here, if any do. What is not a call to an offered tool goes to the answer."""
         cursor = self._cursor
         start = cursor.position
-        openers = calls.first
+        markers = calls.whole or calls
+        openers = markers.first
         if self._has_text:
             openers = () if self._expected.is_json else tuple(filter(stands_out, openers))
         if not (yield from cursor.take_any(openers)):
@@ -157,7 +183,7 @@ class ReplyParser:
             start = cursor.position
             if self.has_all_calls:
                 return True
-            if not (yield from cursor.take_any(calls.next)):
+            if not (yield from cursor.take_any(markers.next)):
                 break
         for unit in units(calls.end):
             if not (yield from cursor.take(unit)):
@@ -168,9 +194,13 @@ class ReplyParser:
 
     def _call(self, calls: CallFormat) -> Reading[ToolCall]:
         cursor = self._cursor
+        reader = ArgumentReader(cursor, calls, self._spell)
+        if calls.whole:
+            name, arguments = yield from reader.read_object(calls.whole)
+            return ToolCall(name, arguments)
         yield from cursor.skip_space()
         name = yield from cursor.read_while(is_word)
         yield from cursor.need(*calls.after_name)
         schema = self._expected.tools.get(name, {})
-        arguments = yield from ArgumentReader(cursor, calls, self._spell).read(schema)
+        arguments = yield from reader.read(schema)
         return ToolCall(name, arguments)
