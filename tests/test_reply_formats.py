@@ -197,6 +197,33 @@ def test_a_call_that_is_cut_short_or_not_offered_is_text(form):
     assert chat.read(cut) == (as_generated(chat.tokens(cut)), "", [])
 
 
+def strict(parameters):
+    return [{"type": "function", "function": {"name": "tide", "parameters": parameters, "strict": True}}]
+
+
+@each_template
+def test_a_call_that_does_not_fit_a_strict_tool_is_text(form):
+    chat = Chat(form, enable_thinking=False, tools=strict(TIDE | {"additionalProperties": False}))
+    lenient = Chat(form, enable_thinking=False)
+    fitting = ToolCall("tide", {"port": 'é"\n\x7f🙂', "places": [{"x": 1, "tag": "a"}], "days": 3.0})
+    assert chat.read(chat.written(calls=[fitting])) == ("", "", [fitting])
+    for arguments in {}, {"port": "B", "days": 10}, {"port": "B", "z": 1}, {"port": "B", "places": [{"tag": "a"}]}:
+        call = ToolCall("tide", arguments)
+        written = chat.written(calls=[call])
+        assert chat.read(written) == (chat.codec.tokenizer.decode(chat.tokens(written)), "", [])
+        assert lenient.read(written) == ("", "", [call])
+
+
+def test_a_strict_tool_takes_a_number_however_it_is_spelled():
+    chat = Chat("tagged json", tools=strict({"properties": {"a": {"type": "number", "minimum": 0}}}))
+    assert chat.read('<call>{"name": "tide", "arguments": {"a": 1e-7}}</call>')[2] == [ToolCall("tide", {"a": 1e-7})]
+
+
+def test_a_strict_tool_whose_schema_cannot_be_checked_is_refused():
+    with pytest.raises(RequestError, match=r"tide is strict.*uniqueItems"):
+        Chat("tagged json", tools=strict({"properties": {"a": {"uniqueItems": True}}}))
+
+
 @each_template
 def test_a_damaged_call_is_never_another_call(form):
     chat = Chat(form, enable_thinking=False)

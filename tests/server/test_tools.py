@@ -105,7 +105,7 @@ def test_instructions_and_a_developer_message_become_one_system_message(server, 
 
 def test_no_effort_turns_thinking_off_or_is_refused(server, path, tmp_path):  # noqa: F811
     fields = {"model": "bundle", "messages": QUESTION, "reasoning_effort": "none", "max_tokens": 4}
-    with pytest.raises(openai.BadRequestError, match="reasoning_effort.*cannot be honoured"):
+    with pytest.raises(openai.BadRequestError, match=r"reasoning_effort.*cannot be honoured"):
         server.client.chat.completions.create(**fields)
 
     edited = shutil.copytree(path, tmp_path / "bundle")

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from twostroke.errors import RequestError, brief
+from twostroke.runtime.json_schema import json_rule
 from twostroke.text.chat import ChatEncoder, Conversation
 from twostroke.text.codec import Codec
 from twostroke.text.messages import REASONING
-from twostroke.text.replies.format import Expected, ReplyFormat, Start, Tools
+from twostroke.text.replies.format import Checks, Expected, ReplyFormat, Start, Tools
+from twostroke.text.replies.strict import ArgumentCheck
 from twostroke.text.tools import tool_schemas
 from twostroke.text.values import plain_data
 
@@ -48,7 +50,10 @@ def expected_reply(
     start = _start(found, arguments.get("continue_final_message"), codec.decode(prompt[-_ENDING:]))
     if found.reasoning_close and arguments.get("reasoning_effort") == "none":
         _check_reasoning_is_off(start, encoder.turns_reasoning_off(arguments))
-    return Expected(found, start, tools, needs_call, is_one_call=is_named or is_parallel is False, is_json=is_json)
+    is_one_call = is_named or is_parallel is False
+    has_grammar = needs_call or is_json
+    checks = _strict_checks(arguments.get("tools"), tools) if tools and not has_grammar else {}
+    return Expected(found, start, tools, needs_call, is_one_call, is_json, checks)
 
 
 def call_tokens(found: ReplyFormat) -> list[int]:
@@ -73,10 +78,28 @@ def _check_reasoning_is_off(start: Start, is_switched_off: bool) -> None:
         )
 
 
+def _functions(given: object) -> list[Any]:
+    return [tool.get("function", tool) for tool in plain_data(tool_schemas(given) or [], "tools")]
+
+
+def _strict_checks(given: object, tools: Tools) -> Checks:
+    checks: Checks = {}
+    for function in _functions(given):
+        name = function["name"]
+        if function.get("strict") is not True:
+            continue
+        try:
+            checks[name] = ArgumentCheck(tools[name], json_rule)
+        except RequestError as error:
+            raise RequestError(
+                f"in tools, {name} is strict, and its parameters cannot be checked: {error} Mend them, or drop strict."
+            ) from None
+    return checks
+
+
 def _offered(given: object) -> Tools:
     tools: Tools = {}
-    for tool in plain_data(tool_schemas(given) or [], "tools"):
-        function = tool.get("function", tool)
+    for function in _functions(given):
         name = function.get("name") if isinstance(function, dict) else None
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise RequestError(f"each of tools needs a name of letters, digits, _, - and dots, not {brief(name)}.")

@@ -1,5 +1,6 @@
 """How a model writes a reply. Every string here is marked text, and an empty one means that there is no such marker."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -8,6 +9,7 @@ from twostroke.text.replies.marks import MARK, Marks
 
 Spellings = tuple[str, ...]  # of one marker: the template's own first, and then others that are read too
 Tools = dict[str, dict[str, Any]]  # the schema of each tool's arguments, by its name
+Checks = dict[str, Callable[[dict[str, Any]], bool]]  # whether arguments fit, by the name of each strict tool
 
 
 class Start(Enum):
@@ -99,3 +101,9 @@ class Expected:
     needs_call: bool = False
     is_one_call: bool = False  # the reply ends with its first call
     is_json: bool = False  # the answer is a JSON document
+    checks: Checks = field(default_factory=dict)
+
+    def allows(self, name: str, arguments: dict[str, Any]) -> bool:
+        if name in self.checks:
+            return self.checks[name](arguments)
+        return name in self.tools

@@ -120,7 +120,8 @@ class ReplyParser:
         with suppress(MalformedError):
             yield from cursor.need(*(calls.whole or calls).first)
             call = yield from self._call(calls)
-            is_call = call.name in self._expected.tools and self._format.reasoning_close not in cursor.since(start)
+            is_inside = self._format.reasoning_close not in cursor.since(start)
+            is_call = is_inside and self._expected.allows(call.name, call.arguments)
         self._looked_up_to = cursor.position
         cursor.position = start
         if not is_call:
@@ -174,7 +175,7 @@ class ReplyParser:
                 if not MARK.search(calls.first[0]):  # we may be inside a string now, where such a marker is only text
                     self._calls = None
                 return True
-            is_offered = call.name in self._expected.tools
+            is_offered = self._expected.allows(call.name, call.arguments)
             if is_offered:
                 self._parts.append(call)
                 self._has_call = True
