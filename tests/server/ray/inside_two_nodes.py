@@ -7,7 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from itertools import cycle, repeat
+from itertools import cycle, product, repeat
 from pathlib import Path
 
 import httpx2
@@ -150,8 +150,9 @@ def turn_of(route, conversation, turn):
 def test_conversations_get_more_prefix_hits_than_by_round_robin(server, route):
     def cached(servers):
         total = 0
-        for turn in range(3):
-            for conversation in range(7):
+        # Three conversations at a time, which one replica's small cache holds wherever the hash puts them.
+        for first, turn in product((0, 3, 6), range(3)):
+            for conversation in range(first, first + 3):
                 answer = next(servers).http.post(f"/v1/{route}", json=turn_of(route, conversation, turn))
                 usage = answer.raise_for_status().json()["usage"]
                 details = usage.get("prompt_tokens_details") or usage["input_tokens_details"]
