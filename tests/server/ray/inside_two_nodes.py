@@ -131,6 +131,11 @@ def test_both_nodes_give_the_python_apis_answers(server, model):
     assert list(server.client.responses.create(**fields, stream=True))[-1].response.output_text == text
 
 
+def test_rays_record_of_the_command_has_no_arguments(server):
+    commands = {job["DriverPid"]: job["Entrypoint"] for job in ray._private.state.jobs()}
+    assert commands[server.process.pid] == "twostroke serve"
+
+
 def test_no_web_page_can_drive_it(server):
     for headers in {"origin": "https://page.example"}, {"host": "page.example"}:
         assert server.http.post("/v1/completions", json=LONG, headers=headers).status_code == 403

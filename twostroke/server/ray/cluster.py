@@ -51,6 +51,6 @@ def joined_cluster(address: str) -> Iterator[None]:
 
 
 def _init(address: str, **options: Any) -> None:
-    # Ray stores, logs and shows each driver's command line, and ours may hold --api-key.
+    # Ray stores and shows each driver's command line, and ours may hold --api-key.
     with patch("ray._private.utils.get_entrypoint_name", return_value="twostroke serve"):
         ray.init(address, logging_level=logging.WARNING, **options)
