@@ -11,7 +11,7 @@ TEXTS := MODEL PROMPT TARGET OUT PORT SM TENSORRT_ROOT PYTHON_VERSION REPORT
 $(foreach name,$(TEXTS),$(eval override $(name) := $$(value $(name))))
 export $(TEXTS)
 
-.PHONY: plugins gpu-wheels gpu-check export serve test test-full lint sweep bench
+.PHONY: plugins gpu-wheels gpu-check export serve test test-full lint sweep soak serve-proof bench
 
 export: .venv/has-export $(if $(filter tensorrt,$(TARGET)),.venv/tensorrt)
 	@set -e; out="$${OUT:-bundles/$$(basename -- "$$MODEL")}"; \
@@ -50,10 +50,10 @@ gpu-check:
 	$(CHECKER) -m benchmarks.gpu $${REPORT:+"--report=$$REPORT"}
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-full: lint
-	$(BIN)/pytest -n 2 -m "full or not full"
+	$(BIN)/pytest -n 2 --dist worksteal -m "full or not full"
 
 lint: .venv/has-dev
 	$(BIN)/ruff check
@@ -64,10 +64,17 @@ lint: .venv/has-dev
 sweep: .venv/has-dev
 	$(BIN)/python -m tests.sweep
 
+soak: .venv/has-dev
+	$(BIN)/python -m tests.server.soak
+
+serve-proof: .venv/has-dev
+	$(BIN)/python -m tests.server.outside
+
 bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.http_serving
 	$(BIN)/python -m benchmarks.callers
 	$(BIN)/python -m benchmarks.encoders
 	$(BIN)/python -m benchmarks.quality

@@ -17,6 +17,8 @@ from tests.families import family
 from twostroke.runtime.backends.tensorrt import library
 from twostroke.runtime.sampling import Choice, choose
 
+REAL_RUNTIME = trt.Runtime  # the `machine` fixture replaces it for the rest of the run
+
 
 @pytest.fixture
 def host():
@@ -65,7 +67,7 @@ def test_rounding_excuses_a_near_tie_and_no_other_token(settings):
 
 def test_the_stand_in_offers_nothing_that_tensorrt_lacks():
     module = engine.module()
-    pairs = [(module, trt), (module.Runtime, trt.Runtime), (plugin_api.Registry, trt.IPluginRegistry)]
+    pairs = [(module, trt), (module.Runtime, REAL_RUNTIME), (plugin_api.Registry, trt.IPluginRegistry)]
     for stand_in, real in *pairs, (engine.Engine, trt.ICudaEngine), (engine.Context, trt.IExecutionContext):
         assert {name for name in dir(stand_in) if not name.startswith("_")} <= set(dir(real))
 
