@@ -19,7 +19,7 @@ from benchmarks.harness import MODELS, Worker, print_table, spread
 from benchmarks.load import InProcess, Timing, Work, new_work, over_http
 
 MODEL = MODELS[1]
-ROUNDS = int(os.environ.get("ROUNDS", "3"))
+ROUNDS = int(os.environ.get("ROUNDS", "7"))
 REQUESTS = {1: 8, 16: 3}  # by the number of clients, how many each sends in a round
 IN_PROCESS, OURS, THEIRS = "Python API", "twostroke serve", "llama-server"
 
