@@ -19,9 +19,10 @@ from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.backends.tensorrt import library, store
 from twostroke.runtime.batch import Limits
 
-QUICK = [(GPT2, "fp16"), ("mixtral", "fp32"), ("qwen3_moe", "bf16"), ("gpt2", "bf16")]
+QUICK = [("mixtral", "fp32"), ("qwen3_moe", "bf16"), ("gpt2", "bf16")]
 QUICK += [(name, "fp16") for name in FAMILIES if not name.startswith("llama-") and name != "mixtral"]
 REST = [(name, dtype) for name in FAMILIES for dtype in ("fp32", "bf16") if (name, dtype) not in QUICK]
+REST += [(GPT2, "fp16")]
 
 
 def builds_in(machine, folder):
