@@ -134,9 +134,8 @@ os.register_at_fork(after_in_child=_keep_sessions_for_ever)
 def failure(error: Exception) -> TwostrokeError:
     if "cuda" in str(error).lower() and ("out of memory" in str(error) or "Failed to allocate" in str(error)):
         return TwostrokeError(OUT_OF_MEMORY)
-    if "cuDNN is unavailable" in str(error) or "RequireCudnnHandle" in str(
-        error
-    ):  # it starts without, and most nodes run
+    # The provider starts without cuDNN, and most nodes run.
+    if "cuDNN is unavailable" in str(error) or "RequireCudnnHandle" in str(error):
         return UnavailableError("this graph needs cuDNN 9, and onnxruntime cannot load it. Install it for your CUDA.")
     return TwostrokeError(f"onnxruntime could not run the graph: {summary(error)}.")
 
