@@ -36,6 +36,11 @@ def test_a_folder_with_its_tokenizer_and_defaults(folder, tmp_path, cli, monkeyp
     assert len(model.generate(text).token_ids) == 3
 
 
+def test_the_checkpoint_is_not_kept_in_memory(folder, tmp_path):
+    export_model(folder, tmp_path / "bundle", "cpu", progress=False)
+    assert str(folder) not in Path("/proc/self/maps").read_text()
+
+
 def test_a_pytorch_model_bin_without_a_tokenizer(folder, tmp_path):
     (folder / "model.safetensors").unlink()
     torch.save(family("llama").state_dict(), folder / "pytorch_model.bin")

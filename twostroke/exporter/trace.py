@@ -99,7 +99,16 @@ def to_onnx(
     progress("simplifying the graph")
     with _refusing_failures(), _weights_hidden(exported.model.graph, set(program.graph_signature.parameters)):
         exported.optimize()
+    _make_the_optimizer_forget(opset)
     return exported.model
+
+
+def _make_the_optimizer_forget(opset: int) -> None:
+    """Its rules are global, and each keeps the last graph that it saw. That would keep the model's weights for good."""
+    given = ir.val("given", ir.DataType.FLOAT, [1])
+    node = ir.node("Abs", [given])
+    graph = ir.Graph([given], node.outputs, nodes=[node], opset_imports={"": opset})
+    torch.onnx.ONNXProgram(ir.Model(graph, ir_version=10), None).optimize()
 
 
 def module_of(node: ir.Node) -> str:
