@@ -83,10 +83,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
     embedding.add_argument("texts", nargs="*", metavar="TEXT")
     embedding.add_argument("--texts-file", type=Path, metavar="FILE", help="UTF-8 text, one text a line")
     embedding.add_argument("--prompt-name", metavar="NAME", help="one of the model's saved prompts, such as query")
-    embedding.add_argument("--threads", type=int, metavar="N", help="default: the cores that this process may use")
+    _add_threads(embedding)
 
     server = command("serve", serve.serve, "answer OpenAI's API over HTTP; a model's name is its folder's")
     runs_a_bundle(server, json=False, several=True)
+    _add_threads(server)
     serve.add_arguments(server)
 
     parity = command("parity", commands.parity, "compare a bundle's outputs with torch's")
@@ -101,7 +102,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     bench.add_argument("--against", metavar="MODEL", help="default: the hub id that the bundle was exported from")
     for flag, default in ("--batch", 1), ("--prompt-length", 128), ("--new-tokens", 64):
         bench.add_argument(flag, type=int, default=default, metavar="N", help=f"default: {default}")
-    bench.add_argument("--threads", type=int, metavar="N", help="default: the cores that this process may use")
+    _add_threads(bench)
 
     command("doctor", commands.doctor, "say what is installed, what can run, and what to install for the rest")
 
@@ -110,8 +111,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def _add_generation_options(parser: argparse.ArgumentParser) -> None:
+def _add_threads(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=int, metavar="N", help="default: the cores that this process may use")
+
+
+def _add_generation_options(parser: argparse.ArgumentParser) -> None:
+    _add_threads(parser)
     group = parser.add_argument_group("generation options", "The defaults are the model's generation_config.json.")
     struct = inspect.type_info(Options)
     assert isinstance(struct, inspect.StructType)

@@ -28,7 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--max-body-bytes", Settings.max_body_bytes, "past which a request gets 413"),
     ):
         parser.add_argument(flag, type=int, default=default, metavar="N", help=f"{text}; default: %(default)s")
-    parser.add_argument("--threads", type=int, metavar="N", help="default: the cores that this process may use")
     parser.add_argument("--max-batch", type=int, metavar="N", help="default: 32 for a decoder, 64 for an encoder")
     parser.add_argument("--max-length", type=int, metavar="N", help="tokens in a sequence; default: the model's")
     parser.add_argument("--cache-bytes", type=int, metavar="N", help="a ceiling on each decoder's KV cache")

@@ -1,7 +1,5 @@
 """/v1/chat/completions"""
 
-import secrets
-import string
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Any, Literal
@@ -25,6 +23,7 @@ from twostroke.server.generating import LEAST_LOGPROB, MAX_ITEMS, Alternatives, 
 from twostroke.server.response_format import ResponseFormat, schema_of
 from twostroke.server.vocabulary import Vocabulary
 from twostroke.text.chat import Conversation
+from twostroke.text.replies.parser import new_call_id
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
@@ -73,11 +72,6 @@ async def chat(call: Call, body: Json) -> Json | Stream:
         heading = run.heading("chatcmpl-", "chat.completion.chunk")
         return chunks.streamed(heading, choices, run.usage, request.stream_options)
     return await chunks.whole(run.heading("chatcmpl-", "chat.completion"), choices, run.usage, _join)
-
-
-def new_call_id() -> str:
-    """Some templates take only nine letters and digits."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
 def token_logprobs(event: Event, vocabulary: Vocabulary) -> list[Json]:

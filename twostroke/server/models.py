@@ -79,13 +79,17 @@ class Models:
         return f"This server has {', '.join(self.by_name)}."
 
 
+def absolute(path: str) -> str:
+    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100 (a link keeps its own name)
+
+
 def bundles_by_name(settings: Settings) -> dict[str, str]:
     """A model's name is its folder's. This finds a mistake in any of them before the first is loaded."""
     paths: dict[str, str] = {}
     for path in settings.bundles:
         if isinstance(Bundle.open(path).manifest, ModuleManifest):
             raise TwostrokeError(f"{path} holds a module, which OpenAI's API cannot call. Use it from Python.")
-        name = Path(os.path.abspath(Path(path).expanduser())).name  # noqa: PTH100 (a link keeps its own name)
+        name = Path(absolute(path)).name
         if name in paths:
             raise TwostrokeError(f"two bundles are both named {name}. Rename a folder, or give a link to it.")
         paths[name] = path

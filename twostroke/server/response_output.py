@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Literal
 
 from twostroke.runtime.events import Event
-from twostroke.server.chat import new_call_id, token_logprobs
+from twostroke.server.chat import token_logprobs
 from twostroke.server.exchange import Json
 from twostroke.server.generating import new_id
 from twostroke.server.vocabulary import Vocabulary
+from twostroke.text.replies.parser import new_call_id
 
 Kind = Literal["message", "reasoning", "function_call"]
 Notice = tuple[str, Json]  # an event's type after "response.", and its fields

@@ -1,9 +1,7 @@
 """The replicas as a Serve deployment: their resources, routing, autoscaling and health checks."""
 
-import os
 import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -12,7 +10,7 @@ from ray import serve
 from twostroke.bundle.manifest import Bundle
 from twostroke.bundle.targets import TARGETS
 from twostroke.errors import TwostrokeError
-from twostroke.server.models import bundles_by_name
+from twostroke.server.models import absolute, bundles_by_name
 from twostroke.server.ray.replica import Replica
 from twostroke.server.ray.sizing import Replicas, share_of_cores
 from twostroke.server.settings import Settings
@@ -74,19 +72,14 @@ def bind_replicas(settings: Settings, replicas: Replicas) -> serve.Application:
 
 
 def _replica_settings(settings: Settings, threads: int) -> Settings:
-    """Ray stores these, so they hold no key."""
+    """Ray stores these, so they hold no key. A replica has another working directory, so no path is relative."""
     options: dict[str, Any] = settings.load_options | {"threads": threads}
     if options.get("engines"):
-        options["engines"] = _absolute(options["engines"])
+        options["engines"] = absolute(options["engines"])
     return replace(
         settings,
-        bundles=tuple(map(_absolute, settings.bundles)),
+        bundles=tuple(map(absolute, settings.bundles)),
         load_options=options,
         api_keys=(),
         max_body_bytes=sys.maxsize,  # the gateway measured what the client sent, and has encoded it again
     )
-
-
-def _absolute(path: str) -> str:
-    """A replica has another working directory."""
-    return os.path.abspath(Path(path).expanduser())  # noqa: PTH100 (a link keeps its own name)

@@ -17,7 +17,7 @@ from twostroke.text.replies.format import CallFormat, Expected, Start
 from twostroke.text.replies.marks import MARK, stands_out, units
 
 
-def _new_id() -> str:
+def new_call_id() -> str:
     """Nine letters and digits, since some templates take no other id."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
@@ -26,7 +26,7 @@ def _new_id() -> str:
 class ToolCall:
     name: str
     arguments: dict[str, Any]
-    id: str = field(default_factory=_new_id, compare=False)  # for the `tool_call_id` of the message with its result
+    id: str = field(default_factory=new_call_id, compare=False)  # for the `tool_call_id` of the message with its result
 
 
 class Reasoning(NamedTuple):
