@@ -36,6 +36,7 @@ class AttentionLayer(msgspec.Struct, frozen=True):
     window: Count | None = None  # how many keys a token sees, its own included
     softcap: float | None = None
     causal: bool = True
+    sinks: bool = False  # whether each head has a learned score that joins its softmax, with no value
 
 
 class StateTensor(msgspec.Struct, frozen=True):
@@ -43,10 +44,11 @@ class StateTensor(msgspec.Struct, frozen=True):
 
     input: str
     output: str  # the input with the step's tokens written in
-    layer: int  # its owner's index in `layers`
+    layer: int  # its owner's index in `layers`, or for slot state among the recurrent nodes
     kind: StateKind
     dtype: DType
     entry: tuple[Count, ...]  # the shape of what it keeps for one token, or for one sequence
+    window: Count | None = None  # if set, only so many of the last tokens are read, through the window's page table
 
     @property
     def entry_size(self) -> int:
@@ -60,6 +62,9 @@ class StateTensor(msgspec.Struct, frozen=True):
         """Of a paged tensor, in graphs that take each sequence's tokens as one page."""
         heads, head_size = self.entry
         return (sequences, heads, capacity, head_size)
+
+    def slot_shape(self, slots: Size) -> tuple[Size | int, ...]:
+        return (slots, *self.entry)
 
 
 class Pooling(msgspec.Struct, frozen=True):
