@@ -23,21 +23,29 @@ def fuse_attention(graph: ir.Graph) -> None:
     nodes = [node for node in graph if node.op_type in ("GroupQueryAttention", "MultiHeadAttention")]
     matches = [match for match in map(_match, nodes) if match]
     given = {value.name: value for value in graph.inputs}
-    indices = [given.get(names.QUERY_OFFSETS)]
-    if names.CACHED_LENGTHS in given:
-        if len(matches) < len(nodes):
-            return
-        graph.inputs.append(ir.val(names.PAGE_TABLE, ir.DataType.INT32, ["sequences", "pages a sequence"]))
-        indices += [given[names.CACHED_LENGTHS], graph.inputs[-1]]
+    if names.CACHED_LENGTHS in given and len(matches) < len(nodes):
+        return
     for node, unpad, attributes in matches:
-        operands = [*_heads(node), *indices]
+        operands = [*_heads(node), given.get(names.QUERY_OFFSETS)]
         outputs = [unpad.outputs[0]]
         if names.CACHED_LENGTHS in given:
-            operands += node.inputs[_PAST]
+            table = _page_table(graph, names.WINDOW_PAGE_TABLE if attributes["window"] else names.PAGE_TABLE)
+            pool = "window_pages" if attributes["window"] else "pages"
+            operands += [given[names.CACHED_LENGTHS], table, *node.inputs[_PAST]]
             outputs += node.outputs[1:]
             for cache in filter(None, (*node.inputs[_PAST], *node.outputs[1:])):
-                cache.shape = ir.Shape(["pages", attributes["kv_heads"], PAGE_SIZE * attributes["head_size"]])
+                cache.shape = ir.Shape([pool, attributes["kv_heads"], PAGE_SIZE * attributes["head_size"]])
         substitute([node, unpad], "Attention", [*operands, *_rope_tables(node)], attributes, outputs)
+
+
+def _page_table(graph: ir.Graph, name: str) -> ir.Value:
+    """The graph's input of that name, which the first layer to read it adds."""
+    for value in graph.inputs:
+        if value.name == name:
+            return value
+    table = ir.val(name, ir.DataType.INT32, ["sequences", "pages a sequence"])
+    graph.inputs.append(table)
+    return table
 
 
 def _match(node: ir.Node) -> _Match | None:

@@ -27,6 +27,8 @@ def lower(
     graph: ir.Graph, layers: tuple[AttentionLayer, ...], state: tuple[StateTensor, ...], decode: bool, ragged: bool
 ) -> None:
     """Unless `ragged`, a run takes one sequence, or one token for each."""
+    if not layers:
+        return
     ops, ragged = Ops(graph), ragged and not decode
     offsets = add_index_input(graph, names.QUERY_OFFSETS, "sequences + 1") if ragged else None
     cached = add_index_input(graph, names.CACHED_LENGTHS, "sequences")

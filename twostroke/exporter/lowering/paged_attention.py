@@ -16,6 +16,8 @@ from twostroke.exporter.lowering.cache_io import (
 )
 from twostroke.exporter.ops import Ops, replace
 
+_TABLES = {False: names.PAGE_TABLE, True: names.WINDOW_PAGE_TABLE}  # by whether the layer's cache has a window
+
 
 def definition(name: str = "paged_attention") -> ir.Function:
     """The op in standard ONNX: its specification, and what runs where the plugin is absent."""
@@ -26,19 +28,26 @@ def definition(name: str = "paged_attention") -> ir.Function:
 def lower(
     model: ir.Model, layers: tuple[AttentionLayer, ...], state: tuple[StateTensor, ...], page_size: int, decode: bool
 ) -> None:
+    if not layers:
+        return
     graph, function = model.graph, definition()
     model.functions[function.identifier()] = function
     offsets = None if decode else add_index_input(graph, names.QUERY_OFFSETS, "sequences + 1")
     cached = add_index_input(graph, names.CACHED_LENGTHS, "sequences")
-    page_table = add_index_input(graph, names.PAGE_TABLE, "sequences", "pages_per_sequence")
     if offsets is None:
         ops = Ops(graph)
         offsets = ops.Cast(ops.Range(0, ops.Add(ops.Squeeze(ops.Shape(cached)), 1), 1), to=ir.DataType.INT32)
 
-    for node, index in attention_nodes(graph):
-        cache = state_of(state, index)
-        past = [add_state_input(graph, tensor, tensor.paged_shape("pages", page_size)) for tensor in cache]
-        present = replace_with_plugin(graph, node, layers[index], [offsets, *past, cached, page_table])
+    caches = [(node, index, state_of(state, index)) for node, index in attention_nodes(graph)]
+    windowed = {cache[0].window is not None for _, _, cache in caches}
+    tables = {
+        kind: add_index_input(graph, _TABLES[kind], "sequences", "pages_per_sequence") for kind in sorted(windowed)
+    }
+    for node, index, cache in caches:
+        has_window = cache[0].window is not None
+        pool = "window_pages" if has_window else "pages"
+        past = [add_state_input(graph, tensor, tensor.paged_shape(pool, page_size)) for tensor in cache]
+        present = replace_with_plugin(graph, node, layers[index], [offsets, *past, cached, tables[has_window]])
         add_state_outputs(graph, cache, past, present)
 
 
