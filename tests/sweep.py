@@ -25,28 +25,13 @@ from twostroke.exporter.source import quiet
 DOCS = Path(__file__).parent.parent / "docs" / "models.md"
 MARK = "<!-- `make sweep` writes what follows. -->\n"
 
-# Settings without which the shrunken config of a type is not valid, or lacks a kind of layer that real ones have.
-SETTINGS = {
-    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 8},
-    "cohere2_moe": {"head_dim": 32, "num_experts": 6},
-    "deepseek_v2": {"num_experts_per_tok": 2},
-    "dory": {"initializer_range": 1.0},  # it divides its scales by this
-    "dots1": {"n_routed_experts": 6, "n_shared_experts": 1, "num_experts_per_tok": 2},
-    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
-    "mamba2": {"num_heads": 8},
-    "reformer": {"axial_pos_embds": False},
-}
-
 
 def judge(model_type):
     torch.set_num_threads(1)
     with quiet(), tempfile.TemporaryDirectory() as folder, torch.no_grad():
         tokens = torch.randint(3, VOCAB, (1, 4096), generator=torch.Generator().manual_seed(1))
         try:
-            model = tiny_model(model_type, **SETTINGS.get(model_type, {}))
+            model = tiny_model(model_type)
             model(input_ids=tokens[:, :8], use_cache=False)
         except Exception as error:
             return model_type, "not tried", summary(error)
