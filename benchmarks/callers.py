@@ -10,7 +10,7 @@ import numpy as np
 import twostroke
 from benchmarks.engines import THREADS, bundle_of
 from benchmarks.harness import MODELS, print_table, prompts, seconds
-from twostroke.runtime.batch import Limits, Outputs
+from twostroke.runtime.batch import Capacity, Limits, Outputs
 from twostroke.runtime.core import Core
 from twostroke.runtime.options import Options
 from twostroke.runtime.requests.generation import Generation
@@ -65,7 +65,8 @@ def fairness(model):
 class NoModel:
     """A backend that takes no time, so that what is left is the host's."""
 
-    page_size, page_count, keeps_idle_pages = 16, 2**16, True
+    capacity = Capacity(page_size=16, pages=2**16)
+    keeps_idle_pages = True
 
     def can_choose(self, choice):
         return True

@@ -39,6 +39,10 @@ FAMILIES = {
     "falcon": ("falcon", {}),
     "mixtral": ("mixtral", {}),
     "qwen3_moe": ("qwen3_moe", {}),
+    "qwen3_5_text": ("qwen3_5_text", {}),
+    "lfm2": ("lfm2", {}),
+    "mamba2": ("mamba2", {}),
+    "jamba": ("jamba", {}),
 }
 
 

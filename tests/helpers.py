@@ -60,8 +60,10 @@ def assert_state_is_the_graphs(path):
     inputs = {}
     outputs = {}
     for tensor in manifest.state:
-        if manifest.page_size:
-            shape = tensor.paged_shape("pages", manifest.page_size)
+        if tensor.kind == "slot":
+            shape = tensor.slot_shape("slots" if manifest.page_size else "sequences")
+        elif manifest.page_size:
+            shape = tensor.paged_shape("window_pages" if tensor.window else "pages", manifest.page_size)
         else:
             shape = tensor.dense_shape("sequences", "capacity")
         inputs[tensor.input] = outputs[tensor.output] = (dtypes[tensor.dtype], ir.Shape(shape))

@@ -24,16 +24,25 @@ class Driver:
     def __init__(self, backend, model, tolerance):
         self.backend, self.model, self.tolerance = backend, model, tolerance
         self.history = [[] for _ in range(ROWS)]
+        self.slots = [0] * ROWS  # of each row's recurrent state
 
     def pages(self, row, length):
-        return [row + ROWS * page for page in range(-(-length // self.backend.page_size))]
+        return [row + ROWS * page for page in range(-(-length // self.backend.capacity.page_size))]
+
+    def chunk(self, row, token_ids, cached, indices):
+        chunk = Chunk(token_ids, cached, self.pages(row, cached + len(token_ids)), indices)
+        if not self.backend.capacity.slots:
+            return chunk
+        read = self.slots[row]
+        self.slots[row] = next(slot for slot in range(3 * row + 1, 3 * row + 4) if slot not in self.slots)
+        return chunk._replace(read_slot=read, write_slot=self.slots[row])
 
     def feed(self, new, wanted=slice(None)):
         chunks, expected = [], []
         for row, token_ids in new.items():
             cached, indices = len(self.history[row]), range(len(token_ids))[wanted]
             self.history[row] += token_ids
-            chunks.append(Chunk(token_ids, cached, self.pages(row, len(self.history[row])), indices))
+            chunks.append(self.chunk(row, token_ids, cached, indices))
             expected.append(torch_logits(self.model, self.history[row])[cached:][wanted])
         found = self.backend.run(Batch.pack(chunks)).logits
         assert len(found) == sum(map(len, expected))
@@ -41,10 +50,11 @@ class Driver:
             assert_close(found, np.concatenate(expected), self.tolerance)
 
     def fork(self, source, destination):
-        length, size = len(self.history[source]), self.backend.page_size
+        length, size = len(self.history[source]), self.backend.capacity.page_size
         pairs = zip(self.pages(source, length), self.pages(destination, length), strict=True)
         self.backend.copy_pages([PageCopy(*pair, min(size, length - i * size)) for i, pair in enumerate(pairs)])
         self.history[destination] = list(self.history[source])
+        self.slots[destination] = self.slots[source]
 
 
 BACKENDS = {
@@ -53,6 +63,10 @@ BACKENDS = {
     "dense-both-graphs": ("gemma2", "cpu"),
     "paged": ("gemma2", "tensorrt"),
     "cuda": ("llama", "cuda", "fp16"),
+    "dense-hybrid": ("qwen3_5_text", "cpu"),
+    "dense-hybrid-both-graphs": ("qwen3_5_text", "cpu"),
+    "paged-hybrid": ("qwen3_5_text", "tensorrt"),
+    "cuda-hybrid": ("qwen3_5_text", "cuda", "fp16"),
     "tensorrt-split": ("gemma2", "tensorrt"),
     "tensorrt-shared": ("llama", "tensorrt"),
 }
@@ -75,14 +89,16 @@ def driver(request, exported):
 
 def poison(backend):
     """All bits set is NaN in every dtype."""
-    if hasattr(backend, "pool"):
-        pool = backend.pool
-        blocks = [
-            (at, pool.pages * backend.page_size * n) for at, n in zip(pool.addresses, pool._token_bytes, strict=True)
-        ]
+    blocks = []
+    if hasattr(backend, "pools"):
+        for pool in backend.pools.all:
+            for address, tensor in zip(pool.addresses, pool.tensors, strict=True):
+                blocks.append((address, pool.size * pool._page_size * tensor.entry_bytes))
     else:
         memory = backend.cache.memory
-        blocks = [(memory.address(each, 0), memory.item_size * np.prod(each.shape)) for each in backend.cache.tensors]
+        for tensor in *backend.cache.tensors, *backend.slots.tensors:
+            blocks.append((memory.address(tensor, 0), memory.item_size * np.prod(tensor.shape)))
+        blocks += [(address, backend.slots._slot_bytes) for address in getattr(backend.slots, "_slots", {}).values()]
     for address, size in blocks:
         ctypes.memset(address, 0xFF, int(size))
 
@@ -126,13 +142,14 @@ def test_copied_pages_go_their_own_way_and_a_rollback_forgets(driver):
     driver.feed({0: tokens(21), 3: tokens(50)})
     driver.fork(0, 3)
     driver.feed({0: tokens(1, 1), 3: tokens(1, 2)})
-    del driver.history[0][10:]
+    if not driver.backend.capacity.slots:  # a recurrent state cannot be cut
+        del driver.history[0][10:]
     driver.feed({3: tokens(3), 0: tokens(2)})
 
 
 @pytest.mark.parametrize("new", [1, 6], ids=["decode", "prefill"])
 def test_choosing_is_the_host_sampler_on_the_logits(driver, new):
-    batch = Batch.pack([Chunk(tokens(new, row), 0, driver.pages(row, new), [new - 1]) for row in range(3)])
+    batch = Batch.pack([driver.chunk(row, tokens(new, row), 0, [new - 1]) for row in range(3)])
     logits = driver.backend.run(batch).logits.copy()
     best = logits.argsort()[:, ::-1].tolist()
     choices = [

@@ -1,16 +1,25 @@
-"""The scheduler against a model of the cache that stores, in each slot, the whole history that was written there."""
+"""The scheduler against a model of the cache that stores, for each token and state, the whole history that was written there."""
 
 from contextlib import suppress
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from twostroke import RequestError
-from twostroke.runtime.batch import Limits
-from twostroke.runtime.pages import PageAllocator
+from twostroke.runtime import slots
+from twostroke.runtime.batch import Capacity, Limits
+from twostroke.runtime.capacity import least_window_pages
 from twostroke.runtime.scheduler import Scheduler
 from twostroke.runtime.sequences import Group, TokenSequence
 
@@ -19,10 +28,21 @@ TOKEN = st.integers(0, 1)  # so that prompts often share a prefix
 
 
 class Machine(RuleBasedStateMachine):
-    @initialize(page_size=st.sampled_from([1, 3, LIMIT]), room=st.integers(1, 5), budget=st.integers(1, 9))
-    def start(self, page_size, room, budget):
-        self.pages = PageAllocator(room * LIMIT // page_size, page_size)
-        self.scheduler = Scheduler(self.pages, Limits(SLOTS, LIMIT, step_tokens=budget))
+    @initialize(
+        page_size=st.sampled_from([1, 3, LIMIT]),
+        room=st.integers(1, 5),
+        budget=st.integers(1, 9),
+        window=st.sampled_from([0, 1, 2, 4]),
+        states=st.sampled_from([0, 2 * SLOTS, 4 * SLOTS]),
+    )
+    def start(self, page_size, room, budget, window, states):
+        limits = Limits(SLOTS, LIMIT, step_tokens=budget)
+        window_pages = least_window_pages(window, page_size, limits)
+        self.capacity = Capacity(page_size, room * LIMIT // page_size, window, window_pages, states)
+        self.scheduler = Scheduler(self.capacity, limits)
+        self.pages = self.scheduler.pages
+        self.window_memory = {}
+        self.states = {}
         self.budget, self.memory, self.groups = budget, {}, []
         self.backed = 0  # pages that have memory
         self.is_short = False
@@ -77,7 +97,12 @@ class Machine(RuleBasedStateMachine):
                 self.scheduler.release(group)
                 self.groups.remove(group)
             for _, copy in step.copies:
-                self.memory |= {(copy.destination, i): self.memory[copy.source, i] for i in range(copy.tokens)}
+                memory = self.window_memory if copy.windowed else self.memory
+                memory |= {(copy.destination, i): memory[copy.source, i] for i in range(copy.tokens)}
+            if self.capacity.window:
+                self.run_windowed_layer(chunks)
+            if self.capacity.slots:
+                self.run_recurrent_layer(chunks)
             for sequence, chunk in chunks.items():
                 for index in range(chunk.cached, chunk.cached + len(chunk.token_ids)):
                     self.memory[self.slot(sequence, index)] = sequence.salt, sequence.token_ids[: index + 1]
@@ -85,6 +110,30 @@ class Machine(RuleBasedStateMachine):
                 self.scheduler.commit(group, own)
                 if not group.has_work:
                     self.scheduler.notice_pause()
+
+    def run_windowed_layer(self, chunks):
+        def place(chunk, index):
+            return chunk.window_pages[index // self.pages.page_size], index % self.pages.page_size
+
+        for sequence, chunk in chunks.items():
+            for index in range(chunk.cached, chunk.cached + len(chunk.token_ids)):
+                self.window_memory[place(chunk, index)] = sequence.salt, sequence.token_ids[: index + 1]
+        for sequence, chunk in chunks.items():
+            for index in range(max(chunk.cached - self.capacity.window + 1, 0), chunk.cached + len(chunk.token_ids)):
+                assert self.window_memory[place(chunk, index)] == (sequence.salt, sequence.token_ids[: index + 1])
+
+    def run_recurrent_layer(self, chunks):
+        written = {chunk.write_slot for chunk in chunks.values()}
+        assert len(written) == len(chunks)
+        for sequence, chunk in chunks.items():
+            if chunk.cached:
+                assert chunk.read_slot not in written
+                assert self.states[chunk.read_slot] == (sequence.salt, sequence.token_ids[: chunk.cached])
+            self.states[chunk.write_slot] = sequence.salt, sequence.token_ids[: chunk.cached + len(chunk.token_ids)]
+
+    @rule()
+    def forget_idle(self):
+        self.scheduler.forget_idle()
 
     def paused(self):
         """Those that wait for their caller, whether or not they were set aside meanwhile."""
@@ -140,10 +189,12 @@ class Machine(RuleBasedStateMachine):
         for group in self.groups:
             self.scheduler.release(group)
         assert not self.pages.used
+        assert self.scheduler.states.available == self.capacity.slots
 
 
-TestScheduler = Machine.TestCase
-TestScheduler.settings = settings(max_examples=200, stateful_step_count=60)
+@mock.patch.multiple(slots, _WORTH_KEEPING=2, _TAIL=1)  # so that such short prompts have snapshots
+def test_any_order_of_events():
+    run_state_machine_as_test(Machine, settings=settings(max_examples=200, stateful_step_count=60))
 
 
 def group_of(prompt, new=1, slots=1, salt=None, **more):
@@ -173,7 +224,7 @@ def serve(scheduler, arrivals, steps=10_000):
 @pytest.mark.parametrize(("new", "slots", "words"), [(9, 1, "cache_bytes"), (1, 5, "max_batch")])
 def test_a_group_that_can_never_fit_is_refused_at_once(new, slots, words):
     with pytest.raises(RequestError, match=words):
-        Scheduler(PageAllocator(2, 4), Limits(SLOTS, LIMIT)).add(group_of([1], new, slots))
+        Scheduler(Capacity(4, 2), Limits(SLOTS, LIMIT)).add(group_of([1], new, slots))
 
 
 @pytest.mark.parametrize(
@@ -183,25 +234,25 @@ def test_a_group_that_can_never_fit_is_refused_at_once(new, slots, words):
 )
 def test_a_short_request_takes_no_more_steps_than_it_would_alone(others):
     short = group_of([2] * 20, new=5)
-    finished, _ = serve(Scheduler(PageAllocator(4096, 16), Limits(8, 32_768)), {0: others, 3: [short]}, steps=20)
+    finished, _ = serve(Scheduler(Capacity(16, 4096), Limits(8, 32_768)), {0: others, 3: [short]}, steps=20)
     assert finished == {short: 3 + 4}
 
 
 def test_a_short_request_does_not_wait_for_a_shared_prefix_that_is_queued_behind_a_long_prompt():
     listed = [group_of(prompt, salt=b"", caller="list") for prompt in ([1] * 30_000, [2] * 100 + [3])]
     short = group_of([2] * 100 + [4], salt=b"")
-    finished, _ = serve(Scheduler(PageAllocator(4096, 16), Limits(8, 32_768)), {0: listed, 1: [short]}, steps=3)
+    finished, _ = serve(Scheduler(Capacity(16, 4096), Limits(8, 32_768)), {0: listed, 1: [short]}, steps=3)
     assert finished == {short: 1}
 
 
 def test_a_small_newcomer_passes_any_number_of_requests_that_do_not_fit():
     large, small = [group_of([1] * 60, new=30) for _ in range(200)], group_of([2], new=2)
-    finished, _ = serve(Scheduler(PageAllocator(100, 1), Limits(8, 100)), {0: large, 1: [small]}, steps=4)
+    finished, _ = serve(Scheduler(Capacity(1, 100), Limits(8, 100)), {0: large, 1: [small]}, steps=4)
     assert finished == {small: 2}
 
 
 def test_a_step_that_several_callers_wait_for_may_be_shorter():
-    scheduler, sizes = Scheduler(PageAllocator(4096, 16), Limits(8, 4096, shared_step_tokens=64)), []
+    scheduler, sizes = Scheduler(Capacity(16, 4096), Limits(8, 4096, shared_step_tokens=64)), []
     for group in group_of([1] * 3000), group_of([2] * 20):
         scheduler.add(group)
         step = scheduler.schedule(reserve=lambda pages: pages)
@@ -212,7 +263,7 @@ def test_a_step_that_several_callers_wait_for_may_be_shorter():
 def test_a_request_that_does_not_fit_blocks_no_smaller_one_and_is_not_starved():
     first, large = group_of([1] * 40, new=20), group_of([2] * 90, new=2)
     small = {index: [group_of([3], new=6)] for index in range(2, 200, 2)}
-    finished, _ = serve(Scheduler(PageAllocator(100, 1), Limits(8, 100)), {0: [first], 1: [large]} | small)
+    finished, _ = serve(Scheduler(Capacity(1, 100), Limits(8, 100)), {0: [first], 1: [large]} | small)
     assert finished[small[2][0]] == 2 + 5
     assert finished[large] == finished[first] + 2
     assert len(finished) == 2 + len(small)
@@ -220,12 +271,12 @@ def test_a_request_that_does_not_fit_blocks_no_smaller_one_and_is_not_starved():
 
 def test_requests_that_share_a_prompt_hold_it_once():
     groups = [group_of([*range(2000), index], new=20, salt=b"") for index in range(64)]
-    finished, most = serve(Scheduler(PageAllocator(125 + 64 * 2, 16), Limits(64, 4096)), {0: groups})
+    finished, most = serve(Scheduler(Capacity(16, 125 + 64 * 2), Limits(64, 4096)), {0: groups})
     assert (most, max(finished.values())) == (125 + 64 * 2, 4 + 19)
 
 
 def test_requests_that_may_run_to_the_end_of_the_context_run_side_by_side():
-    scheduler = Scheduler(PageAllocator(64, 16), Limits(8, 1024))
+    scheduler = Scheduler(Capacity(16, 64), Limits(8, 1024))
     groups = [group_of([index], new=1024) for index in range(8)]
     serve(scheduler, {0: groups}, steps=128)
     assert scheduler.running == groups

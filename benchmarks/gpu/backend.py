@@ -147,11 +147,11 @@ class Trial:
         """The prompts fit, and their answers do not, so the tensors move after graphs have been captured."""
         with self._deployment.open() as model:
             backend = self._deployment.backend
-            before = backend.pool.pages
-            length = (before - 1) // 4 * backend.page_size - self._sizes.new // 2
+            before = backend.pools.pages.size
+            length = (before - 1) // 4 * backend.capacity.page_size - self._sizes.new // 2
             figures, _ = self._generate(model, self._prompts([length] * 4))
-            require(backend.pool.pages > before, "the pool did not have to grow")
-            return f"from {before} pages to {backend.pool.pages}; {figures}"
+            require(backend.pools.pages.size > before, "the pool did not have to grow")
+            return f"from {before} pages to {backend.pools.pages.size}; {figures}"
 
     def step_time(self, steps: Steps) -> str:
         with self._deployment.open() as model:

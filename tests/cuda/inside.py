@@ -25,9 +25,9 @@ COUNTS = (
 )
 STEPS = {
     "a prompt": [Chunk([5] * 40, 0, [0], [39])],
-    "its next chunk": [Chunk([5] * 50, 40, [0], [48, 49])],
-    "a prompt of one token": [Chunk([5], 0, [1], [0])],
-    "decode": [Chunk([5], 90, [0], [0]), Chunk([5], 1, [1], [0])],
+    "its next chunk": [Chunk([5] * 50, 40, [0], [48, 49], write_slot=1)],
+    "a prompt of one token": [Chunk([5], 0, [1], [0], write_slot=2)],
+    "decode": [Chunk([5], 90, [0], [0], read_slot=1), Chunk([5], 1, [1], [0], read_slot=2, write_slot=3)],
 }
 
 

@@ -66,7 +66,7 @@ def test_the_pool_grows_under_live_sequences(gpu, path, exported, monkeypatch):
     monkeypatch.setattr(pool, "_FIRST_PAGES", 2)
     with twostroke.load(path) as model:
         assert model.generate(PROMPTS, **lengths(30)) == twostroke.load(exported()).generate(PROMPTS, **lengths(30))
-        assert 8 <= model._engine.core.backend.pool.pages <= 20
+        assert 8 <= model._engine.core.backend.pools.pages.size <= 20
 
 
 def test_running_out_of_memory_says_what_to_lower_and_the_model_goes_on(gpu, path, monkeypatch):
@@ -91,7 +91,7 @@ def test_a_pool_that_cannot_grow_evicts_idle_pages_and_goes_on(gpu, path, export
         if free_bytes_lie:  # as when another process takes them first
             monkeypatch.setattr(Device, "free_bytes", lambda _: 2**32)
         assert [model.generate(prompts, **lengths(20)) for prompts in rounds] == expected
-        assert model._engine.core.backend.pool.pages == 6
+        assert model._engine.core.backend.pools.pages.size == 6
 
 
 def test_beams_that_a_short_pool_cannot_hold_fail_and_run_once_memory_is_back(gpu, path, exported, monkeypatch):

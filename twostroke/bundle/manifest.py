@@ -54,6 +54,10 @@ class StateTensor(msgspec.Struct, frozen=True):
     def entry_size(self) -> int:
         return math.prod(self.entry)
 
+    @property
+    def entry_bytes(self) -> int:
+        return self.entry_size * (4 if self.dtype == "fp32" else 2)
+
     def paged_shape(self, pages: Size, page_size: int) -> tuple[Size | int, ...]:
         """Of a paged tensor, in graphs that take a page table."""
         return (pages, page_size, *self.entry)
@@ -189,6 +193,9 @@ class DecoderManifest(TransformerManifest, frozen=True, kw_only=True, tag="gener
     page_size: Count | None  # None: a dense cache
     chat_templates: dict[str, str]
     special_tokens: dict[str, str]
+
+    def state_of_kind(self, kind: StateKind) -> list[StateTensor]:
+        return [tensor for tensor in self.state if tensor.kind == kind]
 
 
 class EncoderManifest(TransformerManifest, frozen=True, kw_only=True, tag="encoding"):

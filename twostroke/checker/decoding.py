@@ -15,6 +15,7 @@ from twostroke.bundle import names
 from twostroke.bundle.manifest import DecoderManifest
 from twostroke.bundle.reference import Case, Reference, Tensors
 from twostroke.checker.figures import Pair
+from twostroke.checker.lanes import Feed, Lanes
 from twostroke.checker.report import DivergingToken
 from twostroke.checker.runners import Side
 from twostroke.checker.taps import Observation, Tapped, observe
@@ -25,7 +26,6 @@ from twostroke.runtime.prompts import PromptReader, for_each
 from twostroke.runtime.sampling import Choice, candidates, constrain
 
 _FORCED = 16  # of a caller's prompt, this many tokens are decode steps
-_PAGES_REACHED = 640  # more than any backend's pool of pages starts with, so that it grows
 
 
 class Span(NamedTuple):
@@ -93,18 +93,22 @@ class DecodingTrial:
         )
         observations = observe(self._model, partial(run_case, case=whole), span.stop, slice(span.start, None))
 
+        paged = manifest.state_of_kind("paged")
         if manifest.page_size:
             pages = -(-span.stop // manifest.page_size)
-            shapes = {tensor.input: tensor.paged_shape(pages, manifest.page_size) for tensor in manifest.state}
+            shapes = {tensor.input: tensor.paged_shape(pages, manifest.page_size) for tensor in paged}
         else:
             pages = 1
-            shapes = {tensor.input: tensor.dense_shape(pages, span.stop) for tensor in manifest.state}
+            shapes = {tensor.input: tensor.dense_shape(pages, span.stop) for tensor in paged}
+        slots = 2 if manifest.page_size else 1  # a dense graph takes the sequence's own row
+        shapes |= {tensor.input: tensor.slot_shape(slots) for tensor in manifest.state_of_kind("slot")}
         cache: Tensors = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         decodes = all(each.stop - each.start == 1 and self._compared(each) for each in self._steps[step])
         ran = names.DECODE if decodes else names.PREFILL
         for start, stop, file in (0, span.start, names.PREFILL), (span.start, span.stop, ran):
             if stop > start:
                 chunk = Chunk(case.token_ids[start:stop].tolist(), start, range(pages), range(stop - start))
+                chunk = chunk._replace(write_slot=int(start > 0))
                 batch = replace(Batch.pack([chunk]), position_ids=case.position_ids[start:stop])
                 tapped = Tapped(self._placement.bundle, file, batch.inputs() | cache)
                 cache = {tensor.input: tapped.values[tensor.output] for tensor in manifest.state}
@@ -113,21 +117,17 @@ class DecodingTrial:
     @contextmanager
     def _running(self, open_backend: Callable[[], Backend]) -> Iterator[Callable[[int], Tensors]]:
         with closing(open_backend()) as backend:
-            yield partial(self._run, backend)
+            yield partial(self._run, Lanes(backend, self._limits))
 
-    def _run(self, backend: Backend, step: int) -> Tensors:
-        chunks, positions, lanes = [], [], self._limits.max_batch
-        most_pages = -(-self._limits.max_length // backend.page_size)
-        # The cases take pages in turn, so that none has two that are adjacent.
-        stride = max(lanes, min(backend.page_count, _PAGES_REACHED) // most_pages)
+    def _run(self, lanes: Lanes, step: int) -> Tensors:
+        feeds = {}
         for span in self._steps[step]:
             case = self._cases[span.case]
-            pages = range(span.case % lanes, stride * -(-span.stop // backend.page_size), stride)
+            tokens = slice(span.start, span.stop)
             wanted = [self._rows[name][1] - span.start for name in self._compared(span)]
-            chunks.append(Chunk(case.token_ids[span.start : span.stop].tolist(), span.start, pages, wanted))
-            positions.append(case.position_ids[span.start : span.stop])
-        logits = backend.run(replace(Batch.pack(chunks), position_ids=np.concatenate(positions))).logits
-        return dict(zip(self.expected[step], logits.copy(), strict=True))
+            feed = Feed(case.token_ids[tokens].tolist(), case.position_ids[tokens], span.start, wanted)
+            feeds[span.case % self._limits.max_batch] = feed
+        return dict(zip(self.expected[step], lanes.run(feeds).copy(), strict=True))
 
     def _compared(self, span: Span) -> list[str]:
         return [
@@ -164,7 +164,10 @@ def _feeds_tokens_back(backend: LaunchingBackend) -> bool:
     """Whether a step that takes its token from the last one caches what a step that is given that token does."""
 
     def step(token: int, position: int) -> Batch:
-        return Batch.pack([Chunk([token], position, [0], [0])])
+        chunk = Chunk([token], position, [0], [0])
+        if backend.capacity.slots:
+            chunk = chunk._replace(read_slot=position, write_slot=position + 1)
+        return Batch.pack([chunk])
 
     def logits_after(token: int) -> NDArray[np.float32]:
         backend.run(step(token, 1))

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
-from math import ceil
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,7 +12,8 @@ from twostroke.bundle import names
 from twostroke.bundle.manifest import EncoderManifest, Encoding, Stretch
 from twostroke.bundle.packing import Tokens, pack
 from twostroke.checker.figures import kl_divergence
-from twostroke.runtime.batch import Backend, Batch, Chunk, Limits
+from twostroke.checker.lanes import Feed, Lanes
+from twostroke.runtime.batch import Limits
 from twostroke.runtime.placement import Placement
 from twostroke.runtime.sampling import log_softmax
 
@@ -60,9 +60,11 @@ def measure_loss(placement: Placement, samples: Sequence["Sample"], answers: Seq
         return _encoder_losses(placement, manifest.encoding, samples, answers)
     longest = max(len(sample.ids) for sample in samples)
     parts = []
-    with closing(placement.open(Limits(1, longest))) as backend:
+    limits = Limits(1, longest)
+    with closing(placement.open(limits)) as backend:
+        lanes = Lanes(backend, limits)
         for sample, expected in zip(samples, answers, strict=True):
-            parts += _decoder_losses(backend, sample, expected)
+            parts += _decoder_losses(lanes, sample, expected)
     return Losses(
         np.concatenate([sample.positions for sample in samples]),
         np.concatenate([part.by_token for part in parts]),
@@ -82,14 +84,12 @@ def text_losses(ids: Sequence[int], found: Rows, expected: Rows) -> Losses:
     return Losses(np.arange(len(found)), np.array(divergences), np.array(surprises))
 
 
-def _decoder_losses(backend: Backend, sample: "Sample", expected: Rows) -> list[Losses]:
+def _decoder_losses(lanes: Lanes, sample: "Sample", expected: Rows) -> list[Losses]:
     parts = []
     for start in range(0, len(sample.ids), _STEP):
         step = slice(start, start + _STEP)
         ids = sample.ids[step]
-        pages = range(ceil((start + len(ids)) / backend.page_size))
-        batch = Batch.pack([Chunk(ids, start, pages, range(len(ids)))])
-        found = backend.run(replace(batch, position_ids=sample.positions[step].astype(np.int32))).logits
+        found = lanes.run({0: Feed(ids, sample.positions[step], start, range(len(ids)))})
         parts.append(text_losses(sample.ids[start:], found, expected[step]))
     return parts
 

@@ -11,7 +11,9 @@ from twostroke.exporter.eager import logits_of, record_reference
 from twostroke.exporter.graphs import Job, prepare
 from twostroke.exporter.lower import lower_decoder
 from twostroke.exporter.lowering.cache_io import kv_cache
+from twostroke.exporter.lowering.recurrent import slot_state
 from twostroke.exporter.probe import probe_decoder
+from twostroke.exporter.recurrent import OpaqueMixers, swap_mixers
 from twostroke.exporter.text_files import TextModel
 from twostroke.exporter.trace import Opaque, trace_packed
 
@@ -19,6 +21,7 @@ from twostroke.exporter.trace import Opaque, trace_packed
 class _Decoder(Opaque):
     def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, logit_indices: torch.Tensor) -> torch.Tensor:
         self.swap_attention()
+        swap_mixers(self.model, OpaqueMixers())
         return logits_of(self.model, input_ids, position_ids, logit_indices.long())
 
 
@@ -36,6 +39,7 @@ def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> t
     traced = trace_packed(_Decoder(model, layers), sizes, [names.LOGITS], length.tokens, job.target.opset, job.progress)
     prepare(traced, layers, job)
     state = kv_cache(layers, job.dtype if job.target.on_gpu else "fp32")
+    state += slot_state(traced.graph, job.target.on_gpu)
     lower_decoder(traced, layers, state, job)
     manifest = DecoderManifest(
         **job.common_fields(model.config.model_type),

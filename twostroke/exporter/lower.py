@@ -7,7 +7,7 @@ import onnx_ir as ir
 from twostroke.bundle import names
 from twostroke.bundle.manifest import AttentionLayer, Head, StateTensor
 from twostroke.exporter.graphs import Job, save
-from twostroke.exporter.lowering import dense_attention, paged_attention, plugin_experts, uncached_attention
+from twostroke.exporter.lowering import dense_attention, paged_attention, plugin_experts, recurrent, uncached_attention
 from twostroke.exporter.ops import Ops, replace
 
 
@@ -22,8 +22,10 @@ def lower_decoder(
             _give_logits_for_every_token(graph)
         if job.target.page_size:
             paged_attention.lower(lowered, layers, state, job.target.page_size, decode)
+            recurrent.lower_plugins(lowered, state, decode)
         else:
             dense_attention.lower(graph, layers, state, decode, ragged=job.target.ragged)
+            recurrent.lower_dense(graph, state, ragged=job.target.ragged and not decode)
         plugin_experts.lower(lowered)
         _name_axes(graph, "sequences" if decode else "tokens", names.INPUT_IDS, names.POSITION_IDS)
         _name_axes(graph, "sequences" if decode else "rows", names.LOGIT_INDICES, names.LOGITS)

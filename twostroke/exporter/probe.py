@@ -1,7 +1,7 @@
-"""Finds out, by running it, whether a model is attention and nothing else between its tokens.
+"""Finds out, by running it, whether a model's tokens meet only in attention and in the recurrent layers that we know.
 
-The graphs run the trace over the tokens of many sequences at once, and keep only keys and values from step to step.
-That is right if the model, with attention taken out, is a function of each token's id and position alone.
+The graphs run the trace over the tokens of many sequences at once, and keep only those layers' state from step to step.
+That is right if the model, with those layers taken out, is a function of each token's id and position alone.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from twostroke.errors import UnsupportedModelError, summary
 from twostroke.exporter.attention import Mask, read_call, read_mask, swap_attention
 from twostroke.exporter.eager import computing_in_fp32, first_tensor, logits_of
 from twostroke.exporter.length import Length, stated_length
+from twostroke.exporter.recurrent import Convolution, Scan, swap_mixers
 from twostroke.exporter.source import readable_tokens
 
 _TOKENS, _TAIL = 11, 3
@@ -28,6 +29,7 @@ def probe_decoder(model: PreTrainedModel) -> tuple[tuple[AttentionLayer, ...], i
     """Its attention layers, vocabulary size and length. A refusal is a clause that names the feature."""
     with computing_in_fp32(model) as twin:
         probe = Probe(twin, lambda twin, ids, places: logits_of(twin, ids, places, torch.arange(len(ids))))
+        swap_mixers(twin, probe)
         layers = probe.check_is_token_local()
         if module := probe.differs_from_default(torch.arange(_TOKENS)):
             raise UnsupportedModelError(f"it has a position offset (first seen in {module})")
@@ -37,7 +39,7 @@ def probe_decoder(model: PreTrainedModel) -> tuple[tuple[AttentionLayer, ...], i
 
 
 class Probe:
-    """Runs the model with a stand-in for attention in which each token sees only itself."""
+    """Runs the model with stand-ins for attention and recurrent layers, in which each token sees only itself."""
 
     def __init__(self, model: PreTrainedModel, run: Run, causal_only: bool = True) -> None:
         self.length = stated_length(model)
@@ -52,6 +54,7 @@ class Probe:
         self._masks: list[tuple[torch.Tensor, torch.Tensor, Mask | None]] = []  # as handed out, a copy, its meaning
         self._outputs: Outputs = []
         self._tokens = 0
+        self._is_recurrent = False
         swap_attention(model, self._attend, self._make_mask)
         for name, module in model.named_modules():
             module.register_forward_hook(self._recorder(name))
@@ -59,22 +62,37 @@ class Probe:
     def check_is_token_local(self) -> tuple[AttentionLayer, ...]:
         positions = torch.arange(_TOKENS)
         whole = self._observe(self.tokens, positions)
-        if not (layers := tuple(self._layers)):
+        layers = tuple(self._layers)
+        if not layers and not self._is_recurrent:
             raise UnsupportedModelError("it has no attention that goes through transformers' AttentionInterface")
         if module := _first_difference(whole, self._observe(self._others, positions)):
             raise UnsupportedModelError(
-                f"it mixes tokens outside attention, as recurrent and convolutional layers do (first seen in {module})"
+                f"it mixes tokens outside attention, in a layer that we cannot replace (first seen in {module})"
             )
         if module := _first_difference(whole, self._observe(self.tokens[-_TAIL:], positions[-_TAIL:])):
             raise UnsupportedModelError(f"it counts positions itself, ignoring position_ids (first seen in {module})")
         config = self._model.config.get_text_config()
-        if "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"]):
+        if layers and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"]):
             self._note_claimed_window(getattr(config, "sliding_window", None), [layer.window for layer in layers])
         return layers
 
     def differs_from_default(self, positions: torch.Tensor) -> str | None:
         """The first module to which these positions of `tokens` are not those that the model takes when given none."""
         return _first_difference(self._observe(self.tokens, None), self._observe(self.tokens, positions))
+
+    def convolve(self, call: Convolution) -> torch.Tensor:
+        self._note_recurrence(call.rows)
+        return call.rows * call.weight.sum((1, 2))
+
+    def scan(self, call: Scan) -> torch.Tensor:
+        self._note_recurrence(call.value)
+        operands = [each.flatten(1) for each in (call.query, call.key, call.decay, call.beta) if each is not None]
+        return call.value * (1 + sum(map(_trace_of, operands))).unsqueeze(2)
+
+    def _note_recurrence(self, rows: torch.Tensor) -> None:
+        if len(rows) != self._tokens:
+            raise UnsupportedModelError("it runs a recurrent layer over something other than its tokens")
+        self._is_recurrent = True
 
     def _observe(self, tokens: torch.Tensor, positions: torch.Tensor | None) -> Outputs:
         self._layers, self._outputs, self._tokens = [], [], len(tokens)
@@ -134,9 +152,12 @@ class Probe:
         self._layers.append(layer)
 
         key, value = (each.repeat_interleave(layer.heads // layer.kv_heads, dim=1) for each in (key, value))
-        both = query + key
-        trace_of_both = both.mean(-1, keepdim=True) / (both.abs().mean(-1, keepdim=True) + 1e-6)
-        return (value * (1 + trace_of_both)).transpose(1, 2).contiguous(), None
+        return (value * (1 + _trace_of(query + key))).transpose(1, 2).contiguous(), None
+
+
+def _trace_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A number from -1 to 1 that depends on all of the last axis."""
+    return tensor.mean(-1, keepdim=True) / (tensor.abs().mean(-1, keepdim=True) + 1e-6)
 
 
 def _first_difference(expected: Outputs, found: Outputs) -> str | None:

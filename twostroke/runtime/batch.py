@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twostroke.bundle import names
+from twostroke.bundle.manifest import StateTensor
 from twostroke.runtime.sampling import Choice
 
 ENCODER_TOKENS = 1024  # in one pass, unless one text has more
+
+Table = Sequence[int] | NDArray[np.int32]
 
 
 class Chunk(NamedTuple):
@@ -21,12 +24,16 @@ class Chunk(NamedTuple):
     cached: int  # tokens already in the cache
     pages: Sequence[int]  # enough of them for the cached tokens and the new ones
     logit_indices: Sequence[int]  # which of token_ids want logits
+    window_pages: Table | None = None  # the same for windowed layers, if they have a pool of their own
+    read_slot: int = 0  # recurrent layers' state after the cached tokens. It is not read if there are none.
+    write_slot: int = 0  # where their state after the new ones goes: no chunk of the batch reads that slot
 
 
 class PageCopy(NamedTuple):
     source: int
     destination: int
     tokens: int
+    windowed: bool = False  # whether these are pages of the window's own pool
 
 
 @dataclass(frozen=True)
@@ -39,13 +46,15 @@ class Batch:
     cached_lengths: NDArray[np.int32]  # [sequences] tokens already in the cache
     page_table: NDArray[np.int32]  # [sequences, pages] padded with page 0
     logit_indices: NDArray[np.int32]  # [rows] the tokens that want logits
+    window_page_table: NDArray[np.int32]  # [sequences, pages] an entry before the window is any page of its pool
+    read_slots: NDArray[np.int32]  # [sequences]
+    write_slots: NDArray[np.int32]  # [sequences]
 
     @classmethod
     def pack(cls, chunks: Sequence[Chunk]) -> "Batch":
         offsets = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
-        page_table = np.zeros((len(chunks), max(len(chunk.pages) for chunk in chunks)), np.int32)
-        for line, chunk in zip(page_table, chunks, strict=True):
-            line[: len(chunk.pages)] = chunk.pages
+        page_table = _padded([chunk.pages for chunk in chunks])
+        windows = [chunk.window_pages for chunk in chunks if chunk.window_pages is not None]
         tokens = [token for chunk in chunks for token in chunk.token_ids]
         positions = [chunk.cached + index for chunk in chunks for index in range(len(chunk.token_ids))]
         wanted = [start + index for start, chunk in zip(offsets, chunks, strict=False) for index in chunk.logit_indices]
@@ -56,6 +65,9 @@ class Batch:
             cached_lengths=np.array([chunk.cached for chunk in chunks], np.int32),
             page_table=page_table,
             logit_indices=np.array(wanted, np.int32),
+            window_page_table=_padded(windows) if windows else page_table,
+            read_slots=np.array([chunk.read_slot for chunk in chunks], np.int32),
+            write_slots=np.array([chunk.write_slot for chunk in chunks], np.int32),
         )
 
     @property
@@ -75,6 +87,9 @@ class Batch:
             names.QUERY_OFFSETS: self.query_offsets,
             names.CACHED_LENGTHS: self.cached_lengths,
             names.PAGE_TABLE: self.page_table,
+            names.WINDOW_PAGE_TABLE: self.window_page_table,
+            names.READ_SLOTS: self.read_slots,
+            names.WRITE_SLOTS: self.write_slots,
             names.LOGIT_INDICES: self.logit_indices
             if len(self.logit_indices)
             else np.zeros(1, np.int32),  # at least one
@@ -86,10 +101,25 @@ class Batch:
         moved_to = np.full(len(self.token_ids), -1, np.int32)
         moved_to[tokens] = np.arange(len(tokens))
         rows = np.flatnonzero(moved_to[self.logit_indices] >= 0)
-        offsets = np.cumsum([0, *self.query_lengths[sequences]], dtype=np.int32)
-        by_sequence = self.cached_lengths[sequences], self.page_table[sequences]
-        indices = moved_to[self.logit_indices[rows]]
-        return Batch(self.token_ids[tokens], self.position_ids[tokens], offsets, *by_sequence, indices), rows
+        part = Batch(
+            token_ids=self.token_ids[tokens],
+            position_ids=self.position_ids[tokens],
+            query_offsets=np.cumsum([0, *self.query_lengths[sequences]], dtype=np.int32),
+            cached_lengths=self.cached_lengths[sequences],
+            page_table=self.page_table[sequences],
+            logit_indices=moved_to[self.logit_indices[rows]],
+            window_page_table=self.window_page_table[sequences],
+            read_slots=self.read_slots[sequences],
+            write_slots=self.write_slots[sequences],
+        )
+        return part, rows
+
+
+def _padded(lines: Sequence[Table]) -> NDArray[np.int32]:
+    table = np.zeros((len(lines), max(map(len, lines))), np.int32)
+    for row, line in zip(table, lines, strict=True):
+        row[: len(line)] = line
+    return table
 
 
 @dataclass(frozen=True)
@@ -102,19 +132,36 @@ class Limits:
     shared_step_tokens: int = 512  # the same, in a pass that several callers wait for
 
 
+@dataclass(frozen=True)
+class Capacity:
+    """Requests wait for pages only. There are always enough window pages and slots for `max_batch` sequences."""
+
+    page_size: int  # tokens
+    pages: int
+    window: int = 0  # tokens. 0: windowed layers, if there are any, keep all of their pages as other layers do.
+    window_pages: int = 0
+    slots: int = 0
+
+    def rows_of(self, tensor: StateTensor) -> int:
+        if tensor.kind == "slot":
+            return self.slots
+        return self.window_pages if self.is_windowed(tensor) else self.pages
+
+    def is_windowed(self, tensor: StateTensor) -> bool:
+        """Whether it has the window's pages, and not everyone's."""
+        return bool(self.window and tensor.window)
+
+
 class Outputs(NamedTuple):
     tokens: list[int]  # as from `sampling.choose`, one for each choice
     logits: NDArray[np.float32]  # [rows, vocab] for the other rows, valid until the next run
 
 
 class Backend(Protocol):
-    """Owns the KV memory and runs the graphs. A dense cache is one page for each sequence."""
+    """Owns the state's memory and runs the graphs. A dense cache is one page for each sequence."""
 
     @property
-    def page_size(self) -> int: ...
-
-    @property
-    def page_count(self) -> int: ...
+    def capacity(self) -> Capacity: ...
 
     @property
     def keeps_idle_pages(self) -> bool:

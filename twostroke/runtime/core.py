@@ -10,7 +10,6 @@ from twostroke.runtime import overlap
 from twostroke.runtime.backends.gpu import DeviceLostError
 from twostroke.runtime.batch import Backend, Batch, LaunchingBackend, Limits
 from twostroke.runtime.events import Reply
-from twostroke.runtime.pages import PageAllocator
 from twostroke.runtime.requests.base import Request, Work
 from twostroke.runtime.sampling import Choice
 from twostroke.runtime.scheduler import Scheduler
@@ -23,8 +22,7 @@ _NO_MEMORY = "there is no memory left for this request. Ask for less, or lower m
 class Core:
     def __init__(self, backend: Backend, limits: Limits) -> None:
         self.backend = backend
-        pages = PageAllocator(backend.page_count, backend.page_size, backend.keeps_idle_pages)
-        self.scheduler = Scheduler(pages, limits)
+        self.scheduler = Scheduler(backend.capacity, limits, backend.keeps_idle_pages)
         self.requests: dict[Group, Request] = {}
         self.is_idle = True  # whether the last step found nothing to do
         self._launcher = backend if isinstance(backend, LaunchingBackend) else None
@@ -182,7 +180,7 @@ class Core:
         self._failures += 1
         if request is not None:
             self.scheduler.release(request.group)
-            self.scheduler.pages.forget_idle()
+            self.scheduler.forget_idle()
             self.abort(request, error)
 
     def _attempt(self, request: Request, action: Callable[[], None]) -> None:

@@ -23,7 +23,7 @@ class Engine:
 
     def __init__(self, backend: Backend, limits: Limits) -> None:
         self.core = Core(backend, limits)
-        self.capacity = backend.page_count * backend.page_size  # tokens
+        self.capacity = backend.capacity.pages * backend.capacity.page_size  # tokens
         self._process = os.getpid()
         self._worker = Worker(self.core)
         weakref.finalize(self, _tell, self._worker, self._process, Close).atexit = False

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from twostroke.runtime.batch import Batch, Chunk, LaunchingBackend
+from twostroke.runtime.batch import Batch, LaunchingBackend
 from twostroke.runtime.requests.base import Work
 from twostroke.runtime.sampling import Choice
 from twostroke.runtime.scheduler import Scheduler
@@ -27,8 +27,8 @@ def launch(backend: LaunchingBackend, work: Work) -> Launched | None:
 def launch_next(backend: LaunchingBackend, scheduler: Scheduler, last: Launched) -> Launched | None:
     """Starts the step after one that is still running, if the scheduler would have nothing to decide.
 
-    A request that turns out to have ended leaves a row that nobody reads. That row writes to a page which was its
-    own, and before any later step does.
+    A request that turns out to have ended leaves a row that nobody reads. That row writes to a page and a slot which
+    were its own, and before any later step does.
     """
     rows = {request: row for row, request in enumerate(last.work) if not request.done}
     if not scheduler.is_steady([request.group for request in rows]):
@@ -39,7 +39,7 @@ def launch_next(backend: LaunchingBackend, scheduler: Scheduler, last: Launched)
         return None
     work = {}
     for request, sequence in zip(going_on, sequences, strict=True):
-        work[request] = {sequence: Chunk([0], len(sequence.token_ids), sequence.pages, [0])}  # the device has the id
+        work[request] = {sequence: sequence.chunk([0], len(sequence.token_ids), [0])}  # the device has the id
     choices = [request.choice_ahead() for request in going_on]
     return _launch(backend, work, choices, sources=[rows[request] for request in going_on])
 

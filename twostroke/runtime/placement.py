@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, get_args
 
-from twostroke.bundle.manifest import Bundle, DecoderManifest
+from twostroke.bundle.manifest import Bundle
 from twostroke.bundle.targets import BackendName
-from twostroke.errors import BundleError, TwostrokeError, UnavailableError
+from twostroke.errors import TwostrokeError, UnavailableError
 from twostroke.runtime.backends.gpu import Gpu, find_gpu
 from twostroke.runtime.backends.onnxruntime.install import check_cuda_provider, check_onnxruntime
 from twostroke.runtime.batch import Backend, Limits
@@ -33,11 +33,6 @@ class Placement:
         return ("tensorrt" if self.engines else "onnxruntime") + (f" on {self.gpu.name}" if self.gpu else "")
 
     def open(self, limits: Limits, threads: int | None = None, both_graphs: bool = False) -> Backend:
-        for tensor in self.bundle.manifest_as(DecoderManifest).state:
-            if tensor.kind != "paged":
-                raise BundleError(
-                    f"{tensor.input} is {tensor.kind} state, which this release does not run. Upgrade twostroke."
-                )
         if self.engines and self.gpu:
             from twostroke.runtime.backends.tensorrt.backend import TensorRTBackend
 

@@ -1,21 +1,31 @@
-"""Continuous batching: decides which tokens run next, and which pages hold them. Integers only."""
+"""Continuous batching: decides which tokens run next, and which pages and slots hold them. Integers only."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from twostroke.errors import RequestError
-from twostroke.runtime.batch import Chunk, Limits, PageCopy
+from twostroke.runtime.batch import Capacity, Chunk, Limits, PageCopy
 from twostroke.runtime.pages import PageAllocator
 from twostroke.runtime.sequences import Group, TokenSequence
+from twostroke.runtime.slots import Slots
 from twostroke.runtime.waiting import WaitingGroups
+from twostroke.runtime.windows import WindowPages
 
 _WORTH_WAITING = 64  # tokens that a prompt would not have to compute, if it let another go ahead
 _LOOKAHEAD = 32  # waiting callers that are tried at each end of the queue, beyond those that are running
 
 Reserve = Callable[[int], int]  # as Backend.reserve
-Prefix = tuple[list[int], int]  # pages, and the tokens in them
+
+
+class Prefix(NamedTuple):
+    """The start of a prompt that is in the cache."""
+
+    pages: list[int]
+    length: int  # of the tokens from which it can go on
+    shared: int  # of those that pages hold. It is more if there is no snapshot after them, or their window is gone.
 
 
 @dataclass
@@ -31,8 +41,10 @@ class Scheduler:
     are needed. The oldest group with work gives way only if memory is short, so every group ends or is `stuck`.
     """
 
-    def __init__(self, pages: PageAllocator, limits: Limits) -> None:
-        self.pages = pages
+    def __init__(self, capacity: Capacity, limits: Limits, keeps_idle_pages: bool = True) -> None:
+        self.pages = PageAllocator(capacity.pages, capacity.page_size, keeps_idle_pages)
+        self.windows = WindowPages(capacity)
+        self.states = Slots(capacity.slots)
         self.waiting = WaitingGroups()
         self.running: list[Group] = []
         self._limits = limits
@@ -73,10 +85,12 @@ class Scheduler:
                 pass
             self._may_admit = False
         self._fit_into(reserve(self.pages.touched), step)
-        for (group, sequence), count in self._share_tokens().items():
+        counts = self._share_tokens()
+        self._place({sequence: sequence.cached + count for (_, sequence), count in counts.items()}, step)
+        for (group, sequence), count in counts.items():
             start = sequence.cached
             wanted = range(max(sequence.logits_from - start, 0), count)
-            chunk = Chunk(sequence.token_ids[start : start + count], start, sequence.pages, wanted)
+            chunk = sequence.chunk(sequence.token_ids[start : start + count], start, wanted)
             step.chunks.setdefault(group, {})[sequence] = chunk
         return step
 
@@ -98,8 +112,12 @@ class Scheduler:
         touched = min(self.pages.touched + len(full), self.pages.usable)
         if len(full) > self.pages.available or reserve(touched) < touched:
             return False
+        stops = {sequence: len(sequence.token_ids) + 1 for sequence in sequences}
+        if not self.states.extend(stops):
+            return False
         for sequence in full:
             sequence.pages.append(self.pages.allocate())
+        self.windows.place(self._running_sequences(), stops)
         return True
 
     def commit(self, group: Group, chunks: dict[TokenSequence, Chunk]) -> None:
@@ -107,6 +125,7 @@ class Scheduler:
             sequence.cached += len(chunk.token_ids)
             if sequence.salt is not None:
                 self.pages.record(sequence.pages, sequence.token_ids, chunk.cached, sequence.cached, sequence.salt)
+                self.states.commit(sequence)
             if chunk.cached <= sequence.logits_from:  # a waiting prompt may start from this one
                 self._may_admit = True
 
@@ -131,13 +150,18 @@ class Scheduler:
             else:
                 self.pages.share(parent.pages)
                 group.sequences.append(parent.fork())
+                self.states.share(parent, group.sequences[-1])
         for sequence in old:
             if sequence in dropped:
                 self.pages.release(sequence.pages, keep=False)
+                self.states.release(sequence, keep=False)
 
     def truncate(self, sequence: TokenSequence, cached: int) -> None:
-        """Takes all but its first tokens out of the cache."""
-        sequence.cached = min(sequence.cached, cached)
+        """Takes all but its first tokens out of the cache. Those after its last earlier state then run again."""
+        cached = min(sequence.cached, cached)
+        sequence.cached = self._resumable(sequence.pages, cached, partial(self.states.longest_own, sequence))
+        if sequence.cached < cached:
+            sequence.logits_from = max(sequence.logits_from, cached)
         kept = self.pages.pages_for(sequence.cached)
         self.pages.release(sequence.pages[kept:], keep=False)
         del sequence.pages[kept:]
@@ -153,7 +177,14 @@ class Scheduler:
         for sequence in group.sequences:
             self.pages.release(sequence.pages)
             del sequence.pages[:]
+            self.states.release(sequence)
         self._may_admit = True
+
+    def forget_idle(self) -> None:
+        """So that the next requests get memory which the backend has already."""
+        self.pages.forget_idle()
+        self.windows.forget_idle(self._running_sequences())
+        self.states.forget_idle()
 
     def lift_shortage(self) -> None:
         """Lets the backend be asked for all of its pages again."""
@@ -169,7 +200,6 @@ class Scheduler:
         for group in list(self.running):
             if any(page >= pages for sequence in group.sequences for page in sequence.pages):
                 self.set_aside(group)
-        step.copies = [(group, copy) for group, copy in step.copies if group in self.running]
         self.pages.shrink(pages)
 
     def _grow(self, group: Group, step: Step) -> None:
@@ -247,9 +277,9 @@ class Scheduler:
         freed = sum(count == self.pages.holders(page) for page, count in released.items())
         reused = set()
         needed = group.slots - len(group.sequences)  # a page for each fork to come
-        for sequence, (pages, length) in zip(group.sequences, prefixes, strict=True):
-            whole = length // self.pages.page_size
-            reused.update(pages[:whole])
+        for sequence, prefix in zip(group.sequences, prefixes, strict=True):
+            whole = prefix.length // self.pages.page_size
+            reused.update(prefix.pages[:whole])
             needed += self.pages.pages_for(len(sequence.token_ids)) - whole
         needed += sum(self.pages.holders(page) == released[page] for page in reused)
         return min(needed, self._most_pages(group)) <= self.pages.available + freed
@@ -263,24 +293,49 @@ class Scheduler:
 
     # Pages
 
+    def _running_sequences(self) -> list[TokenSequence]:
+        return [sequence for group in self.running for sequence in group.sequences]
+
+    def _place(self, stops: dict[TokenSequence, int], step: Step) -> None:
+        """Finds the step's slots and window pages, once it is settled. Neither ever runs out."""
+        running = self._running_sequences()
+        self.states.place(running, stops)
+        # A group that was set aside since has given its copy's page up.
+        copies = [
+            (group, copy)
+            for group, copy in step.copies
+            if any(copy.destination in sequence.pages for sequence in group.sequences)
+        ]
+        self.windows.place(running, stops, [copy for _, copy in copies])
+        step.copies = [(group, each) for group, copy in copies for each in self.windows.with_twins(copy)]
+
     def _prefix(self, sequence: TokenSequence) -> Prefix:
         if sequence.salt is None:
-            return [], 0
-        return self.pages.longest_prefix(sequence.token_ids[: sequence.logits_from], sequence.salt)
+            return Prefix([], 0, 0)
+        pages, shared = self.pages.longest_prefix(sequence.token_ids[: sequence.logits_from], sequence.salt)
+        length = self._resumable(pages, shared, partial(self.states.longest_prefix, sequence))
+        return Prefix(pages[: self.pages.pages_for(length)], length, shared)
+
+    def _resumable(self, pages: Sequence[int], length: int, longest_state: Callable[[int], int]) -> int:
+        """The most tokens, up to `length`, after which there is both a recurrent state and a whole window."""
+        while True:
+            length = longest_state(length)
+            with_window = self.windows.longest_prefix(pages, length)
+            if with_window == length:
+                return length
+            length = with_window
 
     def _is_being_computed(self, group: Group, sequence: TokenSequence, prefix: Prefix) -> bool:
         """Whether a running prompt is about to add much more of this one to the cache."""
-        length = prefix[1] + _WORTH_WAITING
-        if sequence.salt is None or length > sequence.logits_from:
+        if sequence.salt is None or prefix.length + _WORTH_WAITING > sequence.logits_from:
             return False
-        start = sequence.token_ids[:length]
         busy = set()  # other callers, whose later prompts may be a long way off
         for running in self.running:
             for other in running.sequences:
                 if other.cached >= other.logits_from or running.caller in busy:
                     continue
-                will_add = other.cached < length <= other.logits_from and other.salt == sequence.salt
-                if will_add and other.token_ids[:length] == start:
+                snapshots = [length for length in other.snapshots if length >= prefix.length + _WORTH_WAITING]
+                if any(other.will_cache(sequence, length) for length in (prefix.shared + _WORTH_WAITING, *snapshots)):
                     return True
                 if running.caller != group.caller:
                     busy.add(running.caller)
@@ -288,17 +343,13 @@ class Scheduler:
 
     def _start(self, group: Group, prefixes: list[Prefix], step: Step) -> None:
         self.running.append(group)
-        # Allocating evicts idle pages, so every whole page that is reused is taken first.
-        for sequence, (pages, length) in zip(group.sequences, prefixes, strict=True):
-            sequence.pages.extend(pages[: length // self.pages.page_size])
-            self.pages.share(sequence.pages)
+        # Allocating evicts idle pages, so every page that is reused is taken first.
+        for sequence, prefix in zip(group.sequences, prefixes, strict=True):
+            sequence.pages.extend(prefix.pages)
+            self.pages.share(prefix.pages)
+            sequence.cached = prefix.length
+            self.states.start(sequence, prefix.shared)
         for sequence in group.sequences:
-            pages, length = self._prefix(sequence)
-            whole = len(sequence.pages)
-            sequence.cached = min(length, (whole + 1) * self.pages.page_size - 1)
-            if sequence.cached > whole * self.pages.page_size:
-                sequence.pages.append(pages[whole])
-                self.pages.share([pages[whole]])
             self._make_writable(group, sequence, step)
         if group.reused_tokens is None:
             group.reused_tokens = sum(sequence.cached for sequence in group.sequences)
@@ -339,7 +390,7 @@ class Scheduler:
             for sequence in group.sequences:
                 if sequence.pending:
                     counts[group, sequence] = int(sequence.cached >= sequence.logits_from)
-                    wanted[group.caller] += sequence.pending - counts[group, sequence]
+                    wanted[group.caller] += sequence.runnable - counts[group, sequence]
         budget = self._limits.step_tokens
         if len(wanted) > 1:
             budget = min(budget, self._limits.shared_step_tokens)
@@ -348,7 +399,7 @@ class Scheduler:
             shares[caller] = min(wanted[caller], budget // (len(wanted) - index))
             budget -= shares[caller]
         for group, sequence in counts:  # a caller's own go one after the other
-            extra = min(sequence.pending - counts[group, sequence], shares[group.caller])
+            extra = min(sequence.runnable - counts[group, sequence], shares[group.caller])
             shares[group.caller] -= extra
             counts[group, sequence] += extra
         return {key: count for key, count in counts.items() if count}

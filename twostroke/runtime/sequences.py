@@ -1,7 +1,10 @@
 """What the scheduler knows of a request."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+
+from twostroke.runtime.batch import Chunk, Table
 
 
 @dataclass(eq=False)
@@ -13,6 +16,9 @@ class TokenSequence:
     salt: bytes | None  # it shares prefixes with the sequences of the same salt. None: with none.
     cached: int = 0
     pages: "array[int]" = field(default_factory=lambda: array("i"))  # its line of the page table, kept between steps
+    window_pages: Table | None = None  # the same for windowed layers, if they have a pool of their own
+    slots: dict[int, int] = field(default_factory=dict)  # recurrent layers' states, by how many tokens each has seen
+    snapshots: list[int] = field(default_factory=list)  # the lengths, ascending, at which that state is to be kept
 
     @classmethod
     def of_prompt(cls, prompt: list[int], salt: bytes | None) -> "TokenSequence":
@@ -23,8 +29,24 @@ class TokenSequence:
     def pending(self) -> int:
         return len(self.token_ids) - self.cached
 
+    @property
+    def runnable(self) -> int:
+        """The pending tokens that one chunk may hold: it ends at the next snapshot."""
+        return min(self.pending, self.snapshots[0] - self.cached) if self.snapshots else self.pending
+
+    def will_cache(self, other: "TokenSequence", length: int) -> bool:
+        """Whether its prompt is yet to reach the end of the other prompt's first `length` tokens, and holds them."""
+        if self.salt != other.salt or not self.cached < length <= min(self.logits_from, other.logits_from):
+            return False
+        return self.token_ids[:length] == other.token_ids[:length]
+
+    def chunk(self, token_ids: Sequence[int], start: int, logit_indices: Sequence[int]) -> Chunk:
+        read = self.slots.get(start, 0)
+        write = self.slots.get(start + len(token_ids), 0)
+        return Chunk(token_ids, start, self.pages, logit_indices, self.window_pages, read, write)
+
     def fork(self) -> "TokenSequence":
-        return replace(self, token_ids=list(self.token_ids), pages=self.pages[:])
+        return replace(self, token_ids=list(self.token_ids), pages=self.pages[:], slots={}, snapshots=[])
 
 
 @dataclass(eq=False)

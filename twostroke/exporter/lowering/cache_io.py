@@ -1,4 +1,4 @@
-"""The inputs and outputs that attention adds to a graph, in either cache layout."""
+"""The inputs and outputs that attention and recurrent layers add to a graph, in either cache layout."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,11 @@ from twostroke.bundle.manifest import AttentionLayer, DType, StateTensor
 from twostroke.exporter.attention import OPAQUE_ATTENTION
 from twostroke.exporter.ops import nodes_of, tensor_value
 
-_ONNX_TYPES = {"fp32": ir.DataType.FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
+ONNX_TYPES: dict[DType, ir.DataType] = {
+    "fp32": ir.DataType.FLOAT,
+    "fp16": ir.DataType.FLOAT16,
+    "bf16": ir.DataType.BFLOAT16,
+}
 
 
 def attention_nodes(graph: ir.Graph) -> list[tuple[ir.Node, int]]:
@@ -16,6 +20,10 @@ def attention_nodes(graph: ir.Graph) -> list[tuple[ir.Node, int]]:
 
 
 def add_index_input(graph: ir.Graph, name: str, *shape: str) -> ir.Value:
+    """Or the one that the graph has by that name."""
+    for value in graph.inputs:
+        if value.name == name:
+            return value
     value = tensor_value(name, ir.DataType.INT32, *shape)
     graph.inputs.append(value)
     return value
@@ -31,6 +39,7 @@ def kv_cache(layers: tuple[AttentionLayer, ...], dtype: DType) -> tuple[StateTen
             kind="paged",
             dtype=dtype,
             entry=(layer.kv_heads, layer.head_size),
+            window=layer.window,
         )
         for index, layer in enumerate(layers)
         for part in ("key", "value")
@@ -38,11 +47,12 @@ def kv_cache(layers: tuple[AttentionLayer, ...], dtype: DType) -> tuple[StateTen
 
 
 def state_of(state: Sequence[StateTensor], layer: int) -> list[StateTensor]:
-    return [tensor for tensor in state if tensor.layer == layer]
+    """An attention layer's."""
+    return [tensor for tensor in state if tensor.kind == "paged" and tensor.layer == layer]
 
 
 def add_state_input(graph: ir.Graph, tensor: StateTensor, shape: Sequence[int | str]) -> ir.Value:
-    value = tensor_value(tensor.input, _ONNX_TYPES[tensor.dtype], *shape)
+    value = tensor_value(tensor.input, ONNX_TYPES[tensor.dtype], *shape)
     graph.inputs.append(value)
     return value
 
@@ -52,6 +62,6 @@ def add_state_outputs(
 ) -> None:
     for tensor, before, after in zip(tensors, past, present, strict=True):
         after.name = tensor.output
-        after.type = ir.TensorType(_ONNX_TYPES[tensor.dtype])
+        after.type = ir.TensorType(ONNX_TYPES[tensor.dtype])
         after.shape = before.shape
         graph.outputs.append(after)

@@ -83,7 +83,10 @@ class Generation(Request):
 
     def question(self) -> Question:
         token_ids = self._sequence.token_ids
-        return Question(token_ids, room=self._final_length - len(token_ids) - 1, asker=self._sequence)
+        # After a wrong guess, a recurrent state must catch up in a step that cannot be taken back in its turn.
+        is_behind = self._sequence.pending > 1
+        room = 0 if is_behind else self._final_length - len(token_ids) - 1
+        return Question(token_ids, room, asker=self._sequence)
 
     def advance(self, logits: Logits, scheduler: Scheduler) -> None:
         sequence = self._sequence
@@ -91,13 +94,15 @@ class Generation(Request):
         known = sequence.cached - len(rows) + 1
         guesses = sequence.token_ids[known:]
         del sequence.token_ids[known:]
-        for row, guess in zip(rows, [*guesses, None], strict=False):
-            token = self._choose(row)
-            self.accept(token)
-            if self.done or token != guess:
-                break
-        if guesses:
-            scheduler.truncate(sequence, len(sequence.token_ids) - 1)
+        try:
+            for row, guess in zip(rows, [*guesses, None], strict=False):
+                token = self._choose(row)
+                self.accept(token)
+                if self.done or token != guess:
+                    break
+        finally:  # or a state that has seen wrong guesses would be kept as that of the chosen tokens
+            if guesses:
+                scheduler.truncate(sequence, len(sequence.token_ids) - 1)
 
     def accept(self, token: int) -> None:
         self._sequence.token_ids.append(checked(token))

@@ -8,16 +8,18 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, DecoderManifest, StateTensor
+from twostroke.bundle.manifest import Bundle, DecoderManifest
 from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.backends.onnxruntime.cache import DenseCache, PagedCache
-from twostroke.runtime.backends.onnxruntime.memory import DeviceMemory, HostMemory
+from twostroke.runtime.backends.onnxruntime.memory import DeviceMemory, HostMemory, Memory
 from twostroke.runtime.backends.onnxruntime.page_pool import PagePool
 from twostroke.runtime.backends.onnxruntime.session import failure, open_session, shared_weights
+from twostroke.runtime.backends.onnxruntime.slot_state import SlotPool, SlotRows
 from twostroke.runtime.batch import Batch, Limits, Outputs, PageCopy
 from twostroke.runtime.sampling import Choice, choose
 
 Cache = DenseCache | PagedCache | PagePool
+SlotState = SlotPool | SlotRows
 
 _MOST_PADDING = 1024  # tokens. More would cost more than a second pass over the weights.
 
@@ -32,22 +34,29 @@ class OnnxRuntimeBackend:
     def __init__(self, bundle: Bundle, limits: Limits, threads: int | None, gpu: Gpu | None, both_graphs: bool) -> None:
         manifest = bundle.manifest_as(DecoderManifest)
         self._is_ragged = bundle.target.ragged
-        self._memory = DeviceMemory(gpu, manifest.dtype) if gpu else HostMemory()
+        self._memory = DeviceMemory(gpu) if gpu else HostMemory()
         shared = shared_weights(bundle) if both_graphs else None
         self._logits = np.empty((1, manifest.vocab_size), np.float32)
         files = (names.PREFILL, names.DECODE) if both_graphs else (names.PREFILL,)
         with self._memory.active():
-            self._graphs = [_Graph(open_session(bundle, file, threads, gpu, shared), manifest.state) for file in files]
+            self._graphs = [_Graph(open_session(bundle, file, threads, gpu, shared), self._memory) for file in files]
+            inputs = self._graphs[0].inputs
+            has_our_attention = not inputs.isdisjoint((names.PAGE_TABLE, names.WINDOW_PAGE_TABLE))
             self.cache: Cache
             if manifest.page_size:
-                self.cache = PagedCache(manifest, limits, self._memory)
-            elif names.PAGE_TABLE in self._graphs[0].inputs:  # its attention is our kernel
+                self.cache = PagedCache(manifest, limits)
+            elif has_our_attention or (self._is_ragged and not manifest.layers):
                 self.cache = PagePool(manifest, limits)
             else:
                 self.cache = DenseCache(manifest, limits, self._memory)
+            self.capacity = self.cache.capacity
+            recurrent = manifest.state_of_kind("slot")
+            self.slots: SlotState
+            if recurrent and names.READ_SLOTS not in inputs:
+                self.slots = SlotRows(recurrent, self._memory, limits.max_batch)
+            else:
+                self.slots = SlotPool(recurrent, self.capacity.slots)
         self.keeps_idle_pages = gpu is not None or limits.cache_bytes is not None
-        self.page_size = self.cache.page_size
-        self.page_count = self.cache.page_count
 
     def can_choose(self, choice: Choice) -> bool:
         return True
@@ -76,6 +85,7 @@ class OnnxRuntimeBackend:
     def close(self) -> None:
         self._graphs.clear()
         self.cache.tensors.clear()
+        self.slots.tensors.clear()
         self._memory.close()
 
     def _groups(self, batch: Batch) -> list[list[int]]:
@@ -95,35 +105,38 @@ class OnnxRuntimeBackend:
     def _run(self, batch: Batch) -> NDArray[np.float32]:
         graph = self._graphs[-1 if batch.is_decode else 0]
         rows = len(batch.logit_indices)
-        placed, part = self.cache.place(batch)
+        placed = self.cache.place(batch)
+        self.slots.read(placed)
         if len(self._logits) != max(rows, 1):
             self._logits = np.empty((max(rows, 1), self._logits.shape[1]), np.float32)
         self._memory.synchronize()
-        graph.run(placed.inputs(), self.cache, part, self._logits)
+        graph.run(placed.inputs(), (self.cache, self.slots), self._logits)
+        self.slots.write(placed)
         return self._logits[:rows] if names.LOGIT_INDICES in graph.inputs else self._logits[placed.logit_indices]
 
 
 class _Graph:
     """Binds again only what has moved: binding everything would cost a few percent of a step."""
 
-    def __init__(self, session: ort.InferenceSession, state: Sequence[StateTensor]) -> None:
+    def __init__(self, session: ort.InferenceSession, memory: Memory) -> None:
         self._session = session
-        self._state = state
+        self._memory = memory
         self.inputs = {value.name for value in session.get_inputs()}
         self._binding = session.io_binding()
-        self._bound: tuple[int, range] | None = None
+        self._versions: dict[Cache | SlotState, object] = {}  # as they were bound
         self._arrays: dict[str, NDArray[Any]] = {}  # what the names other than the cache's are bound to
 
-    def run(self, inputs: dict[str, NDArray[np.int32]], cache: Cache, rows: range, logits: NDArray[Any]) -> None:
-        binding, memory = self._binding, cache.memory
-        if self._bound != (cache.moves, rows):
-            self._bound = None
-            for described, tensor in zip(self._state, cache.tensors, strict=True):
-                shape = (len(rows), *tensor.shape[1:])
-                where = (*memory.place, memory.onnx_type, shape, memory.address(tensor, rows.start))
-                binding.bind_input(described.input, *where)
-                binding.bind_output(described.output, *where)
-            self._bound = cache.moves, rows
+    def run(self, inputs: dict[str, NDArray[np.int32]], state: tuple[Cache, SlotState], logits: NDArray[Any]) -> None:
+        binding = self._binding
+        memory = self._memory
+        for part in state:
+            if self._versions.get(part) != part.version:
+                self._versions.pop(part, None)
+                for tensor, shape, address in part.bindings():
+                    where = (*memory.place, memory.onnx_type(tensor), shape, address)
+                    binding.bind_input(tensor.input, *where)
+                    binding.bind_output(tensor.output, *where)
+                self._versions[part] = part.version
         for name in self.inputs.intersection(inputs):
             # For a GPU, binding an input is what copies it there.
             if (

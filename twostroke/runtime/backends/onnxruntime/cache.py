@@ -4,11 +4,12 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 
 from twostroke.bundle.manifest import DecoderManifest
-from twostroke.errors import TwostrokeError
-from twostroke.runtime.backends.onnxruntime.memory import Memory
+from twostroke.runtime.backends.onnxruntime.memory import Binding, HostMemory, Memory
 from twostroke.runtime.batch import Batch, Limits, PageCopy
+from twostroke.runtime.capacity import Budget, plan_capacity
 
 
 class DenseCache:
@@ -16,18 +17,34 @@ class DenseCache:
 
     def __init__(self, manifest: DecoderManifest, limits: Limits, memory: Memory) -> None:
         self.memory = memory
-        self.page_size = limits.max_length
-        self.page_count = count_pages(manifest, limits, self.page_size, memory)
-        self.moves = 0  # how often a tensor has been replaced
-        self._capacity = 64
+        self._state = manifest.state_of_kind("paged")
+        unwindowed = [structs.replace(tensor, window=None) for tensor in manifest.state]  # a row has every token
+        budget = budget_of(limits, "Raise cache_bytes, or lower max_length or max_batch.")
+        self.capacity = plan_capacity(unwindowed, memory.entry_bytes, limits, limits.max_length, budget)
+        self._moves = 0  # how often a tensor has been replaced
+        self._bound = range(0)  # rows
+        self._length = 64  # of a row, in tokens
+        pages = self.capacity.pages
         self.tensors: list[Any] = [  # in the order of the manifest's state. The last row is for swapping two others.
-            memory.zeros(tensor.dense_shape(self.page_count + 1, self._capacity)) for tensor in manifest.state
+            memory.zeros(tensor.dense_shape(pages + 1, self._length)) for tensor in self._state
         ]
-        self._rows = list(range(self.page_count))  # by page
-        self._filled = [0] * (self.page_count + 1)  # tokens, by row
+        self._rows = list(range(pages))  # by page
+        self._filled = [0] * (pages + 1)  # tokens, by row
 
-    def place(self, batch: Batch) -> tuple[Batch, range]:
-        """Makes room for the batch. Returns it as the graph takes it, and the rows of each tensor to bind."""
+    @property
+    def version(self) -> object:
+        """It changes whenever the bindings do."""
+        return self._moves, self._bound
+
+    def bindings(self) -> list[Binding]:
+        rows = self._bound
+        return [
+            Binding(described, (len(rows), *tensor.shape[1:]), self.memory.address(tensor, rows.start))
+            for described, tensor in zip(self._state, self.tensors, strict=True)
+        ]
+
+    def place(self, batch: Batch) -> Batch:
+        """Makes room for the batch. Returns it as the graph takes it."""
         # Lists, since each call into numpy costs as much as all of this: a step has emptied the CPU's caches.
         pages, cached = [page for (page,) in batch.page_table.tolist()], batch.cached_lengths.tolist()
         new = [stop - start for start, stop in pairwise(batch.query_offsets.tolist())]
@@ -39,7 +56,8 @@ class DenseCache:
             self._filled[row] += tokens
         if rows != sorted(rows):
             batch, _ = batch.only(np.argsort(rows).tolist())
-        return batch, range(min(rows), max(rows) + 1)
+        self._bound = range(min(rows), max(rows) + 1)
+        return batch
 
     def copy(self, copy: PageCopy) -> None:
         self._copy_row(self._rows[copy.destination], self._rows[copy.source], copy.tokens)
@@ -51,7 +69,7 @@ class DenseCache:
 
     def _gather(self, pages: list[int]) -> list[int]:
         """Moves the pages to adjacent rows, and returns the row of each."""
-        rows, spare = {self._rows[page] for page in pages}, self.page_count
+        rows, spare = {self._rows[page] for page in pages}, self.capacity.pages
         run = set(range(min(rows), min(rows) + len(rows)))
         for stray, hole in zip(rows - run, run - rows, strict=True):
             for destination, source in (spare, stray), (stray, hole), (hole, spare):
@@ -61,58 +79,56 @@ class DenseCache:
         return [self._rows[page] for page in pages]
 
     def _reserve(self, tokens: int) -> None:
-        if tokens <= self._capacity:
+        if tokens <= self._length:
             return
         # If this fails half way, some tensors are larger than the rest. The next step starts it again.
-        self._capacity, capacity = 0, max(min(2 * tokens, self.page_size), tokens, *self._filled)
+        self._length = 0
+        length = max(min(2 * tokens, self.capacity.page_size), tokens, *self._filled)
         for index, old in enumerate(self.tensors):  # one at a time, so that the cache is never held twice
             rows, heads, _, head_size = old.shape
-            new = self.memory.zeros((rows, heads, capacity, head_size))
+            new = self.memory.zeros((rows, heads, length, head_size))
             for row, filled in enumerate(self._filled):
                 self.memory.copy(new, row, old, row, filled)
-            self.moves += 1
+            self._moves += 1
             self.tensors[index] = new
             self.memory.free(old)
-        self._capacity = capacity
+        self._length = length
 
 
 class PagedCache:
-    """A pool of pages on the host, which the graph addresses through the batch's page table."""
+    """Pools of pages on the host, which the graph addresses through the batch's page tables."""
 
-    def __init__(self, manifest: DecoderManifest, limits: Limits, memory: Memory) -> None:
+    def __init__(self, manifest: DecoderManifest, limits: Limits) -> None:
         assert manifest.page_size is not None
-        self.memory = memory
-        self.page_size = manifest.page_size
-        self.page_count = count_pages(manifest, limits, self.page_size, memory)
-        self.moves = 0
-        self.tensors: list[Any] = [memory.zeros(tensor.paged_shape(1, self.page_size)) for tensor in manifest.state]
+        self.memory = HostMemory()
+        self._state = manifest.state_of_kind("paged")
+        budget = budget_of(limits)
+        self.capacity = plan_capacity(manifest.state, self.memory.entry_bytes, limits, manifest.page_size, budget)
+        self.version = 0
+        self.tensors: list[Any] = [self.memory.zeros(each.paged_shape(1, manifest.page_size)) for each in self._state]
 
-    def place(self, batch: Batch) -> tuple[Batch, range]:
-        self._reserve(int(batch.page_table.max()) + 1)
-        return batch, range(min(map(len, self.tensors)))
+    def bindings(self) -> list[Binding]:
+        return self.memory.bindings(self._state, self.tensors)
+
+    def place(self, batch: Batch) -> Batch:
+        self._reserve(int(batch.page_table.max()) + 1, windowed=False)
+        self._reserve(int(batch.window_page_table.max()) + 1, windowed=True)
+        return batch
 
     def copy(self, copy: PageCopy) -> None:
-        self._reserve(copy.destination + 1)
-        for tensor in self.tensors:
-            tensor[copy.destination, : copy.tokens] = tensor[copy.source, : copy.tokens]
+        self._reserve(copy.destination + 1, copy.windowed)
+        for described, tensor in zip(self._state, self.tensors, strict=True):
+            if self.capacity.is_windowed(described) == copy.windowed:
+                tensor[copy.destination, : copy.tokens] = tensor[copy.source, : copy.tokens]
 
-    def _reserve(self, pages: int) -> None:
-        for index, old in enumerate(self.tensors):
-            if pages > len(old):
-                new: Any = self.memory.zeros((min(2 * pages, self.page_count), *old.shape[1:]))
+    def _reserve(self, pages: int, windowed: bool) -> None:
+        for index, (described, old) in enumerate(zip(self._state, self.tensors, strict=True)):
+            if self.capacity.is_windowed(described) == windowed and pages > len(old):
+                new: Any = self.memory.zeros((min(2 * pages, self.capacity.rows_of(described)), *old.shape[1:]))
                 new[: len(old)] = old
-                self.moves += 1
+                self.version += 1
                 self.tensors[index] = new
 
 
-def count_pages(manifest: DecoderManifest, limits: Limits, page_size: int, memory: Memory) -> int:
-    wanted = limits.max_batch * -(-limits.max_length // page_size)
-    if limits.cache_bytes is None:
-        return wanted
-    page_bytes = memory.item_size * page_size * sum(tensor.entry_size for tensor in manifest.state)
-    if limits.cache_bytes < page_bytes:
-        raise TwostrokeError(
-            f"cache_bytes is {limits.cache_bytes:,}, and a page of {page_size:,} tokens takes {page_bytes:,}. "
-            f"Raise cache_bytes{'' if manifest.page_size else ', or lower max_length'}."
-        )
-    return min(wanted, limits.cache_bytes // page_bytes)
+def budget_of(limits: Limits, remedy: str = "Raise cache_bytes, or lower max_batch.") -> Budget | None:
+    return None if limits.cache_bytes is None else Budget(limits.cache_bytes, remedy)

@@ -1,6 +1,8 @@
-"""Where a cache's tensors live: [rows, heads, capacity, head_size], on the host or on a GPU."""
+"""Where the state's tensors live: on the host, always in fp32, or on a GPU."""
 
+import ctypes
 import mmap
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any, NamedTuple
@@ -8,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from twostroke.bundle.manifest import DType
+from twostroke.bundle.manifest import StateTensor
 from twostroke.errors import TwostrokeError
 from twostroke.runtime.backends.gpu import Device, Gpu
 
@@ -17,9 +19,39 @@ _MAP_NORESERVE = 0x4000  # Python names it from 3.13
 _ONNX_TYPES = {"fp32": 1, "fp16": 10, "bf16": 16}
 
 
+class Binding(NamedTuple):
+    """A state tensor's past and its present, which share their memory."""
+
+    tensor: StateTensor
+    shape: Shape
+    address: int
+
+
 class HostMemory:
     place = ("cpu", 0)
-    onnx_type, item_size = _ONNX_TYPES["fp32"], 4
+    item_size = 4
+
+    def __init__(self) -> None:
+        self._allocated: list[NDArray[np.float32]] = []
+
+    def onnx_type(self, tensor: StateTensor) -> int:
+        return _ONNX_TYPES["fp32"]
+
+    def entry_bytes(self, tensor: StateTensor) -> int:
+        return self.item_size * tensor.entry_size
+
+    def bindings(self, state: Sequence[StateTensor], arrays: Sequence[NDArray[np.float32]]) -> list[Binding]:
+        return [Binding(tensor, array.shape, array.ctypes.data) for tensor, array in zip(state, arrays, strict=True)]
+
+    def allocate(self, size: int) -> int:
+        """The address of that many zero bytes, until `close`."""
+        self._allocated.append(self.zeros((size // self.item_size,)))
+        return self._allocated[-1].ctypes.data
+
+    def copy_rows(self, destination: tuple[int, int], source: tuple[int, int], size: int, rows: int) -> None:
+        """Each side is an address, and the bytes from one row to the next."""
+        for row in range(rows):
+            ctypes.memmove(destination[0] + row * destination[1], source[0] + row * source[1], size)
 
     def active(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -49,7 +81,7 @@ class HostMemory:
         """Host copies are done when they return."""
 
     def close(self) -> None:
-        """numpy does it."""
+        self._allocated.clear()
 
 
 class DeviceTensor(NamedTuple):
@@ -58,12 +90,22 @@ class DeviceTensor(NamedTuple):
 
 
 class DeviceMemory:
-    item_size = 2
+    item_size = 2  # of the KV cache
 
-    def __init__(self, gpu: Gpu, dtype: DType) -> None:
-        self.place, self.onnx_type = ("cuda", gpu.index), _ONNX_TYPES[dtype]
+    def __init__(self, gpu: Gpu) -> None:
+        self.place = ("cuda", gpu.index)
         self._device = Device(gpu)
-        self.active, self.synchronize, self.close = self._device.active, self._device.synchronize, self._device.close
+        self.active = self._device.active
+        self.allocate = self._device.allocate
+        self.copy_rows = self._device.copy_rows
+        self.synchronize = self._device.synchronize
+        self.close = self._device.close
+
+    def onnx_type(self, tensor: StateTensor) -> int:
+        return _ONNX_TYPES[tensor.dtype]
+
+    def entry_bytes(self, tensor: StateTensor) -> int:
+        return tensor.entry_bytes
 
     def zeros(self, shape: Shape) -> DeviceTensor:
         return DeviceTensor(self._device.allocate(self.item_size * prod(shape)), shape)

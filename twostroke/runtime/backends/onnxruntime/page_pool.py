@@ -9,9 +9,10 @@ from typing import Any
 
 from twostroke.bundle.manifest import DecoderManifest
 from twostroke.cpu_kernels import PAGE_SIZE
-from twostroke.runtime.backends.onnxruntime.cache import count_pages
-from twostroke.runtime.backends.onnxruntime.memory import HostMemory
+from twostroke.runtime.backends.onnxruntime.cache import budget_of
+from twostroke.runtime.backends.onnxruntime.memory import Binding, HostMemory
 from twostroke.runtime.batch import Batch, Limits, PageCopy
+from twostroke.runtime.capacity import plan_capacity
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -19,25 +20,29 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 class PagePool:
     """All of its pages get their addresses at once, and take memory when they are first written. Nothing ever moves."""
 
-    page_size = PAGE_SIZE
-    moves = 0
+    version = 0
 
     def __init__(self, manifest: DecoderManifest, limits: Limits) -> None:
         self.memory = HostMemory()
         if limits.cache_bytes is None:
             limits = replace(limits, cache_bytes=_usable_memory() // 2)
-        self.page_count = count_pages(manifest, limits, PAGE_SIZE, self.memory)
-        self.tensors: list[Any] = []  # in the order of the manifest's state
-        for tensor in manifest.state:
+        self.capacity = plan_capacity(manifest.state, self.memory.entry_bytes, limits, PAGE_SIZE, budget_of(limits))
+        self._state = manifest.state_of_kind("paged")
+        self.tensors: list[Any] = []
+        for tensor in self._state:
             heads, head_size = tensor.entry
-            self.tensors.append(self.memory.zeros((self.page_count, heads, PAGE_SIZE * head_size)))
+            self.tensors.append(self.memory.zeros((self.capacity.rows_of(tensor), heads, PAGE_SIZE * head_size)))
 
-    def place(self, batch: Batch) -> tuple[Batch, range]:
-        return batch, range(self.page_count)
+    def bindings(self) -> list[Binding]:
+        return self.memory.bindings(self._state, self.tensors)
+
+    def place(self, batch: Batch) -> Batch:
+        return batch
 
     def copy(self, copy: PageCopy) -> None:
-        for tensor in self.tensors:
-            tensor[copy.destination] = tensor[copy.source]
+        for described, tensor in zip(self._state, self.tensors, strict=True):
+            if self.capacity.is_windowed(described) == copy.windowed:
+                tensor[copy.destination] = tensor[copy.source]
 
 
 def _usable_memory() -> int:

@@ -13,7 +13,7 @@ from twostroke.plugins.binding import MAX_BANNED, Bias, FeedBack, Sample
 from twostroke.runtime.backends.gpu import OUT_OF_MEMORY, Device, Gpu, OutOfMemoryError
 from twostroke.runtime.backends.tensorrt.execution import Executor
 from twostroke.runtime.backends.tensorrt.library import load_tensorrt
-from twostroke.runtime.backends.tensorrt.pool import Pool
+from twostroke.runtime.backends.tensorrt.pool import Pool, Pools
 from twostroke.runtime.backends.tensorrt.staging import CHOICES, MAX_BIASED, SOURCES, Staging
 from twostroke.runtime.backends.tensorrt.store import Engines
 from twostroke.runtime.batch import Batch, Limits, Outputs, PageCopy
@@ -33,8 +33,9 @@ class TensorRTBackend:
         try:
             with device.active():
                 self._executor = Executor(self._library, device, engines)
+                has_window = any(tensor.window for tensor in manifest.state)
                 self._staging = Staging(
-                    device, spec.max_tokens, self._max_batch, spec.table_width(manifest), vocab_size
+                    device, spec.max_tokens, self._max_batch, spec.table_width(manifest), vocab_size, has_window
                 )
                 # Launches take turns at two places for their tokens, each with the event that says they have come.
                 self._landings = [(device.pinned(self._max_batch, np.int32), device.event()) for _ in range(2)]
@@ -42,26 +43,19 @@ class TensorRTBackend:
                 self._workspace = device.allocate(self._kernels.sample_workspace(self._max_batch, vocab_size))
                 self._logits = device.pinned((self._max_batch, vocab_size), np.float32)
                 self._logits_address = device.allocate(self._logits.nbytes)
-                self.pool = Pool(device, self._kernels, manifest, spec.max_pages(manifest), limits.cache_bytes)
+                self.pools = Pools(device, self._kernels, manifest, limits, spec.max_pages(manifest))
                 device.synchronize()
         except BaseException:
             device.close()
             raise
-        self.page_size = manifest.page_size or 0
+        self.capacity = self.pools.capacity
         self.keeps_idle_pages = True
-        self.page_count = self.pool.limit - 1
 
     def can_choose(self, choice: Choice) -> bool:
         return len(choice.banned) <= MAX_BANNED and len(choice.biased) <= MAX_BIASED and not choice.forced
 
     def reserve(self, pages: int) -> int:
-        if pages >= self.pool.pages:  # one of the pool's is the filler page
-            with suppress(OutOfMemoryError), self._device.active():
-                size = self.pool.next_size(pages + 1)
-                if size > self.pool.pages:
-                    self._drop_graphs()
-                    self.pool.grow(size)
-        return min(pages, self.pool.pages - 1)
+        return self._reserve(self.pools.pages, pages)
 
     def run(self, batch: Batch, choices: Sequence[Choice] = ()) -> Outputs:
         rows = len(batch.logit_indices)
@@ -78,10 +72,12 @@ class TensorRTBackend:
             return self._launch(batch, choices, sources)
 
     def copy_pages(self, copies: Sequence[PageCopy]) -> None:
-        if copies:
-            self._require_page(max(max(copy.source, copy.destination) for copy in copies))
-            with self._device.active():
-                self.pool.copy(copies)
+        for pool, windowed in (self.pools.pages, False), (self.pools.window, True):
+            own = [copy for copy in copies if copy.windowed == windowed]
+            if own:
+                self._require(pool, max(max(copy.source, copy.destination) for copy in own))
+                with self._device.active():
+                    pool.copy(own)
 
     def close(self) -> None:
         self._graphs.clear()
@@ -90,7 +86,11 @@ class TensorRTBackend:
     @contextmanager
     def _stepping(self, batch: Batch) -> Iterator[None]:
         self._check(batch)
-        self._require_page(int(batch.page_table.max()))
+        self._require(self.pools.pages, int(batch.page_table.max()))
+        if self.capacity.window:
+            self._require(self.pools.window, int(batch.window_page_table.max()))
+        if self.capacity.slots:
+            self._require(self.pools.slots, int(max(batch.read_slots.max(), batch.write_slots.max())))
         self._library.use_kernels(self._device.gpu.sm)
         with self._working():
             self._reserve_logits(len(batch.logit_indices))
@@ -150,8 +150,8 @@ class TensorRTBackend:
             key=sequences if decode else "prefill",
             engine=int(decode and not shared),
             profile=int(decode and shared),
-            shapes=self._spec.shapes(self._manifest, tokens, sequences, rows, self.pool.pages),
-            addresses={**staging.addresses, **self.pool.bindings(), names.LOGITS: self._logits_address},
+            shapes=self._spec.shapes(self._manifest, tokens, sequences, rows, self.pools.sizes()),
+            addresses={**staging.addresses, **self.pools.bindings(), names.LOGITS: self._logits_address},
         )
         if choices:
             bias = (staging.bias_counts_address, staging.addends_address, choices, self._manifest.vocab_size)
@@ -159,8 +159,17 @@ class TensorRTBackend:
             buffers = (staging.addresses[CHOICES], staging.seen_address, self._tokens_address, self._workspace)
             self._kernels.launch(Sample(self._logits_address, *buffers, choices, self._manifest.vocab_size), stream)
 
-    def _require_page(self, page: int) -> None:
-        if self.reserve(page + 1) <= page:
+    def _reserve(self, pool: Pool, pages: int) -> int:
+        if pages >= pool.size:  # one of the pool's is the filler page
+            with suppress(OutOfMemoryError), self._device.active():
+                size = pool.next_size(pages + 1)
+                if size > pool.size:
+                    self._drop_graphs()
+                    pool.grow(size)
+        return min(pages, pool.size - 1)
+
+    def _require(self, pool: Pool, page: int) -> None:
+        if self._reserve(pool, page + 1) <= page:
             raise OutOfMemoryError(OUT_OF_MEMORY)
 
     def _reserve_logits(self, rows: int) -> None:
@@ -180,12 +189,16 @@ class TensorRTBackend:
 
     def _check(self, batch: Batch) -> None:
         """The GPU would read or write out of bounds, and say nothing."""
-        manifest, table = self._manifest, batch.page_table
-        longest = table.shape[1] * self.page_size
+        manifest = self._manifest
+        capacity = self.capacity
+        table = batch.page_table
+        longest = table.shape[1] * capacity.page_size
         for subject, values, least, most in (
             ("token id", batch.token_ids, 0, manifest.vocab_size - 1),
             ("position", batch.position_ids, 0, manifest.max_length - 1),
-            ("page", table.ravel(), 0, self.page_count - 1),
+            ("page", table.ravel(), 0, capacity.pages - 1),
+            ("window's page", batch.window_page_table.ravel(), 0, (capacity.window_pages or capacity.pages) - 1),
+            ("slot", np.append(batch.read_slots, batch.write_slots), 0, max(capacity.slots - 1, 0)),
             ("logit index", batch.logit_indices, 0, len(batch.token_ids) - 1),
             ("count of new tokens", batch.query_lengths, 1, self._spec.max_tokens),
             ("sequence length", batch.cached_lengths + batch.query_lengths, 1, longest),

@@ -1,5 +1,6 @@
 """What a set of engines is built for, and the shapes that its profiles allow."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 import msgspec
@@ -15,12 +16,12 @@ from twostroke.bundle.manifest import (
     StateTensor,
 )
 from twostroke.runtime.batch import ENCODER_TOKENS, Limits
+from twostroke.runtime.capacity import most_slots
 
 Layout = Literal["split", "shared"]  # a decoder's
 AttentionKind = Literal["plugin", "native"]
 Shape = tuple[int, ...]
 
-_ITEM_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 _LEAST_PAGES = 2  # the filler page, and one to use
 # The builder may allocate past and present at the usual shapes, to time its layers. No layer's time depends on them.
 _USUAL_PAGES = 16
@@ -65,10 +66,12 @@ class EngineSpec(msgspec.Struct, frozen=True):
 
     def max_pages(self, manifest: DecoderManifest) -> int:
         """With the page for filler rows."""
-        widest = _page_size(manifest) * max(tensor.entry_size for tensor in manifest.state)
+        paged = manifest.state_of_kind("paged")
+        widest = _page_size(manifest) * max((tensor.entry_size for tensor in paged), default=1)
         bounds = [self.max_batch * self.table_width(manifest) + 1, (2**31 - 1) // widest]  # TensorRT's largest tensor
-        if self.cache_bytes is not None:
-            page_bytes = _page_size(manifest) * sum(map(entry_bytes, manifest.state))
+        unbounded = [tensor for tensor in paged if not tensor.window] or paged  # a window's pool may be much smaller
+        if self.cache_bytes is not None and paged:
+            page_bytes = _page_size(manifest) * sum(tensor.entry_bytes for tensor in unbounded)
             bounds.append(max(self.cache_bytes // page_bytes, _LEAST_PAGES))
         return min(bounds)
 
@@ -85,14 +88,16 @@ class EngineSpec(msgspec.Struct, frozen=True):
             ]
         batch = self.max_batch
         most_pages = self.max_pages(manifest)
-        usual_pages = min(_USUAL_PAGES, most_pages)
-        least = self.shapes(manifest, tokens=1, sequences=1, rows=1, pages=_LEAST_PAGES)
+        fewest = _pools(manifest, _LEAST_PAGES, _LEAST_PAGES)
+        usual_pools = _pools(manifest, min(_USUAL_PAGES, most_pages), _LEAST_PAGES)
+        largest = _pools(manifest, most_pages, most_slots(batch) + 1)
+        least = self.shapes(manifest, tokens=1, sequences=1, rows=1, pools=fewest)
         if decode:
-            usual = self.shapes(manifest, tokens=batch, sequences=batch, rows=batch, pages=usual_pages)
-            most = self.shapes(manifest, tokens=batch, sequences=batch, rows=batch, pages=most_pages)
+            usual = self.shapes(manifest, tokens=batch, sequences=batch, rows=batch, pools=usual_pools)
+            most = self.shapes(manifest, tokens=batch, sequences=batch, rows=batch, pools=largest)
         else:
-            usual = self.shapes(manifest, tokens=self.limits.step_tokens, sequences=1, rows=1, pages=usual_pages)
-            most = self.shapes(manifest, self.max_tokens, sequences=batch, rows=self.max_tokens, pages=most_pages)
+            usual = self.shapes(manifest, tokens=self.limits.step_tokens, sequences=1, rows=1, pools=usual_pools)
+            most = self.shapes(manifest, self.max_tokens, sequences=batch, rows=self.max_tokens, pools=largest)
         return [least, usual, most]
 
     def misfit(self, manifest: StatelessManifest, shapes: dict[str, Shape]) -> str | None:
@@ -117,8 +122,16 @@ class EngineSpec(msgspec.Struct, frozen=True):
             sizes[name] = axis.least, axis.example, min(most, axis.most or most)
         return sizes
 
-    def shapes(self, manifest: DecoderManifest, tokens: int, sequences: int, rows: int, pages: int) -> dict[str, Shape]:
-        caches = {tensor.input: tensor.paged_shape(pages, _page_size(manifest)) for tensor in manifest.state}
+    def shapes(
+        self, manifest: DecoderManifest, tokens: int, sequences: int, rows: int, pools: Mapping[StateTensor, int]
+    ) -> dict[str, Shape]:
+        """`pools` has each state tensor's pages or slots. A graph need not take every one of these inputs."""
+        caches = {}
+        for tensor, size in pools.items():
+            is_paged = tensor.kind == "paged"
+            caches[tensor.input] = (
+                tensor.paged_shape(size, _page_size(manifest)) if is_paged else tensor.slot_shape(size)
+            )
         return {
             names.INPUT_IDS: (tokens,),
             names.POSITION_IDS: (tokens,),
@@ -126,6 +139,9 @@ class EngineSpec(msgspec.Struct, frozen=True):
             names.QUERY_OFFSETS: (sequences + 1,),
             names.CACHED_LENGTHS: (sequences,),
             names.PAGE_TABLE: (sequences, self.table_width(manifest)),
+            names.WINDOW_PAGE_TABLE: (sequences, self.table_width(manifest)),
+            names.READ_SLOTS: (sequences,),
+            names.WRITE_SLOTS: (sequences,),
             **caches,
         }
 
@@ -135,8 +151,8 @@ def attention_layers(manifest: Manifest) -> tuple[AttentionLayer, ...]:
     return () if isinstance(manifest, ModuleManifest) else manifest.layers
 
 
-def entry_bytes(tensor: StateTensor) -> int:
-    return _ITEM_BYTES[tensor.dtype] * tensor.entry_size
+def _pools(manifest: DecoderManifest, pages: int, slots: int) -> dict[StateTensor, int]:
+    return {tensor: pages if tensor.kind == "paged" else slots for tensor in manifest.state}
 
 
 def _page_size(manifest: DecoderManifest) -> int:

@@ -21,12 +21,15 @@ _GREEDY = (0, 0, 0, 0.0, 1.0, 0.0, 1.0, -1, [-1] * MAX_BANNED)
 
 
 class Staging:
-    """One block goes up at every step. The page table and the penalties' tables go up only where they change."""
+    """One block goes up at every step. The page tables and the penalties' tables go up only where they change."""
 
-    def __init__(self, device: Device, max_tokens: int, max_batch: int, table_width: int, vocab_size: int) -> None:
+    def __init__(
+        self, device: Device, max_tokens: int, max_batch: int, table_width: int, vocab_size: int, has_window: bool
+    ) -> None:
         self._device, self._vocab_size = device, vocab_size
         sizes = {names.INPUT_IDS: max_tokens, names.POSITION_IDS: max_tokens, names.LOGIT_INDICES: max_tokens}
         sizes |= {names.QUERY_OFFSETS: max_batch + 1, names.CACHED_LENGTHS: max_batch, SOURCES: max_batch}
+        sizes |= {names.READ_SLOTS: max_batch, names.WRITE_SLOTS: max_batch}
         sizes[CHOICES] = max_batch * CHOICE.itemsize // 4
         starts = np.cumsum([0, *(-(-4 * size // _ALIGNMENT) * _ALIGNMENT for size in sizes.values())]).tolist()
         self._block = device.pinned(starts[-1] // 4, np.int32)
@@ -37,8 +40,11 @@ class Staging:
             self._arrays[name], self.addresses[name] = self._block[start // 4 :][:size], self._block_address + start
         self._choices = self._arrays[CHOICES].view(CHOICE)
 
-        self._table = device.pinned((max_batch, table_width), np.int32)
-        self.addresses[names.PAGE_TABLE] = device.allocate(self._table.nbytes)
+        self._tables = {}
+        for name in (names.PAGE_TABLE, names.WINDOW_PAGE_TABLE) if has_window else (names.PAGE_TABLE,):
+            self._tables[name] = device.pinned((max_batch, table_width), np.int32)
+            self.addresses[name] = device.allocate(self._tables[name].nbytes)
+        self.addresses.setdefault(names.WINDOW_PAGE_TABLE, self.addresses[names.PAGE_TABLE])
         self._seen = device.pinned((max_batch, -(-vocab_size // 32)), np.uint32)
         self.seen_address = device.allocate(self._seen.nbytes)
         self._bias_counts = device.pinned(max_batch, np.int32)
@@ -64,7 +70,8 @@ class Staging:
 
     def forget(self) -> None:
         """After a failed step, with the stream idle. Nothing is known about what is on the GPU."""
-        self._table.fill(-1)
+        for table in self._tables.values():
+            table.fill(-1)
         self._bias_counts.fill(-1)
         self._histories = [(None, 0)] * len(self._histories)
 
@@ -75,17 +82,25 @@ class Staging:
             (names.INPUT_IDS, batch.token_ids, [0] * fillers),
             (names.POSITION_IDS, batch.position_ids, [0] * fillers),
             (names.CACHED_LENGTHS, batch.cached_lengths, [0] * fillers),
+            (names.READ_SLOTS, batch.read_slots + 1, [FILLER_PAGE] * fillers),
+            (names.WRITE_SLOTS, batch.write_slots + 1, [FILLER_PAGE] * fillers),
             (names.QUERY_OFFSETS, batch.query_offsets, range(tokens + 1, tokens + fillers + 1)),
             (names.LOGIT_INDICES, batch.logit_indices, range(tokens, tokens + fillers) or [0]),
         ):
             self._arrays[name][: len(values) + len(padding)] = [*values.tolist(), *padding][: len(self._arrays[name])]
 
-        table = np.full((sequences, batch.page_table.shape[1]), FILLER_PAGE, np.int32)
-        table[:real] = batch.page_table + 1
-        for row in np.flatnonzero((self._table[:sequences, : table.shape[1]] != table).any(axis=1)).tolist():
-            staged = self._table[row, : table.shape[1]]
+        self._write_table(names.PAGE_TABLE, batch.page_table, sequences)
+        if names.WINDOW_PAGE_TABLE in self._tables:
+            self._write_table(names.WINDOW_PAGE_TABLE, batch.window_page_table, sequences)
+
+    def _write_table(self, name: str, pages: NDArray[np.int32], sequences: int) -> None:
+        uploaded = self._tables[name]
+        table = np.full((sequences, pages.shape[1]), FILLER_PAGE, np.int32)
+        table[: len(pages)] = pages + 1
+        for row in np.flatnonzero((uploaded[:sequences, : table.shape[1]] != table).any(axis=1)).tolist():
+            staged = uploaded[row, : table.shape[1]]
             staged[:] = table[row]
-            self._device.upload(self.addresses[names.PAGE_TABLE] + row * self._table.strides[0], staged)
+            self._device.upload(self.addresses[name] + row * uploaded.strides[0], staged)
 
     def _write_choices(self, choices: Sequence[Choice], lacking: int) -> None:
         """Each history lacks that many tokens, which the GPU has chosen."""

@@ -1,0 +1,69 @@
+"""Divides a backend's memory between the three kinds of state: pages, a window's pages, and slots."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from twostroke.bundle.manifest import StateTensor
+from twostroke.errors import TwostrokeError
+from twostroke.runtime.batch import Capacity, Limits
+
+
+@dataclass(frozen=True)
+class Budget:
+    size: int  # bytes
+    remedy: str  # what to do if they are too few
+
+
+def most_slots(max_batch: int) -> int:
+    """A step reads one slot of a sequence and writes another, and an early launch a third. The rest are snapshots."""
+    return 3 * max_batch + 8
+
+
+def least_window_pages(window: int, page_size: int, limits: Limits) -> int:
+    """Beside its window, a sequence may have a part of a page at each end, a page being copied, and its next one."""
+    return limits.max_batch * (-(-window // page_size) + 4) + -(-limits.step_tokens // page_size)
+
+
+def plan_capacity(
+    state: Sequence[StateTensor],
+    entry_bytes: Callable[[StateTensor], int],
+    limits: Limits,
+    page_size: int,
+    budget: Budget | None,
+    most_pages: int | None = None,
+) -> Capacity:
+    pages = most_pages or limits.max_batch * -(-limits.max_length // page_size)
+    paged = [tensor for tensor in state if tensor.kind == "paged"]
+    page_bytes = page_size * sum(map(entry_bytes, paged))
+    window_bytes = page_size * sum(entry_bytes(tensor) for tensor in paged if tensor.window)
+    slot_bytes = sum(entry_bytes(tensor) for tensor in state if tensor.kind == "slot")
+    slots = most_slots(limits.max_batch) if slot_bytes else 0
+    room = pages * page_bytes
+    if budget:
+        slots = _affordable_slots(slot_bytes, page_bytes, limits, budget)
+        room = budget.size - slots * slot_bytes
+    whole_pages = min(pages, room // page_bytes) if page_bytes else pages
+
+    window = max((tensor.window or 0 for tensor in paged), default=0)
+    needed = least_window_pages(window, page_size, limits)
+    if not window or needed >= whole_pages:  # a pool of their own would save nothing
+        return Capacity(page_size, whole_pages, slots=slots)
+    window_pages = min(2 * needed, whole_pages)  # half of them keep the ends of earlier prompts
+    if page_bytes > window_bytes:
+        pages = min(pages, (room - window_pages * window_bytes) // (page_bytes - window_bytes))
+    return Capacity(page_size, pages, window, window_pages, slots)
+
+
+def _affordable_slots(slot_bytes: int, page_bytes: int, limits: Limits, budget: Budget) -> int:
+    """Snapshots get no more than half of the budget, if pages want the rest."""
+    least = 2 * limits.max_batch
+    if least * slot_bytes + page_bytes > budget.size:
+        reason = f"two states for each of max_batch={limits.max_batch} sequences" if slot_bytes else "one page"
+        raise TwostrokeError(
+            f"the cache needs at least {least * slot_bytes + page_bytes:,} bytes, for {reason}, "
+            f"and may have {max(budget.size, 0):,}. {budget.remedy}"
+        )
+    if not slot_bytes:
+        return 0
+    share = (budget.size - page_bytes) // (2 if page_bytes else 1)
+    return max(least, min(share // slot_bytes, most_slots(limits.max_batch)))
