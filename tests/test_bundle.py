@@ -36,9 +36,8 @@ def test_the_manifest_lists_the_graphs_state(exported, target, dtype):
 
 def test_a_kind_of_state_that_no_backend_holds_is_refused(bundle):
     first, *others = json.loads((bundle / "manifest.json").read_text())["state"]
-    edit_json(bundle / "manifest.json", state=[first | {"kind": "slot"}, *others])
-    reseal(bundle)
-    with pytest.raises(twostroke.BundleError, match=r"past_key\.0 is slot state.*Upgrade"):
+    edit_json(bundle / "manifest.json", state=[first | {"kind": "written once"}, *others])
+    with pytest.raises(twostroke.BundleError, match=r"written once.*state\[0\]\.kind"):
         twostroke.load(bundle)
 
 

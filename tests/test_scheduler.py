@@ -1,4 +1,4 @@
-"""The scheduler against a model of the cache that stores, for each token and state, the whole history that was written there."""
+"""The scheduler against a model of the cache that stores, with each entry, the whole history that led to it."""
 
 from contextlib import suppress
 from dataclasses import replace

@@ -10,6 +10,7 @@ from torch import nn
 from tests import test_encoders as encoders
 from tests.cuda.provider import Provider
 from tests.families import FAMILIES, family
+from twostroke.bundle.manifest import Bundle
 from twostroke.bundle.targets import CUDA
 from twostroke.export import export_model, export_module
 from twostroke.exporter.lowering.precision import CUDA_BF16_OPERATORS
@@ -64,7 +65,9 @@ def assert_decodes_on_the_gpu(provider, path):
     splits = sum(node.op_type == "Split" for node in ir.load(path / "prefill.onnx").graph)
     steps = assert_stays_on_the_gpu(provider, path, uploads=5 + 4 * splits)
     assert steps["a prompt"]["products"] > 0  # so the stub does see cuBLAS
-    assert steps["decode"]["bytes_copied_on_the_card"] < 4096  # less than any tensor of the cache
+    # Two sequences' recurrent states go into rows and back. The rest is less than any tensor of the KV cache.
+    state_bytes = sum(tensor.entry_bytes for tensor in Bundle.open(path).manifest.state_of_kind("slot"))
+    assert steps["decode"]["bytes_copied_on_the_card"] < 4096 + 4 * state_bytes
 
 
 @pytest.mark.parametrize(

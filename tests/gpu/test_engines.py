@@ -19,9 +19,9 @@ from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.backends.tensorrt import library, store
 from twostroke.runtime.batch import Limits
 
-QUICK = [("mixtral", "fp32"), ("qwen3_moe", "bf16"), ("gpt2", "bf16")]
-QUICK += [(name, "fp16") for name in FAMILIES if not name.startswith("llama-") and name != "mixtral"]
-REST = [(name, dtype) for name in FAMILIES for dtype in ("fp32", "bf16") if (name, dtype) not in QUICK]
+QUICK = [("mixtral", "fp32"), ("qwen3_moe", "bf16"), ("gpt2", "bf16"), ("gemma2", "fp16"), ("qwen3_5_text", "fp16")]
+REST = [(name, dtype) for name in FAMILIES for dtype in ("fp32", "fp16", "bf16") if (name, dtype) not in QUICK]
+REST = [(name, dtype) for name, dtype in REST if dtype == "fp32" or not name.startswith("llama-")]
 REST += [(GPT2, "fp16")]
 
 
@@ -37,13 +37,14 @@ def no_gpu(machine):
 
 
 @pytest.mark.parametrize(("name", "dtype"), QUICK + [pytest.param(*each, marks=pytest.mark.full) for each in REST])
-def test_each_attention_layer_and_bank_of_experts_is_one_plugin_layer(no_gpu, exported, name, dtype):
+def test_each_token_mixer_and_bank_of_experts_is_one_plugin_layer(no_gpu, exported, name, dtype):
     path = exported(name, "tensorrt", dtype)
     builds = builds_in(no_gpu, twostroke.build(path))
     assert list(builds) == ["decode.engine", "prefill.engine"]
-    in_each_layer = 2 if name in ("mixtral", "qwen3_moe") else 1
+    manifest = Bundle.open(path).manifest
+    banks = {"mixtral": 2, "qwen3_moe": 2, "jamba": 1}.get(name, 0)
     for build in builds.values():
-        assert build.plugin_layers == in_each_layer * len(Bundle.open(path).manifest.layers)
+        assert build.plugin_layers == len(manifest.layers) + len(manifest.state_of_kind("slot")) + banks
         assert not build.tf32
         assert not build.allocates_as_it_runs
 

@@ -29,6 +29,7 @@ class Driven(Request):
     def append(self, tokens: list[int], scheduler: Scheduler) -> None:
         self.logits.clear()
         for sequence, token in zip(self.group.sequences, tokens, strict=True):
+            sequence.logits_from = len(sequence.token_ids)  # if it was set aside, all before may be reused
             sequence.token_ids.append(token)
             self.group.max_tokens = max(self.group.max_tokens, len(sequence.token_ids))
         scheduler.add(self.group)
