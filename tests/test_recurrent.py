@@ -141,7 +141,7 @@ def test_a_request_that_fails_among_its_guesses_leaves_no_wrong_snapshot(exporte
     only_5 = Options(suppress_tokens=[token for token in range(VOCAB) if token != 5], stop="never")
     with pytest.raises(ValueError, match="a fault"):
         model._engine.run([Generation(TokenSequence.of_prompt(tokens(9), b""), 9, only_5, Failing(), Guesser())])
-    assert max(len(seen) // 4 for _, seen in model._engine.core.scheduler.states._snapshots) == 9
+    assert max(len(seen) // 4 for _, seen in model._engine.core.scheduler.cache.slots._snapshots) == 9
 
 
 def test_a_failed_step_changes_no_state(hybrid, monkeypatch):

@@ -23,7 +23,7 @@ from twostroke.runtime.capacity import least_window_pages
 from twostroke.runtime.scheduler import Scheduler
 from twostroke.runtime.sequences import Group, TokenSequence
 
-LIMIT, SLOTS = 12, 4
+LIMIT, SEATS = 12, 4
 TOKEN = st.integers(0, 1)  # so that prompts often share a prefix
 
 
@@ -33,10 +33,10 @@ class Machine(RuleBasedStateMachine):
         room=st.integers(1, 5),
         budget=st.integers(1, 9),
         window=st.sampled_from([0, 1, 2, 4]),
-        states=st.sampled_from([0, 2 * SLOTS, 4 * SLOTS]),
+        states=st.sampled_from([0, 2 * SEATS, 4 * SEATS]),
     )
     def start(self, page_size, room, budget, window, states):
-        limits = Limits(SLOTS, LIMIT, step_tokens=budget)
+        limits = Limits(SEATS, LIMIT, step_tokens=budget)
         window_pages = least_window_pages(window, page_size, limits)
         self.capacity = Capacity(page_size, room * LIMIT // page_size, window, window_pages, states)
         self.scheduler = Scheduler(self.capacity, limits)
@@ -76,7 +76,7 @@ class Machine(RuleBasedStateMachine):
         sequences = [TokenSequence.of_prompt(prompt, salt) for prompt in prompts]
         group = Group(sequences, max(map(len, prompts)) + room, len(prompts), caller=caller)
         if len(prompts) == 1 and beams > 1:
-            group.slots, group.shared_prompt = beams, len(prompts[0])
+            group.seats, group.shared_prompt = beams, len(prompts[0])
         with suppress(RequestError):  # it could never fit
             self.scheduler.add(group)
             self.groups.append(group)
@@ -87,12 +87,12 @@ class Machine(RuleBasedStateMachine):
             step = self.scheduler.schedule(self.reserve)
             chunks = {sequence: chunk for each in step.chunks.values() for sequence, chunk in each.items()}
             assert all(each in chunks for each in self.sequences() if each.pending and each.cached >= each.logits_from)
-            assert sum(len(chunk.token_ids) for chunk in chunks.values()) <= self.budget + SLOTS
+            assert sum(len(chunk.token_ids) for chunk in chunks.values()) <= self.budget + SEATS
             assert all(max(chunk.pages) < self.backed for chunk in chunks.values())
             assert chunks or not self.scheduler.waiting or self.pages.usable < self.pages.page_count
             for group in self.scheduler.stuck():
                 tokens = [len(sequence.token_ids) for sequence in group.sequences]
-                needed = sum(map(self.pages.pages_for, tokens)) + group.slots - len(tokens)
+                needed = sum(map(self.pages.pages_for, tokens)) + group.seats - len(tokens)
                 assert (self.scheduler._most_pages(group) if group.shared_prompt else needed) > self.pages.usable
                 self.scheduler.release(group)
                 self.groups.remove(group)
@@ -150,16 +150,16 @@ class Machine(RuleBasedStateMachine):
                 sequence.token_ids += new[: group.max_tokens - len(sequence.token_ids)]
             self.scheduler.add(group)
         elif action == "reorder":
-            most = group.slots if group.shared_prompt else 3
+            most = group.seats if group.shared_prompt else 3
             parents = data.draw(st.lists(st.integers(0, len(group.sequences) - 1), min_size=1, max_size=most))
             with suppress(RequestError):
-                self.scheduler.check_fits(replace(group, slots=max(group.slots, len(parents))))
+                self.scheduler.check_fits(replace(group, seats=max(group.seats, len(parents))))
                 if group in self.scheduler.running or not group.shared_prompt:
                     self.scheduler.reorder(group, parents)
         elif not group.shared_prompt:
             sequence = data.draw(st.sampled_from(group.sequences))
             del sequence.token_ids[data.draw(st.integers(1, len(sequence.token_ids))) :]
-            self.scheduler.truncate(sequence, len(sequence.token_ids))
+            self.scheduler.cache.truncate(sequence, len(sequence.token_ids))
             sequence.logits_from = min(sequence.logits_from, len(sequence.token_ids) - 1)
 
     @precondition(lambda self: self.groups)
@@ -176,20 +176,20 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def no_page_is_lost(self):
         assert self.pages.used == len({page for sequence in self.sequences() for page in sequence.pages})
-        assert sum(group.slots for group in self.scheduler.running) <= SLOTS
+        assert sum(group.seats for group in self.scheduler.running) <= SEATS
 
     def teardown(self):
         """Nothing starves, even though no group that has finished its work is released."""
         if not hasattr(self, "scheduler"):
             return
-        for _ in range(SLOTS * LIMIT * len(self.groups)):
+        for _ in range(SEATS * LIMIT * len(self.groups)):
             self.step(1)
             self.every_sequence_reads_its_own_history_under_its_own_salt()
         assert self.paused() == self.groups
         for group in self.groups:
             self.scheduler.release(group)
         assert not self.pages.used
-        assert self.scheduler.states.available == self.capacity.slots
+        assert self.scheduler.cache.slots.available == self.capacity.slots
 
 
 @mock.patch.multiple(slots, _WORTH_KEEPING=2, _TAIL=1)  # so that such short prompts have snapshots
@@ -197,8 +197,8 @@ def test_any_order_of_events():
     run_state_machine_as_test(Machine, settings=settings(max_examples=200, stateful_step_count=60))
 
 
-def group_of(prompt, new=1, slots=1, salt=None, **more):
-    return Group([TokenSequence.of_prompt(prompt, salt)], len(prompt) + new - 1, slots, **more)
+def group_of(prompt, new=1, seats=1, salt=None, **more):
+    return Group([TokenSequence.of_prompt(prompt, salt)], len(prompt) + new - 1, seats, **more)
 
 
 def serve(scheduler, arrivals, steps=10_000):
@@ -221,10 +221,10 @@ def serve(scheduler, arrivals, steps=10_000):
     return finished, most
 
 
-@pytest.mark.parametrize(("new", "slots", "words"), [(9, 1, "cache_bytes"), (1, 5, "max_batch")])
-def test_a_group_that_can_never_fit_is_refused_at_once(new, slots, words):
+@pytest.mark.parametrize(("new", "seats", "words"), [(9, 1, "cache_bytes"), (1, 5, "max_batch")])
+def test_a_group_that_can_never_fit_is_refused_at_once(new, seats, words):
     with pytest.raises(RequestError, match=words):
-        Scheduler(Capacity(4, 2), Limits(SLOTS, LIMIT)).add(group_of([1], new, slots))
+        Scheduler(Capacity(4, 2), Limits(SEATS, LIMIT)).add(group_of([1], new, seats))
 
 
 @pytest.mark.parametrize(

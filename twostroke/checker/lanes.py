@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twostroke.runtime.batch import Backend, Batch, Limits
+from twostroke.runtime.cache import Cache
 from twostroke.runtime.sequences import TokenSequence
-from twostroke.runtime.slots import Slots
-from twostroke.runtime.windows import WindowPages
 
 _PAGES_REACHED = 640  # more than any backend's pool of pages starts with, so that it grows
 
@@ -28,8 +27,7 @@ class Feed(NamedTuple):
 class Lanes:
     def __init__(self, backend: Backend, limits: Limits) -> None:
         self._backend = backend
-        self._windows = WindowPages(backend.capacity)
-        self._slots = Slots(backend.capacity.slots)
+        self._cache = Cache(backend.capacity, backend.keeps_idle_pages)
         self._sequences = [TokenSequence([], 0, None) for _ in range(limits.max_batch)]
         most_pages = -(-limits.max_length // backend.capacity.page_size)
         # The lanes take pages in turn, so that none has two that are adjacent.
@@ -44,8 +42,7 @@ class Lanes:
             stops[sequence] = feed.cached + len(feed.token_ids)
             pages = -(-stops[sequence] // self._backend.capacity.page_size)
             sequence.pages = array("i", range(lane, self._stride * pages, self._stride))
-        self._slots.place(self._sequences, stops)
-        self._windows.place(self._sequences, stops)
+        self._cache.place(self._sequences, stops)
         chunks = []
         for sequence, feed in zip(stops, feeds.values(), strict=True):
             chunks.append(sequence.chunk(feed.token_ids, feed.cached, feed.logit_indices))

@@ -1,31 +1,20 @@
-"""Continuous batching: decides which tokens run next, and which pages and slots hold them. Integers only."""
+"""Continuous batching: decides which tokens run next, and who gets the cache. Integers only."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 from twostroke.errors import RequestError
 from twostroke.runtime.batch import Capacity, Chunk, Limits, PageCopy
-from twostroke.runtime.pages import PageAllocator
+from twostroke.runtime.cache import Cache, Prefix
 from twostroke.runtime.sequences import Group, TokenSequence
-from twostroke.runtime.slots import Slots
 from twostroke.runtime.waiting import WaitingGroups
-from twostroke.runtime.windows import WindowPages
 
 _WORTH_WAITING = 64  # tokens that a prompt would not have to compute, if it let another go ahead
 _LOOKAHEAD = 32  # waiting callers that are tried at each end of the queue, beyond those that are running
 
 Reserve = Callable[[int], int]  # as Backend.reserve
-
-
-class Prefix(NamedTuple):
-    """The start of a prompt that is in the cache."""
-
-    pages: list[int]
-    length: int  # of the tokens from which it can go on
-    shared: int  # of those that pages hold. It is more if there is no snapshot after them, or their window is gone.
 
 
 @dataclass
@@ -35,16 +24,15 @@ class Step:
 
 
 class Scheduler:
-    """A group starts when the pages that it needs now are there, and callers share the slots and the steps evenly.
+    """A group starts when the pages that it needs now are there, and callers share the seats and the steps evenly.
 
     When room runs out, a group is set aside and computed again later. Its pages stay as a prefix to reuse until they
     are needed. The oldest group with work gives way only if memory is short, so every group ends or is `stuck`.
     """
 
     def __init__(self, capacity: Capacity, limits: Limits, keeps_idle_pages: bool = True) -> None:
-        self.pages = PageAllocator(capacity.pages, capacity.page_size, keeps_idle_pages)
-        self.windows = WindowPages(capacity)
-        self.states = Slots(capacity.slots)
+        self.cache = Cache(capacity, keeps_idle_pages)
+        self.pages = self.cache.pages
         self.waiting = WaitingGroups()
         self.running: list[Group] = []
         self._limits = limits
@@ -52,9 +40,9 @@ class Scheduler:
 
     def check_fits(self, group: Group) -> None:
         """Raises unless the group could run alone. Any thread may call it."""
-        if group.slots > self._limits.max_batch:
+        if group.seats > self._limits.max_batch:
             raise RequestError(
-                f"the request needs {group.slots} sequences at one time, and the model was loaded with "
+                f"the request needs {group.seats} sequences at one time, and the model was loaded with "
                 f"max_batch={self._limits.max_batch}. Raise max_batch."
             )
         if self._most_pages(group) > self.pages.page_count:
@@ -113,19 +101,16 @@ class Scheduler:
         if len(full) > self.pages.available or reserve(touched) < touched:
             return False
         stops = {sequence: len(sequence.token_ids) + 1 for sequence in sequences}
-        if not self.states.extend(stops):
+        if not self.cache.slots.extend(stops):
             return False
         for sequence in full:
             sequence.pages.append(self.pages.allocate())
-        self.windows.place(self._running_sequences(), stops)
+        self.cache.windows.place(self._running_sequences(), stops)
         return True
 
     def commit(self, group: Group, chunks: dict[TokenSequence, Chunk]) -> None:
         for sequence, chunk in chunks.items():
-            sequence.cached += len(chunk.token_ids)
-            if sequence.salt is not None:
-                self.pages.record(sequence.pages, sequence.token_ids, chunk.cached, sequence.cached, sequence.salt)
-                self.states.commit(sequence)
+            self.cache.commit(sequence, chunk)
             if chunk.cached <= sequence.logits_from:  # a waiting prompt may start from this one
                 self._may_admit = True
 
@@ -135,10 +120,10 @@ class Scheduler:
 
     def reorder(self, group: Group, parents: Sequence[int]) -> None:
         """Permutes, drops and forks the group's sequences. Forks share their pages until one of them writes."""
-        if len(parents) > group.slots:
-            if group in self.running and len(parents) - group.slots > self._free_slots():
+        if len(parents) > group.seats:
+            if group in self.running and len(parents) - group.seats > self._free_seats():
                 self.set_aside(group)
-            group.slots = len(parents)
+            group.seats = len(parents)
         old = group.sequences
         dropped = set(old)
         group.sequences = []
@@ -148,26 +133,10 @@ class Scheduler:
                 dropped.remove(parent)
                 group.sequences.append(parent)
             else:
-                self.pages.share(parent.pages)
-                group.sequences.append(parent.fork())
-                self.states.share(parent, group.sequences[-1])
+                group.sequences.append(self.cache.fork(parent))
         for sequence in old:
             if sequence in dropped:
-                self.pages.release(sequence.pages, keep=False)
-                self.states.release(sequence, keep=False)
-
-    def truncate(self, sequence: TokenSequence, cached: int) -> None:
-        """Takes all but its first tokens out of the cache. Those after its last earlier state then run again."""
-        cached = min(sequence.cached, cached)
-        sequence.cached = self._resumable(sequence.pages, cached, partial(self.states.longest_own, sequence))
-        if sequence.cached < cached:
-            sequence.logits_from = max(sequence.logits_from, cached)
-        kept = self.pages.pages_for(sequence.cached)
-        self.pages.release(sequence.pages[kept:], keep=False)
-        del sequence.pages[kept:]
-        filled = sequence.cached % self.pages.page_size
-        if filled and self.pages.holders(sequence.pages[-1]) == 1:
-            self.pages.cut(sequence.pages[-1], filled)
+                self.cache.release(sequence, keep=False)
 
     def release(self, group: Group) -> None:
         if group in self.running:
@@ -175,16 +144,12 @@ class Scheduler:
         elif group in self.waiting:
             self.waiting.remove(group)
         for sequence in group.sequences:
-            self.pages.release(sequence.pages)
-            del sequence.pages[:]
-            self.states.release(sequence)
+            self.cache.release(sequence)
         self._may_admit = True
 
     def forget_idle(self) -> None:
         """So that the next requests get memory which the backend has already."""
-        self.pages.forget_idle()
-        self.windows.forget_idle(self._running_sequences())
-        self.states.forget_idle()
+        self.cache.forget_idle(self._running_sequences())
 
     def lift_shortage(self) -> None:
         """Lets the backend be asked for all of its pages again."""
@@ -205,7 +170,7 @@ class Scheduler:
     def _grow(self, group: Group, step: Step) -> None:
         """Gives a running group the pages for its new tokens, at the cost of others or of itself."""
         for sequence in group.sequences:
-            while group in self.running and self._missing_pages(sequence) > self.pages.available:
+            while group in self.running and self.cache.missing_pages(sequence) > self.pages.available:
                 self.set_aside(self._by_dispensability()[0])
             if group not in self.running:
                 return
@@ -233,13 +198,13 @@ class Scheduler:
         """Starts the next group that fits, or that may take the room that it lacks."""
         held: Counter[object] = Counter()
         for group in self.running:
-            held[group.caller] += group.slots
+            held[group.caller] += group.seats
         fronts = self.waiting.fronts(len(held) + _LOOKAHEAD)
         for group in sorted(fronts, key=lambda each: (held[each.caller], each.ticket)):
             yielding = self._yielding_to(group, held)
-            if group.slots > self._free_slots() + sum(each.slots for each in yielding):
+            if group.seats > self._free_seats() + sum(each.seats for each in yielding):
                 continue
-            prefixes = [self._prefix(sequence) for sequence in group.sequences]
+            prefixes = [self.cache.prefix(sequence) for sequence in group.sequences]
             if any(map(partial(self._is_being_computed, group), group.sequences, prefixes)):
                 continue
             if not self._fits(group, prefixes, yielding):
@@ -257,10 +222,10 @@ class Scheduler:
         left = held.copy()
         yielding = []
         for other in youngest_first:
-            exceeds_its_share = left[other.caller] - other.slots >= held[group.caller] + group.slots
+            exceeds_its_share = left[other.caller] - other.seats >= held[group.caller] + group.seats
             went_ahead = other.ticket > group.ticket and not held[group.caller]
             if other.has_work and (exceeds_its_share or went_ahead):
-                left[other.caller] -= other.slots
+                left[other.caller] -= other.seats
                 yielding.append(other)
         # A group without work never ends by itself. It gives way once there is nothing else to wait for.
         if all(other in yielding for other in self.running if other.has_work):
@@ -269,14 +234,14 @@ class Scheduler:
 
     def _fits(self, group: Group, prefixes: list[Prefix], leaving: list[Group]) -> bool:
         """Whether it could start if those were set aside. A page that another group keeps holding costs nothing."""
-        if group.slots > self._free_slots() + sum(each.slots for each in leaving):
+        if group.seats > self._free_seats() + sum(each.seats for each in leaving):
             return False
         if group.shared_prompt and self._most_pages(group) > self.pages.usable:
             return False  # it starts over when it is set aside, so it would never get further
         released = Counter(page for each in leaving for sequence in each.sequences for page in sequence.pages)
         freed = sum(count == self.pages.holders(page) for page, count in released.items())
         reused = set()
-        needed = group.slots - len(group.sequences)  # a page for each fork to come
+        needed = group.seats - len(group.sequences)  # a page for each fork to come
         for sequence, prefix in zip(group.sequences, prefixes, strict=True):
             whole = prefix.length // self.pages.page_size
             reused.update(prefix.pages[:whole])
@@ -284,12 +249,12 @@ class Scheduler:
         needed += sum(self.pages.holders(page) == released[page] for page in reused)
         return min(needed, self._most_pages(group)) <= self.pages.available + freed
 
-    def _free_slots(self) -> int:
-        return self._limits.max_batch - sum(group.slots for group in self.running)
+    def _free_seats(self) -> int:
+        return self._limits.max_batch - sum(group.seats for group in self.running)
 
     def _most_pages(self, group: Group) -> int:
         shared = group.shared_prompt // self.pages.page_size
-        return shared + group.slots * (self.pages.pages_for(group.max_tokens) - shared)
+        return shared + group.seats * (self.pages.pages_for(group.max_tokens) - shared)
 
     # Pages
 
@@ -297,33 +262,14 @@ class Scheduler:
         return [sequence for group in self.running for sequence in group.sequences]
 
     def _place(self, stops: dict[TokenSequence, int], step: Step) -> None:
-        """Finds the step's slots and window pages, once it is settled. Neither ever runs out."""
-        running = self._running_sequences()
-        self.states.place(running, stops)
         # A group that was set aside since has given its copy's page up.
         copies = [
             (group, copy)
             for group, copy in step.copies
             if any(copy.destination in sequence.pages for sequence in group.sequences)
         ]
-        self.windows.place(running, stops, [copy for _, copy in copies])
-        step.copies = [(group, each) for group, copy in copies for each in self.windows.with_twins(copy)]
-
-    def _prefix(self, sequence: TokenSequence) -> Prefix:
-        if sequence.salt is None:
-            return Prefix([], 0, 0)
-        pages, shared = self.pages.longest_prefix(sequence.token_ids[: sequence.logits_from], sequence.salt)
-        length = self._resumable(pages, shared, partial(self.states.longest_prefix, sequence))
-        return Prefix(pages[: self.pages.pages_for(length)], length, shared)
-
-    def _resumable(self, pages: Sequence[int], length: int, longest_state: Callable[[int], int]) -> int:
-        """The most tokens, up to `length`, after which there is both a recurrent state and a whole window."""
-        while True:
-            length = longest_state(length)
-            with_window = self.windows.longest_prefix(pages, length)
-            if with_window == length:
-                return length
-            length = with_window
+        self.cache.place(self._running_sequences(), stops, [copy for _, copy in copies])
+        step.copies = [(group, each) for group, copy in copies for each in self.cache.windows.with_twins(copy)]
 
     def _is_being_computed(self, group: Group, sequence: TokenSequence, prefix: Prefix) -> bool:
         """Whether a running prompt is about to add much more of this one to the cache."""
@@ -345,40 +291,19 @@ class Scheduler:
         self.running.append(group)
         # Allocating evicts idle pages, so every page that is reused is taken first.
         for sequence, prefix in zip(group.sequences, prefixes, strict=True):
-            sequence.pages.extend(prefix.pages)
-            self.pages.share(prefix.pages)
-            sequence.cached = prefix.length
-            self.states.start(sequence, prefix.shared)
+            self.cache.start(sequence, prefix)
         for sequence in group.sequences:
             self._make_writable(group, sequence, step)
         if group.reused_tokens is None:
             group.reused_tokens = sum(sequence.cached for sequence in group.sequences)
 
-    def _missing_pages(self, sequence: TokenSequence) -> int:
-        if not sequence.pending:
-            return 0
-        index, filled = divmod(sequence.cached, self.pages.page_size)
-        must_copy = filled > 0 and self.pages.holders(sequence.pages[index]) > 1
-        return self.pages.pages_for(len(sequence.token_ids)) - len(sequence.pages) + int(must_copy)
-
     def _make_writable(self, group: Group, sequence: TokenSequence, step: Step) -> None:
-        """Gives the sequence pages of its own for all of its pending tokens."""
         if not sequence.pending:
             return
         self.pages.expect(self._limits.max_batch * self.pages.pages_for(len(sequence.token_ids)))
-        index, filled = divmod(sequence.cached, self.pages.page_size)
-        if filled:
-            page = sequence.pages[index]
-            # What another prompt left further on in the page is worth a copy, if there is a page to spare.
-            is_worth_keeping = self.pages.recorded(page) > filled and self.pages.available > 0
-            if self.pages.holders(page) > 1 or is_worth_keeping:
-                sequence.pages[index] = self.pages.allocate()
-                self.pages.release([page])
-                step.copies.append((group, PageCopy(page, sequence.pages[index], filled)))
-            else:
-                self.pages.cut(page, filled)
-        while len(sequence.pages) < self.pages.pages_for(len(sequence.token_ids)):
-            sequence.pages.append(self.pages.allocate())
+        copy = self.cache.make_writable(sequence)
+        if copy:
+            step.copies.append((group, copy))
 
     # Tokens
 

@@ -55,7 +55,7 @@ class Group:
 
     sequences: list[TokenSequence]
     max_tokens: int  # that any of them will cache
-    slots: int = 1  # of max_batch: the most sequences that it has at one time
+    seats: int = 1  # of max_batch: the most sequences that it has at one time
     shared_prompt: int = 0  # tokens that all of its sequences have from one fork. If set aside, it starts from them.
     caller: object = field(default_factory=object)  # the groups of one call take turns with other calls', as one
     ticket: int = 0  # the order in which groups came to the front of their caller's queue

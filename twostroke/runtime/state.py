@@ -68,7 +68,7 @@ class State:
             count = len(self.logits)
             if not isinstance(order, list) or not all(is_integer(row) and 0 <= row < count for row in order):
                 raise RequestError(f"reorder takes a list of rows from 0 to {count - 1}, not {brief(rows)}.")
-            self._engine.check_fits(self._request.enlarged(slots=len(order)))
+            self._engine.check_fits(self._request.enlarged(seats=len(order)))
             self._ask(Drive(self._request, partial(self._request.reorder, order)))
             self.logits = self.logits[order]
 

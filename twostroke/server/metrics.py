@@ -12,7 +12,7 @@ from twostroke.server.models import Models
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _STATUS: dict[str, tuple[str, Callable[[Status], float]]] = {
     "sequences_running": ("Sequences in the batch", lambda status: status.running),
-    "sequences_waiting": ("Sequences that wait for a slot or for cache", lambda status: status.waiting),
+    "sequences_waiting": ("Sequences that wait for a seat or for cache", lambda status: status.waiting),
     "kv_cache_used_tokens": ("Tokens' worth of KV cache that running sequences hold", lambda status: status.cache_used),
     "kv_cache_usage_ratio": ("That, as a share of the cache", lambda status: status.cache_used / status.cache_capacity),
 }

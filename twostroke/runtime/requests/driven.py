@@ -14,7 +14,7 @@ class Driven(Request):
 
     def __init__(self, prompts: list[list[int]], salt: bytes | None) -> None:
         sequences = [TokenSequence.of_prompt(prompt, salt) for prompt in prompts]
-        super().__init__(Group(sequences, max(map(len, prompts)), slots=len(prompts)))
+        super().__init__(Group(sequences, max(map(len, prompts)), seats=len(prompts)))
         self.logits: dict[TokenSequence, Scores] = {}
         self.owner: object = None  # a weak reference, whose callback aborts it
 
@@ -38,8 +38,8 @@ class Driven(Request):
         scheduler.reorder(self.group, parents)
         self.replies.append(Ready())
 
-    def enlarged(self, max_tokens: int = 0, slots: int = 0) -> Group:
+    def enlarged(self, max_tokens: int = 0, seats: int = 0) -> Group:
         """What its group would then be, to ask whether that fits."""
         return replace(
-            self.group, max_tokens=max(self.group.max_tokens, max_tokens), slots=max(self.group.slots, slots)
+            self.group, max_tokens=max(self.group.max_tokens, max_tokens), seats=max(self.group.seats, seats)
         )

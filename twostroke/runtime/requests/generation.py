@@ -102,7 +102,7 @@ class Generation(Request):
                     break
         finally:  # or a state that has seen wrong guesses would be kept as that of the chosen tokens
             if guesses:
-                scheduler.truncate(sequence, len(sequence.token_ids) - 1)
+                scheduler.cache.truncate(sequence, len(sequence.token_ids) - 1)
 
     def accept(self, token: int) -> None:
         self._sequence.token_ids.append(checked(token))
