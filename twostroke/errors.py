@@ -1,7 +1,8 @@
 """Every expected failure. A message gives the cause and the way out."""
 
+import importlib.util
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -41,6 +42,17 @@ def brief(value: object) -> str:
         return reprlib.repr(value)
     except ValueError:  # Python prints no integer of over 4,300 digits
         return f"a vast {type(value).__name__}"
+
+
+def some_of(names: Sequence[str]) -> str:
+    """The first few, to list in an error."""
+    return ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
+
+
+def require_package(package: str, reason: str) -> None:
+    """For one that only some models need. The reason is a clause."""
+    if importlib.util.find_spec(package.replace("-", "_")) is None:
+        raise UnavailableError(f"{reason}, and reading it needs {package}. Run: pip install {package}")
 
 
 @contextmanager

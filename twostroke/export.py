@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
     from twostroke.exporter.module_shapes import StatedAxes
     from twostroke.exporter.quantize.calibrate import Calibration
-    from twostroke.exporter.source import Source
 
 __all__ = ["export_model", "export_module"]
 
@@ -32,12 +31,13 @@ MAX_LOSS = {"generation": {"int8": 0.01, "int4": 0.15}, "encoding": {"int8": 0.0
 
 
 def export_model(
-    source: "Source",
+    source: "str | os.PathLike[str] | torch.nn.Module",
     out: str | os.PathLike[str],
     target: TargetName | None = None,
     *,
     dtype: DType | None = None,
     tokenizer: object = None,
+    base: str | os.PathLike[str] | None = None,
     quantize: Scheme | None = None,
     calibration: str | os.PathLike[str] | None = None,
     max_loss: float | None = None,
@@ -47,10 +47,12 @@ def export_model(
     """Exports a decoder or an encoder to a bundle, and returns the bundle's path.
 
     Args:
-        source: A hub id, a folder, or a transformers model, which is left as it was.
+        source: The hub id or folder of a model or a PEFT adapter. Or a transformers model, a PeftModel, a
+            SentenceTransformer or a CrossEncoder, compiled or not, which is left as it was.
         target: "cpu", "cuda" or "tensorrt". The default is the best that this machine can run.
         dtype: "fp32", "fp16" or "bf16". The default is fp32 on the CPU, and on a GPU fp16, or bf16 if the model is.
         tokenizer: A loaded tokenizer, a hub id, a folder, or False for none. The default goes by the model's name.
+        base: For a saved adapter, the hub id or folder of its base model. The default is the one that it names.
         quantize: "int8" or "int4". The loss is measured, printed and kept in the manifest.
         calibration: A UTF-8 text file like what the model will read, in place of the built-in text.
         max_loss: Publish nothing past this mean KL, or for an encoder this cosine distance, or past twice as much
@@ -74,8 +76,13 @@ def export_model(
     with _publishing(out := Path(out).expanduser(), force) as folder:
         with needs_extra("export"):
             from twostroke.exporter import write
-        manifest, unrounded = write.write_model_bundle(source, tokenizer, chosen, dtype, folder, say, quantize, text)
-        outcome = _check(Bundle(folder, manifest), source, say)  # before quantizing, whose error would hide a fault
+            from twostroke.exporter.source import is_adapted, quiet, recognise
+        with quiet():
+            model = recognise(source, base)
+        manifest, unrounded = write.write_model_bundle(model, tokenizer, chosen, dtype, folder, say, quantize, text)
+        if is_adapted(model):
+            manifest = _with_unmerged_reference(Bundle(folder, manifest), model, say)
+        outcome = _check(Bundle(folder, manifest), model, say)  # before quantizing, whose error would hide a fault
         if quantize and unrounded:
             manifest, size_ratio = write.quantize(manifest, quantize, unrounded, folder, say)
             say("measuring the loss")
@@ -129,6 +136,14 @@ def _checked_target(target: TargetName | None, dtype: DType | None, say: Progres
 
 def _publishing(out: Path, force: bool) -> AbstractContextManager[Path]:
     return publishing(out, lambda existing: check_bundle_replaceable(existing, force))
+
+
+def _with_unmerged_reference(bundle: Bundle, source: object, say: Progress) -> Manifest:
+    from twostroke.checker.unmerged import record_unmerged
+
+    gc.collect()  # the merged model's cycles
+    say("recording the unmerged model's outputs")
+    return record_unmerged(bundle, source)
 
 
 def _check(bundle: Bundle, source: object, say: Progress) -> str:

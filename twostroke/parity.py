@@ -8,14 +8,14 @@ import msgspec
 
 from twostroke.bundle import names
 from twostroke.bundle.integrity import changed_files, pinned
-from twostroke.bundle.manifest import DecoderManifest
+from twostroke.bundle.manifest import DecoderManifest, Manifest, ModuleManifest
 from twostroke.checker.comparison import Comparison
 from twostroke.checker.figures import Figures, compare
 from twostroke.checker.page import render
 from twostroke.checker.report import Report
 from twostroke.checker.text import compare_text
 from twostroke.deploy import PathLike, place
-from twostroke.errors import TwostrokeError
+from twostroke.errors import TwostrokeError, needs_extra
 from twostroke.runtime.prompts import Prompt
 from twostroke.user_cache import sha256_of
 
@@ -27,6 +27,7 @@ def check(
     against: Any = None,
     backend: str | None = None,
     *,
+    base: PathLike | None = None,
     prompts: Sequence[Prompt] = (),
     report: PathLike | None = None,
     save_outputs: PathLike | None = None,
@@ -36,7 +37,8 @@ def check(
     """Compares a bundle with the outputs that it keeps from torch.
 
     Args:
-        against: A hub id, a folder, or a loaded model or module to run instead. A failure then names the module.
+        against: Anything that export takes, to run instead. A failure then names the module.
+        base: The base model of a saved adapter, as for export.
         prompts: With `against`, compare on these in place of the bundle's own sequences.
         report: An HTML file to write.
         save_outputs: A JSON file to write both sides' tensors to, in Polygraphy's format.
@@ -46,6 +48,7 @@ def check(
         if isinstance(bundle.manifest, DecoderManifest):
             bundle.generation_config()  # a bundle that cannot be loaded does not pass
         placement, _ = place(bundle, backend, device, engines, None, None, checked=False)
+        against = _recognised(against, base, bundle.manifest)
         comparison = Comparison(placement, against, prompts)
         result = comparison.report()
         text = compare_text(bundle, against, prompts)
@@ -65,6 +68,17 @@ def check(
     except OSError as error:
         raise TwostrokeError(f"cannot write {error.filename}: {error.strerror}.\n{result}") from error
     return result
+
+
+def _recognised(against: Any, base: PathLike | None, manifest: Manifest) -> Any:
+    if against is None or isinstance(manifest, ModuleManifest):
+        if base is not None:
+            raise TwostrokeError("--base (base=) is for a saved PEFT adapter. Name that with --against.")
+        return against
+    with needs_extra("export"):
+        from twostroke.exporter.source import quiet, recognise
+    with quiet():
+        return recognise(against, base)
 
 
 def assert_parity(*arguments: Any, **options: Any) -> Report:

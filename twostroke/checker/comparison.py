@@ -1,6 +1,5 @@
 """Runs a bundle beside torch, and lets Polygraphy's comparator give the verdict."""
 
-import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -34,13 +33,15 @@ class Comparison:
             raise TwostrokeError("prompts of your own need the model to run them. Name it with --against.")
         self._placement, self._is_live = placement, against is not None
         self._has_own_prompts = bool(prompts)
+        self._rounds_a_merge = False
         self._against = "the bundle's torch outputs"
         kind = DecodingTrial if isinstance(manifest, DecoderManifest) else CallingTrial
         if against is None:
             self._trial = kind(placement, None, ())
         else:
-            self._against = str(against) if isinstance(against, str | os.PathLike) else type(against).__name__
-            model = _live_model(manifest, against)
+            self._against = type(against).__name__ if callable(against) else str(against)
+            model = live_model(manifest, against)
+            self._rounds_a_merge = _rounds_a_merge(manifest, model)
             try:
                 self._trial = kind(placement, model, prompts)
             except (IndexError, RuntimeError, TypeError) as error:
@@ -61,7 +62,8 @@ class Comparison:
 
     def report(self) -> Report:
         trial, errors = self._trial, self._trial.torch_errors
-        tolerance = FP32_TOLERANCE + float(GPU_MARGIN * errors.max() if self._placement.gpu else np.median(errors))
+        rounds_its_own_way = self._placement.gpu or self._rounds_a_merge
+        tolerance = FP32_TOLERANCE + float(GPU_MARGIN * errors.max() if rounds_its_own_way else np.median(errors))
         most_on_average = np.inf
         if quantized := self._placement.bundle.manifest.quantization:
             # Other sequences or kernels round differently, so single elements may be well past those of the export.
@@ -115,19 +117,28 @@ class Comparison:
         ]
 
 
-def _live_model(manifest: Manifest, source: Any) -> Any:
+def _rounds_a_merge(manifest: Manifest, model: Any) -> bool:
+    """Whether the bundle's weights are rounded sums, of which the live model keeps the terms apart."""
+    from twostroke.exporter.loading.merge import has_adapters
+
+    return manifest.dtype != "fp32" and not isinstance(manifest, ModuleManifest) and has_adapters(model)
+
+
+def live_model(manifest: Manifest, source: Any) -> Any:
+    """The bundle's source as torch runs it, with any adapter unmerged."""
     with needs_extra("export"):
         import torch
 
+        from twostroke.exporter.loading.compiled import uncompiled
         from twostroke.exporter.module import Named
         from twostroke.exporter.source import TORCH_DTYPES, load_model, quiet
     if isinstance(manifest, ModuleManifest):
         if not isinstance(source, torch.nn.Module):
             raise TwostrokeError("a module is compared from Python: twostroke.parity.check(bundle, against=module).")
-        return Named(source, list(manifest.inputs), TORCH_DTYPES[manifest.dtype])
+        return Named(uncompiled(source), list(manifest.inputs), TORCH_DTYPES[manifest.dtype])
     headless = isinstance(manifest, EncoderManifest) and not manifest.encoding.head
     with quiet():
-        model = load_model(source, manifest.dtype, headless=headless)
+        model = load_model(source, manifest.dtype, headless=headless, merged=False)
     if model.can_generate() != isinstance(manifest, DecoderManifest):
         raise TwostrokeError("only one of the model and the bundle generates, so it is not the bundle's source.")
     return model

@@ -35,7 +35,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
             each.add_argument("--json", action="store_true", help="print JSON, and nothing else, on standard output")
 
     export = command("export", commands.export, "trace a model into a bundle, and check it against torch")
-    export.add_argument("model", metavar="MODEL", help="a hub id or a folder")
+    export.add_argument("model", metavar="MODEL", help="a hub id or a folder, of a model or a PEFT adapter")
+    _add_base(export)
     export.add_argument("-o", "--out", metavar="DIR", help="default: bundles/ and the model's name")
     export.add_argument("--target", choices=list(TARGETS), help="default: the best that this machine can run")
     export.add_argument("--dtype", choices=get_args(DType), help="default: fp32 for cpu, otherwise 16 bits")
@@ -93,6 +94,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     parity = command("parity", commands.parity, "compare a bundle's outputs with torch's")
     runs_a_bundle(parity)
     parity.add_argument("--against", metavar="MODEL", help="run this model, and name the module at fault")
+    _add_base(parity)
     parity.add_argument("--prompt", action="append", metavar="TEXT", help="with --against, compare on this text")
     parity.add_argument("--report", metavar="FILE.html", help="write a page with the details")
     parity.add_argument("--save-outputs", metavar="FILE.json", help="write both sides' tensors, for Polygraphy")
@@ -109,6 +111,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if argv and argv[0] in subparsers.choices:  # so that options may stand between a command's other arguments
         return subparsers.choices[argv[0]].parse_intermixed_args(argv[1:])
     return parser.parse_args(argv)
+
+
+def _add_base(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--base", metavar="MODEL", help="an adapter's base model; default: the one that it names")
 
 
 def _add_threads(parser: argparse.ArgumentParser) -> None:

@@ -26,7 +26,7 @@ def export(arguments: argparse.Namespace) -> int:
     out = arguments.out or Path("bundles", Path(arguments.model).resolve().name)
     options = {
         name: getattr(arguments, name)
-        for name in ("dtype", "tokenizer", "quantize", "calibration", "max_loss", "force")
+        for name in ("dtype", "tokenizer", "base", "quantize", "calibration", "max_loss", "force")
     }
     export_model(arguments.model, out, arguments.target, **options)
     return 0
@@ -128,7 +128,7 @@ def parity(arguments: argparse.Namespace) -> int:
     check_onnxruntime()
     from twostroke.parity import check
 
-    options = {name: getattr(arguments, name) for name in ("report", "save_outputs", "device", "engines")}
+    options = {name: getattr(arguments, name) for name in ("base", "report", "save_outputs", "device", "engines")}
     report = check(arguments.bundle, arguments.against, arguments.backend, prompts=arguments.prompt or (), **options)
     if arguments.json:
         _print_json(report)

@@ -9,6 +9,8 @@ from tokenizers import Tokenizer, normalizers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from twostroke.errors import TwostrokeError, summary
+from twostroke.exporter.loading.adapter_files import SavedAdapter
+from twostroke.exporter.loading.sentence_objects import SentenceObject
 from twostroke.exporter.sentence_files import SentenceFiles
 from twostroke.exporter.source import Source, readable_tokens, sentence_files_of, source_name
 
@@ -21,9 +23,28 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 
 def source_tokenizer(source: Source) -> PreTrainedTokenizerBase | None:
     """The one that goes by the model's name, if there is one."""
+    if isinstance(source, SentenceObject):
+        return source.tokenizer
     name = source_name(source)
     files = sentence_files_of(source)
+    if isinstance(source, SavedAdapter):
+        return _adapters_tokenizer(source, files)
     return read_tokenizer(name, files, files.subfolder) if name else None
+
+
+def _adapters_tokenizer(adapter: SavedAdapter, files: SentenceFiles) -> PreTrainedTokenizerBase | None:
+    if not adapter.has_tokenizer():
+        return read_tokenizer(adapter.base, files, adapter.base_subfolder)
+    tokenizer = read_tokenizer(adapter.name, files, adapter.subfolder)
+    if tokenizer is None:  # the base's would lack its chat template or its added tokens
+        raise TwostrokeError(f"the adapter {adapter.name} holds only part of a tokenizer. {ANOTHER_TOKENIZER}")
+    return tokenizer
+
+
+def check_borrowed_tokenizer(source: Source, model: PreTrainedModel) -> None:
+    """The base's tokenizer stands in for a saved adapter's only if no token was added."""
+    if isinstance(source, SavedAdapter) and not source.has_tokenizer() and source_tokenizer(source) is not None:
+        check_has_its_sources_vocabulary(model)
 
 
 def read_tokenizer(name: str, files: SentenceFiles, subfolder: str = "") -> PreTrainedTokenizerBase | None:
@@ -83,5 +104,6 @@ def check_has_its_sources_vocabulary(model: PreTrainedModel) -> None:
     if saved_rows != rows:
         raise TwostrokeError(
             f"the model has {rows:,} tokens, and {model.name_or_path}, where it came from, has {saved_rows:,}. So the "
-            "tokenizer there may not be its own. Pass the right one as tokenizer=, or tokenizer=False for none."
+            "tokenizer there may not be its own. Pass the right one as tokenizer= (--tokenizer), or tokenizer=False "
+            "for none."
         )

@@ -19,6 +19,8 @@ from twostroke.errors import TwostrokeError, UnsupportedModelError
 from twostroke.exporter.decoder import write_decoder
 from twostroke.exporter.encoder import write_encoder
 from twostroke.exporter.graphs import Job, detach
+from twostroke.exporter.loading.adapter_files import SavedAdapter
+from twostroke.exporter.loading.compiled import uncompiled
 from twostroke.exporter.lower import lower_decoder, lower_encoder
 from twostroke.exporter.module import write_module
 from twostroke.exporter.module_shapes import StatedAxes
@@ -26,6 +28,7 @@ from twostroke.exporter.quantize.calibrate import Calibration, calibrate
 from twostroke.exporter.quantize.rewrite import quantize_trace
 from twostroke.exporter.source import Source, load_model, location, narrow_dtype, quiet, sentence_files_of
 from twostroke.exporter.text_files import generation_defaults, load_text_model
+from twostroke.exporter.tokenizer_source import check_borrowed_tokenizer
 from twostroke.progress import Progress
 
 _ONE_AT_A_TIME = threading.Lock()  # transformers' registries and torch's tracer are global
@@ -51,12 +54,14 @@ def write_model_bundle(
 ) -> tuple[Manifest, Unrounded | None]:
     """The bundle is not quantized yet. With a scheme, this also takes from the model what `quantize` will need."""
     with _ONE_AT_A_TIME, quiet():
-        progress("loading the model")
+        progress(f"loading the adapter onto {source.base}" if isinstance(source, SavedAdapter) else "loading the model")
         job = Job(folder, target, dtype or (narrow_dtype(source) if target.on_gpu else "fp32"), progress)
         files = sentence_files_of(source)
         model = load_model(source, job.dtype, progress, headless=files.pooling is not None)
         if model.can_generate():
             write_json(folder / names.GENERATION_CONFIG, generation_defaults(source, model))
+        if tokenizer is None:
+            check_borrowed_tokenizer(source, model)
         if text := load_text_model(source, model, tokenizer):
             text.save(folder)
         elif tokenizer is False:
@@ -73,8 +78,8 @@ def write_model_bundle(
                 manifest, traced = write_decoder(model, text, job)
             else:
                 manifest, traced = write_encoder(model, text, files, job)
-        if isinstance(source, str) and not Path(location(source)).exists():
-            manifest = msgspec.structs.replace(manifest, hub_id=source)
+        if isinstance(source, str | SavedAdapter) and not Path(location(source)).exists():
+            manifest = msgspec.structs.replace(manifest, hub_id=location(source))
         if text:
             manifest = msgspec.structs.replace(manifest, text=text.settings)
         if calibration is None:
@@ -110,6 +115,7 @@ def write_module_bundle(
 ) -> Manifest:
     if not isinstance(module, torch.nn.Module):
         raise TwostrokeError(f"export_module takes a torch.nn.Module, not a {type(module).__name__}.")
+    module = uncompiled(module)
     job = Job(folder, target, dtype or ("fp16" if target.on_gpu else "fp32"), progress)
     with _ONE_AT_A_TIME, quiet(), _naming(type(module).__name__):
         return write_module(module, inputs, axes, more_inputs, job)

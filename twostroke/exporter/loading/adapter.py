@@ -1,0 +1,221 @@
+"""Loads a saved PEFT adapter onto its base model, unmerged.
+
+Every tensor that is still to be filled is first set to NaN, so that one which neither file holds is found afterwards.
+"""
+
+import copy
+import dataclasses
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+
+from twostroke.bundle import names
+from twostroke.errors import TwostrokeError, UnsupportedModelError, require_package, some_of, summary
+from twostroke.exporter.loading.adapter_files import SavedAdapter
+from twostroke.exporter.loading.checkpoint import read_config, read_weights
+from twostroke.exporter.loading.compiled import plain_name
+from twostroke.exporter.loading.files import find_file, read_settings, reading
+from twostroke.exporter.loading.kinds import auto_class, check_saved_kind, head_of, readable_tokens, saved_classes
+from twostroke.progress import Progress
+
+_AUTO_CLASSES = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+_PREFIX = "base_model.model."  # of the names in an adapter's file
+_WRONG_BASE = "If it was trained on another base, name that with --base (base=)."
+
+Weights = dict[str, torch.Tensor]
+
+
+def read_adapted(adapter: SavedAdapter, dtype: torch.dtype, progress: Progress | None) -> PreTrainedModel:
+    """It is in `dtype` only if that rounds none of the base's weights, and otherwise in fp32."""
+    require_package("peft", f"{adapter.name} is a PEFT adapter")
+    peft_config = _peft_config(adapter)
+    weights = _read_weights(adapter)
+    config = read_config(adapter.base, adapter.base_subfolder)
+    kind = type(_trained_model(adapter, config, weights))
+    if head_of(kind) in ("sequence", "token"):
+        _set_labels(config, kind, adapter, weights)
+    exact = dtype if config.dtype == dtype else torch.float32
+    model, absent = read_weights(adapter.base, adapter.base_subfolder, config, kind, exact, progress, False)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_read = model.base_model is not model or not name.startswith("pooler")
+            if name in absent and is_read:
+                parameter.fill_(torch.nan)
+        _resize_embeddings(model, adapter, weights)
+    _apply(model, peft_config, adapter, weights)
+    _check_is_filled(model, adapter)
+    _set_generation_config(model, adapter)
+    return model
+
+
+def trained_model(adapter: SavedAdapter) -> PreTrainedModel:
+    """A model of the class that the adapter was trained on, without weights."""
+    return _trained_model(adapter, read_config(adapter.base, adapter.base_subfolder), _read_weights(adapter))
+
+
+def _peft_config(adapter: SavedAdapter) -> Any:
+    import peft
+
+    kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[adapter.settings["peft_type"]]
+    known = {field.name for field in dataclasses.fields(kind)} - {"runtime_config"}
+    if unknown := [
+        name for name, value in adapter.settings.items() if value and name not in {*known, "runtime_config"}
+    ]:
+        raise UnsupportedModelError(
+            f"the adapter {adapter.name} sets {some_of(unknown)}, which peft {peft.__version__} would ignore. "
+            "Upgrade peft. If the adapter can do without it, remove it from adapter_config.json."
+        )
+    settings = {name: value for name, value in adapter.settings.items() if name in known}
+    with reading(f"adapter_config.json of {adapter.name}"):
+        config = kind(**kind.check_kwargs(**settings))
+    config._peft_version_missing = "peft_version" not in settings
+    config.inference_mode = False  # so that requires_grad marks what was trained
+    return config
+
+
+def _read_weights(adapter: SavedAdapter) -> Weights:
+    with reading(adapter.name):
+        if file := adapter.file("adapter_model.safetensors"):
+            weights = safetensors.torch.load_file(file)
+        elif file := adapter.file("adapter_model.bin"):
+            weights = torch.load(file, map_location="cpu", weights_only=True)
+        else:
+            raise TwostrokeError(f"the adapter {adapter.name} has no adapter_model.safetensors. Save it again.")
+        return {plain_name(name): tensor for name, tensor in weights.items()}
+
+
+def _trained_model(adapter: SavedAdapter, config: PreTrainedConfig, weights: Weights) -> PreTrainedModel:
+    """Of the classes that the files hint at, the first that has a place for the most of the adapter's tensors."""
+    check_saved_kind(config)
+    with reading(f"adapter_config.json of {adapter.name}"):
+        by_task = _AUTO_CLASSES.get(adapter.settings.get("task_type") or "", "")
+        by_name = (adapter.settings.get("auto_mapping") or {}).get("base_model_class", "")
+        hints = [getattr(transformers, name, None) for name in (by_task, by_name)]
+    hints += [auto_class(config, headless=False), *saved_classes(config)]
+    hints += [transformers.AutoModel, transformers.AutoModelForSequenceClassification]
+    models = [model for hint in dict.fromkeys(hints) if (model := _without_weights(hint, config)) is not None]
+    if not models:
+        raise TwostrokeError(f"transformers cannot build the model that config.json of {adapter.base} describes.")
+
+    def placed(model: PreTrainedModel) -> int:
+        # Only the outermost names tell the classes apart. peft renames some inner ones.
+        paths = {name for name, _ in model.named_modules() if name.count(".") < 2}
+        parts = [key.removeprefix(_PREFIX).split(".") for key in weights]
+        return sum((each[0] in paths) + (".".join(each[:2]) in paths) for each in parts)
+
+    return max(models, key=placed)
+
+
+def _without_weights(kind: Any, config: PreTrainedConfig) -> PreTrainedModel | None:
+    is_model = isinstance(kind, type) and issubclass(kind, PreTrainedModel)
+    if is_model and kind.config_class is not type(config):
+        return None
+    try:
+        build = kind._from_config if is_model else kind.from_config
+        options = {} if is_model else {"trust_remote_code": False}
+        with torch.device("meta"):
+            model = build(copy.deepcopy(config), attn_implementation="eager", experts_implementation="eager", **options)
+    except Exception:  # there is no such class, or it does not take this config
+        return None
+    return model if isinstance(model, PreTrainedModel) else None
+
+
+def _set_labels(config: PreTrainedConfig, kind: type[PreTrainedModel], adapter: SavedAdapter, weights: Weights) -> None:
+    """peft saves neither their number nor their names. The head's shape gives one, and a config.json the other."""
+    marked = copy.deepcopy(config)
+    marked.num_labels = 7919  # a prime, which no other size of a model is
+    model = _without_weights(kind, marked)
+    for name, parameter in model.named_parameters() if model else ():
+        saved = weights.get(_PREFIX + name)
+        if saved is not None and parameter.shape[:1] == (marked.num_labels,):
+            config.num_labels = len(saved)
+    file = adapter.file("config.json")
+    labels = read_settings(file).get("id2label") if file else None
+    if isinstance(labels, dict) and set(labels) == set(map(str, range(config.num_labels))):
+        config.id2label = {int(index): label for index, label in labels.items()}
+
+
+def _resize_embeddings(model: PreTrainedModel, adapter: SavedAdapter, weights: Weights) -> None:
+    """To the size that they had in training, which the adapter's tensors show."""
+    rows = readable_tokens(model)
+    layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
+    paths = [f"{_PREFIX}{name}." for name, module in model.named_modules() if module in layers]
+    inner = ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
+    saved = [len(weights[path + name]) for path in paths for name in inner if path + name in weights]
+    indices = adapter.settings.get("trainable_token_indices") or adapter.settings.get("token_indices") or []
+    if isinstance(indices, dict):
+        indices = [index for each in indices.values() for index in each]
+    trained_rows = saved[0] if saved else max(rows, max(indices, default=0) + 1)
+    if trained_rows == rows:
+        return
+    model.resize_token_embeddings(trained_rows, mean_resizing=False)
+    for layer in model.get_input_embeddings(), model.get_output_embeddings():
+        if layer is not None:
+            layer.weight[rows:] = torch.nan
+
+
+def _apply(model: PreTrainedModel, peft_config: Any, adapter: SavedAdapter, weights: Weights) -> None:
+    """peft puts its layers into the model itself."""
+    import peft
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    try:
+        wrapper = peft.get_peft_model(model, peft_config)
+        with torch.no_grad():
+            for parameter in wrapper.parameters():
+                if parameter.requires_grad:
+                    parameter.fill_(torch.nan)
+        outcome = peft.set_peft_model_state_dict(wrapper, weights)
+    except KeyError as error:
+        raise UnsupportedModelError(f"the adapter {adapter.name} lacks the tensor {error}. Save it again.") from error
+    except Exception as error:  # peft passes on whatever torch raises
+        shapes = [line.strip() for line in str(error).splitlines() if "size mismatch" in line]
+        cause = shapes[0].rstrip(".") if shapes else summary(error)
+        raise UnsupportedModelError(
+            f"peft cannot apply the adapter {adapter.name} to {adapter.base}: {cause}. {_WRONG_BASE}"
+        ) from error
+    # After a resize, peft saves these layers' tensors a second time, under names that it does not load.
+    twice = tuple(f"{name}." for name, each in wrapper.named_modules() if isinstance(each, AuxiliaryTrainingWrapper))
+    if unplaced := sorted(key for key in outcome.unexpected_keys if not key.startswith(twice)):
+        raise UnsupportedModelError(
+            f"{adapter.base} has no place for {len(unplaced)} of the adapter's tensors: {some_of(unplaced)}. "
+            f"{_WRONG_BASE}"
+        )
+
+
+@torch.no_grad()
+def _check_is_filled(model: PreTrainedModel, adapter: SavedAdapter) -> None:
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
+
+    for module in model.modules():
+        if isinstance(module, TrainableTokensLayer):  # these rows are replaced, so the base need not have them
+            for indices in module.token_indices.values():
+                module.weight[indices] = module.weight[indices].nan_to_num()
+    in_use = {name: tensor for name, tensor in model.named_parameters(remove_duplicate=False) if _is_used(name)}
+    if absent := [name for name, tensor in in_use.items() if tensor.isnan().any()]:
+        raise UnsupportedModelError(
+            f"{len(absent)} of the model's tensors are NaN, or are whole in neither the adapter {adapter.name} nor its "
+            f"base: {some_of(absent)}. Save the adapter again, with each layer that was added or resized in "
+            "modules_to_save."
+        )
+
+
+def _is_used(name: str) -> bool:
+    return ".original_module." not in name and ".trainable_tokens_original." not in name
+
+
+def _set_generation_config(model: PreTrainedModel, adapter: SavedAdapter) -> None:
+    file = adapter.file(names.GENERATION_CONFIG)
+    file = file or find_file(adapter.base, names.GENERATION_CONFIG, adapter.base_subfolder)
+    if file and model.can_generate():
+        with reading(str(file)):
+            model.generation_config = GenerationConfig.from_dict(read_settings(file))
