@@ -20,15 +20,26 @@ _EDGES = (128, 256, 511, 512)  # the first token of a second split and of a seco
 
 
 def choose_cases(
-    vocab_size: int, max_length: int, layers: tuple[AttentionLayer, ...], tokenizer: Tokenizer | None
+    vocab_size: int,
+    max_length: int,
+    layers: tuple[AttentionLayer, ...],
+    tokenizer: Tokenizer | None,
+    may_jump: bool = True,
+    refused_token: int | None = None,
 ) -> list[Case]:
-    """Three short sequences, one whose positions reach the model's last, and one that crosses every boundary."""
+    """Three short sequences, one whose positions reach the model's last, and one that crosses every boundary.
+
+    A model that numbers its tokens in its own way has no answer for positions that jump. Without `may_jump` none do,
+    and the long sequence is longer instead.
+    """
     random = np.random.default_rng(0)
 
     def case(prompt: int, steps: int, natural: bool = False, spread: bool = False) -> Case:
         length = min(prompt + steps, max_length)
         prompt = max(length - steps, 1)
         token_ids = sample_tokens(length, vocab_size, tokenizer if natural else None, random)
+        if refused_token is not None:
+            token_ids[token_ids == refused_token] = (refused_token + 1) % vocab_size
         positions = np.arange(length) + np.geomspace(1, max_length - length + 1 if spread else 1, length).round() - 1
         edges = [row for row in _EDGES if row < prompt]
         rows = np.union1d([0, *(edges or [prompt // 3, prompt * 3 // 4])], np.arange(prompt - 1, length))
@@ -36,7 +47,9 @@ def choose_cases(
 
     windows = [layer.window for layer in layers if layer.window and layer.window <= _LONGEST_WINDOW_CROSSED]
     longest = max(_LONG_PROMPT, max(windows, default=0) + 40)
-    short = [case(60, 6, natural=True), case(7, 8), case(1, 5), case(6, 4, spread=True)]
+    if not may_jump:
+        longest = _LONGEST_WINDOW_CROSSED + 40
+    short = [case(60, 6, natural=True), case(7, 8), case(1, 5), case(6, 4, spread=may_jump)]
     room = max_length - _EDGES[-1] - 1  # for decode steps after a full step
     return [*short, case(longest, min(20, room) if room >= 0 else 20, natural=True)]
 

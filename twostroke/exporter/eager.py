@@ -53,7 +53,9 @@ def run_case(model: PreTrainedModel, case: Case) -> Tensors:
     token_ids, positions, rows = map(torch.tensor, (case.token_ids, case.position_ids, case.logit_indices))
     # Without a mask, transformers reads a jump in the positions as the start of another sequence.
     mask = torch.ones(1, len(token_ids), dtype=torch.long)
-    return {"logits": logits_of(model, token_ids, positions, rows.long(), attention_mask=mask).numpy()}
+    has_jumps = positions.tolist() != list(range(len(positions)))
+    given = positions if has_jumps else None  # the model numbers an ordinary sequence in its own way
+    return {"logits": logits_of(model, token_ids, given, rows.long(), attention_mask=mask).numpy()}
 
 
 @contextmanager
