@@ -1,94 +1,245 @@
 """Exports a tiny model of every causal type that transformers lists, and writes the table in docs/models.md.
 
 A bundle that export published is judged again here, apart from export's own check: on other tokens, at the full length
-that it claims, and through generation. Usage: python -m tests.sweep [TYPE ...]
+that it claims, and through generation. Each result is saved as it comes, in build/sweep.json.
+
+    python -m tests.sweep             every type, afresh
+    python -m tests.sweep --resume    those with no saved result
+    python -m tests.sweep TYPE ...    those types again
+
+The table is written, and the targets are checked, whenever every type has a saved result.
 """
 
+import argparse
+import gc
 import re
 import sys
 import tempfile
 from collections import Counter, defaultdict
+from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import joblib
+import msgspec
 import numpy as np
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import twostroke
+from tests.helpers import torch_logits
 from tests.tiny import VOCAB, tiny_model
 from twostroke.errors import summary
 from twostroke.export import export_model
-from twostroke.exporter.source import quiet
+from twostroke.exporter.probe import probe_decoder
+from twostroke.exporter.source import load_model, quiet
 
-DOCS = Path(__file__).parent.parent / "docs" / "models.md"
+ROOT = Path(__file__).parent.parent
+DOCS = ROOT / "docs" / "models.md"
+SAVED = ROOT / "build" / "sweep.json"
 MARK = "<!-- `make sweep` writes what follows. -->\n"
+TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+
+LEAST_MATCHED = 145
+MOST_NOT_TRIED = 8
+
+VERDICTS = ("WRONG", "matched", "refused", "not tried")
+FOOTNOTES = {
+    "refused": ("†", "Its usual checkpoints are refused all the same. Only a decoder that was saved alone matches."),
+    "encoder": ("‡", "Its usual checkpoints are [encoders](encoders.md), and do not generate."),
+}
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    verdict: str
+    detail: str = ""
+
+
+class Result(msgspec.Struct, frozen=True):
+    cpu: Outcome
+    tensorrt: Outcome | None = None  # only for a type that matched on the CPU, as is `usually`
+    usually: str | None = None  # a key of FOOTNOTES
+    transformers_version: str = transformers.__version__
+
+    @property
+    def is_wrong(self):
+        return any(outcome and outcome.verdict == "WRONG" for outcome in (self.cpu, self.tensorrt))
 
 
 def judge(model_type):
-    torch.set_num_threads(1)
-    with quiet(), tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        tokens = torch.randint(3, VOCAB, (1, 4096), generator=torch.Generator().manual_seed(1))
+    set_up_worker()
+    with quiet():
         try:
             model = tiny_model(model_type)
-            model(input_ids=tokens[:, :8], use_cache=False)
+            torch_logits(model, list(range(3, 11)))
         except Exception as error:
-            return model_type, "not tried", summary(error)
+            return model_type, Result(Outcome("not tried", summary(error)))
+        cpu = judge_target(model, "cpu")
+        if cpu.verdict != "matched":
+            return model_type, Result(cpu)
+        return model_type, Result(cpu, judge_target(model, "tensorrt"), usual_checkpoint(model_type))
+
+
+@cache
+def set_up_worker():
+    torch.set_num_threads(1)
+    gc.freeze()  # every export collects garbage, and would go through all of torch and transformers each time
+
+
+def judge_target(model, target):
+    """The tensorrt graphs run on onnxruntime, through the function bodies that define the plugins."""
+    with tempfile.TemporaryDirectory() as folder:
         try:
-            bundle = twostroke.load(export_model(model, Path(folder, "bundle"), "cpu", progress=False), threads=1)
+            path = export_model(model, Path(folder, "bundle"), target, dtype="fp32", tokenizer=False, progress=False)
+            with twostroke.load(path, backend="onnxruntime", device="cpu", threads=1) as loaded:
+                verdict = "matched" if matches(loaded, model) else "WRONG"
+                return Outcome(verdict, loaded.bundle.manifest.max_length_reason or "")
         except twostroke.UnsupportedModelError as error:
-            return model_type, "refused", summary(error)
-        model.set_attn_implementation("eager")
-        tokens = tokens[:, : min(bundle.max_length, 600)]
-        expected = model(input_ids=tokens, use_cache=False).logits[0].numpy()
-        same = np.abs(bundle.forward(tokens[0]) - expected).max() <= 1e-4 * np.abs(expected).max()
-        prompt = tokens[0, :5].tolist()
-        plain = dict.fromkeys(("eos_token_id", "forced_eos_token_id", "do_sample", "suppress_tokens"))
-        new = bundle.generate(prompt, max_new_tokens=min(24, bundle.max_length - 5), **plain).token_ids
-        best = model(input_ids=torch.tensor([prompt + new[:-1]]), use_cache=False).logits[0, 4:].argmax(-1)
-        same &= new == best.tolist()
-        return model_type, "matched" if same else "WRONG", bundle.bundle.manifest.max_length_reason or ""
+            return Outcome("refused", summary(error))
+        except Exception as error:  # whatever cannot be served must be refused by name
+            return Outcome("WRONG", f"{type(error).__name__}: {summary(error)}")
+
+
+def matches(loaded, model):
+    tokens = np.random.default_rng(1).integers(3, VOCAB, min(loaded.max_length, 600)).tolist()
+    expected = torch_logits(model, tokens)
+    is_close = np.abs(loaded.forward(tokens) - expected).max() <= 1e-4 * np.abs(expected).max()
+
+    prompt = tokens[:5]
+    plain = dict.fromkeys(("eos_token_id", "forced_eos_token_id", "do_sample", "suppress_tokens"))
+    new = loaded.generate(prompt, max_new_tokens=min(24, loaded.max_length - 5), **plain).token_ids
+    scores = torch_logits(model, prompt + new[:-1])[4:]
+    never_generated = loaded.bundle.manifest.refused_token
+    if never_generated is not None:
+        scores[:, never_generated] = -np.inf
+    return is_close and new == scores.argmax(-1).tolist()
+
+
+class _Chosen(BaseException):
+    """Stops a load where the weights would be read. It holds the class that would read them."""
+
+
+def usual_checkpoint(model_type):
+    """What export makes of a checkpoint with the type's default config, unless that is a model that generates."""
+
+    def stop(kind, *_, **__):
+        raise _Chosen(kind)
+
+    config = transformers.CONFIG_MAPPING[model_type]()
+    no_weights = mock.patch.object(transformers.PreTrainedModel, "from_pretrained", classmethod(stop))
+    try:
+        with tempfile.TemporaryDirectory() as folder, no_weights:
+            config.save_pretrained(folder)
+            load_model(folder, "fp32")
+    except twostroke.UnsupportedModelError:
+        return "refused"
+    except _Chosen as chosen:
+        if not chosen.args[0].can_generate():
+            return "encoder"
+    if not getattr(config, "is_decoder", True):  # a tiny model's config says that it is
+        try:
+            probe_decoder(load_model(tiny_model(model_type, is_decoder=False), "fp32"))
+        except twostroke.UnsupportedModelError:
+            return "refused"
+    return None
 
 
 def feature(refusal):
     """A refusal without the names and figures that are particular to one type."""
-    text = re.sub(r"^cannot export \S+: |\.$|\. (Only|Export) .*| \(.*?\)+", "", refusal)
+    text = re.sub(r"^cannot export \S+: |\.$|\. (Only|Export|Keep) .*| \(.*?\)+", "", refusal)
+    text = re.sub(r" at \S+, line \d+", "", text)
     text = re.sub(r"^\S+ (?=is an encoder|has no head)", "it ", text)
     return re.sub(r"the experts in \S+", "its experts", text)
 
 
-def tables(results):
-    groups = defaultdict(lambda: defaultdict(list))
-    for model_type, verdict, detail in results:
-        groups[verdict][feature(detail) if verdict != "not tried" else ""].append(model_type)
-    count = Counter(verdict for _, verdict, _ in results)
+def cells(result):
+    """The first two of its row in the table."""
+    cpu = result.cpu
+    first = cpu.verdict.capitalize()
+    if cpu.detail and cpu.verdict != "not tried":
+        first += f"{' up to a limit' * (cpu.verdict == 'matched')}: {feature(cpu.detail)}"
+    if result.tensorrt is None:
+        return first, ""
+    if result.tensorrt.verdict == "refused":
+        return first, f"Refused: {feature(result.tensorrt.detail)}"
+    return first, result.tensorrt.verdict.capitalize()
+
+
+def table(results):
+    rows = defaultdict(list)
+    for model_type, result in sorted(results.items()):
+        mark = FOOTNOTES[result.usually][0] if result.usually else ""
+        rows[VERDICTS.index(result.cpu.verdict), *cells(result)].append(model_type + mark)
+    count = Counter(result.cpu.verdict for result in results.values())
+    wrong = sum(result.is_wrong for result in results.values())
+    on_both = sum(bool(result.tensorrt) and result.tensorrt.verdict == "matched" for result in results.values())
     lines = [
         f"Of the {len(results)} causal types in transformers {transformers.__version__}, "
-        f"**{count['matched']} matched**, {count['refused']} were refused and {count['WRONG']} were wrong.",
-        f"{count['not tried']} were not tried, because their shrunken config does not run in torch.",
+        f"**{count['matched']} matched**, {count['refused']} were refused and {wrong} were wrong.",
+        f"{count['not tried']} were not tried, because their tiny model does not run in torch on token ids alone.",
+        f"The `tensorrt` graphs of {on_both} matched too.",
         "",
-        "| Result | Types |",
-        "|---|---|",
+        "| `cpu` | `tensorrt` | Types |",
+        "|---|---|---|",
     ]
-    for verdict in ("WRONG", "matched", "refused", "not tried"):
-        for detail, types in sorted(groups[verdict].items(), key=lambda group: -len(group[1])):
-            limited = " up to a limit" * (verdict == "matched" and bool(detail))
-            lines.append(f"| {verdict.capitalize()}{limited}{': ' * bool(detail)}{detail} | {', '.join(types)} |")
+    for (_, cpu, tensorrt), types in sorted(rows.items(), key=lambda row: (row[0][0], -len(row[1]))):
+        lines.append(f"| {cpu} | {tensorrt} | {', '.join(types)} |")
+    for mark, note in FOOTNOTES.values():
+        lines += ["", f"{mark} {note}"]
     return "\n".join(lines) + "\n"
 
 
-def main(chosen):
-    results = []
-    jobs = (joblib.delayed(judge)(each) for each in chosen or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-    for result in joblib.Parallel(n_jobs=-1, return_as="generator")(jobs):
-        print(*result, sep="\t", flush=True)
-        results.append(result)
-    verdicts = [verdict for _, verdict, _ in results]
-    if not chosen:
-        DOCS.write_text(DOCS.read_text().partition(MARK)[0] + MARK + "\n" + tables(results))
-    return "WRONG" in verdicts or (not chosen and verdicts.count("matched") < 80)
+def missed_targets(results):
+    count = Counter(result.cpu.verdict for result in results.values())
+    missed = []
+    if count["matched"] < LEAST_MATCHED:
+        missed.append(f"{count['matched']} matched, and the target is at least {LEAST_MATCHED}")
+    if count["not tried"] > MOST_NOT_TRIED:
+        missed.append(f"{count['not tried']} were not tried, and the target is at most {MOST_NOT_TRIED}")
+    return missed
+
+
+def saved_results():
+    if not SAVED.exists():
+        return {}
+    saved = msgspec.json.decode(SAVED.read_bytes(), type=dict[str, Result])
+    return {name: result for name, result in saved.items() if result.transformers_version == transformers.__version__}
+
+
+def save(results):
+    SAVED.parent.mkdir(exist_ok=True)
+    draft = SAVED.with_suffix(".part")
+    draft.write_bytes(msgspec.json.format(msgspec.json.encode(results)))
+    draft.replace(SAVED)
+
+
+def main(arguments):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("types", nargs="*", metavar="TYPE")
+    parser.add_argument("--resume", action="store_true")
+    parser.add_argument("--jobs", type=int, default=-1, help="processes. The default is one for each core.")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.types) - set(TYPES):
+        parser.error(f"transformers has no causal type {', '.join(sorted(unknown))}")
+
+    results = saved_results() if options.types or options.resume else {}
+    chosen = options.types or [each for each in TYPES if each not in results]
+    parallel = joblib.Parallel(n_jobs=options.jobs, batch_size=1, return_as="generator_unordered")
+    for model_type, result in parallel(map(joblib.delayed(judge), chosen)):
+        outcomes = [f"{each.verdict} {each.detail}".strip() for each in (result.cpu, result.tensorrt) if each]
+        print(model_type, *outcomes, f"usually: {result.usually}" if result.usually else "", sep="\t", flush=True)
+        results[model_type] = result
+        save(results)
+
+    failures = [f"{model_type} is wrong" for model_type, result in results.items() if result.is_wrong]
+    if set(results) == set(TYPES):
+        DOCS.write_text(DOCS.read_text().partition(MARK)[0] + MARK + "\n" + table(results))
+        failures += missed_targets(results)
+    return "\n".join(failures) or None
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    from tests import sweep  # under its own name, so that a worker imports it once and does not get a copy for each job
+
+    sys.exit(sweep.main(sys.argv[1:]))

@@ -58,6 +58,7 @@ _SETTINGS = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dory": {"initializer_range": 1.0},  # it divides its scales by this
     "dots1": {"n_routed_experts": 6, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "dots3_note_vision_encoder": {"pyramid_num_routed": [-1, 4], "adapter_in_dim": 128, "adapter_out_dim": 128},
     "falcon_h1": {"mamba_d_ssm": 256},
     "gemma3n_text": {**_SHARED_KV, "intermediate_size": 48, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
