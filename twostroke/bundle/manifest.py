@@ -193,6 +193,7 @@ class DecoderManifest(TransformerManifest, frozen=True, kw_only=True, tag="gener
     page_size: Count | None  # None: a dense cache
     chat_templates: dict[str, str]
     special_tokens: dict[str, str]
+    refused_token: int | None = None  # a padding token that the model's positions skip, and the graphs' do not
 
     def state_of_kind(self, kind: StateKind) -> list[StateTensor]:
         return [tensor for tensor in self.state if tensor.kind == kind]

@@ -12,6 +12,7 @@ from twostroke.exporter.graphs import Job, prepare
 from twostroke.exporter.lower import lower_decoder
 from twostroke.exporter.lowering.cache_io import kv_cache
 from twostroke.exporter.lowering.recurrent import slot_state
+from twostroke.exporter.positions import add_offset, replace_counts
 from twostroke.exporter.probe import probe_decoder
 from twostroke.exporter.recurrent import OpaqueMixers, swap_mixers
 from twostroke.exporter.text_files import TextModel
@@ -27,16 +28,25 @@ class _Decoder(Opaque):
 
 def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> tuple[DecoderManifest, ir.Model]:
     """Also returns the prepared trace."""
-    layers, vocab_size, length = probe_decoder(model)
+    layers, vocab_size, length, numbering = probe_decoder(model)
     job.check_layers(layers)
     if length.reason:
         job.progress(f"the bundle will hold {length.tokens:,} tokens: {length.reason}")
-    job.progress("recording torch's logits")
-    cases = choose_cases(vocab_size, length.tokens, layers, text.tokenizer if text else None)
-    record_reference(model, cases).save(job.folder / names.REFERENCE)
+    if numbering.padding is not None:
+        job.progress(f"the bundle will neither read nor generate the padding token, {numbering.padding}")
 
     sizes = {names.INPUT_IDS: 5, names.POSITION_IDS: 5, names.LOGIT_INDICES: 3}
-    traced = trace_packed(_Decoder(model, layers), sizes, [names.LOGITS], length.tokens, job.target.opset, job.progress)
+    decoder = _Decoder(model, layers)
+    add_offset(decoder.model, numbering.offset)
+    traced = trace_packed(decoder, sizes, [names.LOGITS], length.tokens, job.target.opset, job.progress, may_count=True)
+    counts = replace_counts(traced.graph, numbering)
+
+    job.progress("recording torch's logits")
+    tokenizer = text.tokenizer if text else None
+    may_jump = not counts and not numbering.offset
+    cases = choose_cases(vocab_size, length.tokens, layers, tokenizer, may_jump, numbering.padding)
+    record_reference(model, cases).save(job.folder / names.REFERENCE)
+
     prepare(traced, layers, job)
     state = kv_cache(layers, job.dtype if job.target.on_gpu else "fp32")
     state += slot_state(traced.graph, job.target.on_gpu)
@@ -49,6 +59,7 @@ def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> t
         page_size=job.target.page_size,
         layers=layers,
         state=state,
+        refused_token=numbering.padding,
         chat_templates=text.chat_templates if text else {},
         special_tokens=text.special_tokens if text else {},
     )

@@ -14,8 +14,10 @@ from transformers.masking_utils import eager_mask
 from twostroke.bundle.manifest import AttentionLayer
 from twostroke.errors import UnsupportedModelError, summary
 from twostroke.exporter.attention import Mask, read_call, read_mask, swap_attention
+from twostroke.exporter.constants import EndlessConstants
 from twostroke.exporter.eager import computing_in_fp32, first_tensor, logits_of
 from twostroke.exporter.length import Length, stated_length
+from twostroke.exporter.positions import Numbering, find_padding
 from twostroke.exporter.recurrent import Convolution, Scan, swap_mixers
 from twostroke.exporter.source import readable_tokens
 
@@ -25,17 +27,17 @@ Run = Callable[[PreTrainedModel, torch.Tensor, torch.Tensor | None], torch.Tenso
 Outputs = list[tuple[str, torch.Tensor]]  # each module's output for the last tokens, in the order they finish
 
 
-def probe_decoder(model: PreTrainedModel) -> tuple[tuple[AttentionLayer, ...], int, Length]:
-    """Its attention layers, vocabulary size and length. A refusal is a clause that names the feature."""
+def probe_decoder(model: PreTrainedModel) -> tuple[tuple[AttentionLayer, ...], int, Length, Numbering]:
+    """Its attention layers, vocabulary size, length and positions. A refusal is a clause that names the feature."""
     with computing_in_fp32(model) as twin:
         probe = Probe(twin, lambda twin, ids, places: logits_of(twin, ids, places, torch.arange(len(ids))))
         swap_mixers(twin, probe)
-        layers = probe.check_is_token_local()
-        if module := probe.differs_from_default(torch.arange(_TOKENS)):
-            raise UnsupportedModelError(f"it has a position offset (first seen in {module})")
+        layers = probe.check_is_token_local(may_count=True)
+        padding = find_padding(model, lambda first: probe.differs_from_default(first + torch.arange(_TOKENS)))
+        numbering = Numbering(probe.counted_in, padding)
     if probe.width > readable_tokens(model):
         raise UnsupportedModelError("it predicts more tokens than it can read")
-    return layers, probe.width, probe.length
+    return layers, probe.width, numbering.shorten(probe.length), numbering
 
 
 class Probe:
@@ -44,6 +46,7 @@ class Probe:
     def __init__(self, model: PreTrainedModel, run: Run, causal_only: bool = True) -> None:
         self.length = stated_length(model)
         self.width = 0  # of what `run` gives
+        self.counted_in: str | None = None  # the first module that depends on how many tokens came before
         drawn = torch.randint(readable_tokens(model), (2, _TOKENS), generator=torch.Generator().manual_seed(0))
         if isinstance(padding := getattr(model.config, "pad_token_id", None), int):  # it may not count as a position
             drawn[drawn == padding] = int(padding == 0)
@@ -59,7 +62,7 @@ class Probe:
         for name, module in model.named_modules():
             module.register_forward_hook(self._recorder(name))
 
-    def check_is_token_local(self) -> tuple[AttentionLayer, ...]:
+    def check_is_token_local(self, may_count: bool = False) -> tuple[AttentionLayer, ...]:
         positions = torch.arange(_TOKENS)
         whole = self._observe(self.tokens, positions)
         layers = tuple(self._layers)
@@ -69,7 +72,9 @@ class Probe:
             raise UnsupportedModelError(
                 f"it mixes tokens outside attention, in a layer that we cannot replace (first seen in {module})"
             )
-        if module := _first_difference(whole, self._observe(self.tokens[-_TAIL:], positions[-_TAIL:])):
+        module = _first_difference(whole, self._observe(self.tokens[-_TAIL:], positions[-_TAIL:]))
+        self.counted_in = module
+        if module and not may_count:
             raise UnsupportedModelError(f"it counts positions itself, ignoring position_ids (first seen in {module})")
         config = self._model.config.get_text_config()
         if layers and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"]):
@@ -97,7 +102,8 @@ class Probe:
     def _observe(self, tokens: torch.Tensor, positions: torch.Tensor | None) -> Outputs:
         self._layers, self._outputs, self._tokens = [], [], len(tokens)
         try:
-            rows = self._run(self._model, tokens, positions)
+            with EndlessConstants():
+                rows = self._run(self._model, tokens, positions)
         except UnsupportedModelError:
             raise
         except Exception as error:

@@ -11,11 +11,13 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from transformers import PreTrainedModel
 
 from twostroke.bundle.manifest import AttentionLayer
 from twostroke.errors import UnsupportedModelError, summary
 from twostroke.exporter.attention import opaque_attention, swap_attention
+from twostroke.exporter.complex_numbers import as_real_parts
 from twostroke.exporter.eager import sharing_copy
 from twostroke.exporter.experts import swap_experts
 from twostroke.exporter.length import pin_rope
@@ -51,22 +53,35 @@ class Opaque(torch.nn.Module):
 
 
 def trace_packed(
-    traceable: Opaque, sizes: dict[str, int], outputs: Sequence[str], max_length: int, opset: int, progress: Progress
+    traceable: Opaque,
+    sizes: dict[str, int],
+    outputs: Sequence[str],
+    max_length: int,
+    opset: int,
+    progress: Progress,
+    may_count: bool = False,
 ) -> ir.Model:
     """`sizes` names the int32 vectors that `forward` takes, and gives each a length to trace at."""
     example = tuple(torch.zeros(size, dtype=torch.int32) for size in sizes.values())
     progress("tracing")
     program = capture(traceable, example, [{0: torch.export.Dim.DYNAMIC}] * len(sizes))
     # A Python branch on the length leaves only its side of the branch in the trace, and a bound behind.
-    for bounds in program.range_constraints.values():
-        if bounds.lower > 3 or bounds.upper < max_length:
+    for symbol, bounds in program.range_constraints.items():
+        is_a_length = not free_unbacked_symbols(symbol)  # others count what a mask selects
+        if is_a_length and (bounds.lower > 3 or bounds.upper < max_length):
             raise UnsupportedModelError(f"it takes another path outside lengths {bounds.lower} to {bounds.upper}")
     model = to_onnx(program, list(sizes), outputs, opset, progress)
     # A token's index in the packed batch means nothing. Some models use it only far beyond the probe's length.
-    for node in model.graph.all_nodes():
-        if node.op_type == "Range" and "aten.arange" in node.metadata_props.get("pkg.torch.onnx.fx_node", ""):
-            raise UnsupportedModelError(f"it counts positions itself, ignoring position_ids (in {module_of(node)})")
+    counts = counts_in(model.graph)
+    if counts and not may_count:
+        raise UnsupportedModelError(f"it counts positions itself, ignoring position_ids (in {module_of(counts[0])})")
     return model
+
+
+def counts_in(graph: ir.Graph) -> list[ir.Node]:
+    """Each `torch.arange` whose size varies. The optimizer has folded the others."""
+    ranges = [node for node in graph.all_nodes() if node.op_type == "Range"]
+    return [node for node in ranges if "aten.arange" in node.metadata_props.get("pkg.torch.onnx.fx_node", "")]
 
 
 def capture(module: torch.nn.Module, example: tuple[Any, ...], shapes: Any) -> torch.export.ExportedProgram:
@@ -82,6 +97,7 @@ def to_onnx(
     progress: Progress,
     translations: dict[Any, Any] | None = None,
 ) -> ir.Model:
+    program = as_real_parts(program)
     _select_rows_directly(program)
     scalars.widen_arithmetic(program)
     progress("converting to ONNX")
@@ -155,7 +171,7 @@ def _refusing_failures() -> Iterator[None]:
         if isinstance(cause, UnsupportedModelError):
             raise UnsupportedModelError(f"{cause}. The call is{at}" if place else str(cause)) from error
         if "complex-valued" in str(cause):
-            raise UnsupportedModelError("it computes with complex numbers, which ONNX lacks") from error
+            raise UnsupportedModelError("it computes with complex numbers in a way that ONNX lacks") from error
         if missing := re.search(r"No ONNX function found for <OpOverload\(op='(.*?)'", str(cause)):
             raise UnsupportedModelError(
                 f"it uses {missing[1]}, which torch cannot convert to ONNX. Compute that with other operators"

@@ -43,6 +43,9 @@ class RequestBuilder:
         new_tokens = self._new_tokens(options, given, len(token_ids), isinstance(prompt, Conversation))
         expected = self._expected(prompt, token_ids, options)
         options = _adapted(options, expected)
+        refused = self._read.refused_token
+        if refused is not None and refused not in options.end_tokens:  # the next step would read it
+            options = replace(options, suppress_tokens=[*options.suppress_tokens, refused])
         salt = self.salt(options.cache_salt)
         codec = self._read.need_codec("find stop strings") if options.stop_strings else self._read.codec
         text = TextStream(codec, token_ids, options.stop_strings, options.skip_special_tokens) if codec else None

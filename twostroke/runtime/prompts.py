@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeAlias, TypeGuard, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from twostroke.bundle.manifest import Bundle, TransformerManifest
+from twostroke.bundle.manifest import Bundle, DecoderManifest, TransformerManifest
 from twostroke.errors import ContextLengthError, RequestError, brief
 from twostroke.text.chat import ChatEncoder, Conversation
 from twostroke.text.codec import Codec
@@ -26,6 +26,7 @@ class PromptReader:
         self.holds = describe_capacity(manifest)
         if max_length < manifest.max_length:
             self.holds = f"this model was loaded with max_length={max_length}"
+        self.refused_token = manifest.refused_token if isinstance(manifest, DecoderManifest) else None
         self._chat = ChatEncoder.of(manifest, self.codec) if self.codec else None
         self._max_length = max_length
         self._vocab_size = manifest.vocab_size
@@ -59,6 +60,11 @@ class PromptReader:
                 raise RequestError(
                     f"token id {name} is out of range: this model's run from 0 to {self._vocab_size - 1:,}."
                 )
+        if self.refused_token is not None and self.refused_token in tokens:
+            raise RequestError(
+                f"token id {self.refused_token} is the padding token, which this model gives no position of its own, "
+                "and a bundle cannot read. Leave it out: prompts need no padding."
+            )
         return list(map(int, tokens))
 
     def need_codec(self, purpose: str) -> Codec:

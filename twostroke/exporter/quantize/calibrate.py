@@ -20,8 +20,9 @@ from transformers.pytorch_utils import Conv1D
 from twostroke.exporter.eager import computing_in_fp32
 from twostroke.exporter.encoder import probe_encoder
 from twostroke.exporter.experts import is_bank
+from twostroke.exporter.positions import add_offset
 from twostroke.exporter.probe import probe_decoder
-from twostroke.exporter.quantize.samples import Sample, choose_samples
+from twostroke.exporter.quantize.samples import LONGEST_SAMPLE, Sample, choose_samples
 from twostroke.exporter.source import head_of, readable_tokens
 
 _LOGITS_EVERY = 4  # tokens, while calibrating
@@ -40,12 +41,14 @@ class Calibration:
 def calibrate(
     model: PreTrainedModel, tokenizer: Tokenizer | None, text: str | None, with_gradients: bool
 ) -> Calibration:
-    samples = choose_samples(tokenizer, text, readable_tokens(model), _positions(model))
+    positions, offset = _positions(model)
+    samples = choose_samples(tokenizer, text, readable_tokens(model), positions)
     # A decoder's long sequence holds its short ones. An encoder's tokens differ with the length of the whole.
     seen = samples.seen if model.can_generate() else samples.seen + samples.short
     generator = torch.Generator().manual_seed(0)
     experts = {len(module.get_parameter("down_proj")) for module in model.modules() if is_bank(module)}
     with computing_in_fp32(model) as twin:
+        add_offset(twin, offset)
         answers = [_yardstick(twin, sample) for sample in samples.held_out]
         recorder = _Recorder(twin, experts)
         if with_gradients:
@@ -123,14 +126,16 @@ def _direction(answer: torch.Tensor, is_logits: bool, generator: torch.Generator
     return direction
 
 
-def _positions(model: PreTrainedModel) -> range:
-    """All that the model's bundle will take."""
+def _positions(model: PreTrainedModel) -> tuple[range, int]:
+    """All that the model's bundle will take, and what the bundle adds to them."""
     if model.can_generate():
-        _, _, length = probe_decoder(model)
-        return range(length.tokens)
+        _, _, length, numbering = probe_decoder(model)
+        # A model that counts its tokens would not follow the jumps that a longer range needs.
+        tokens = min(length.tokens, LONGEST_SAMPLE) if numbering.counted_in else length.tokens
+        return range(tokens), numbering.offset
     _, padding, tokens = probe_encoder(model, head_of(type(model)))
     first = 0 if padding is None else padding + 1
-    return range(first, first + tokens)
+    return range(first, first + tokens), 0
 
 
 def _answer(model: PreTrainedModel, sample: Sample) -> torch.Tensor:

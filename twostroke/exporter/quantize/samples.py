@@ -15,9 +15,9 @@ from tokenizers import Tokenizer
 from twostroke.errors import TwostrokeError
 
 _LEAST_TOKENS, _MOST_TOKENS = 320, 8192  # of a text
-_LENGTH = 1024  # the most tokens in a sequence. Over a longer context, their positions are spread.
-_ENOUGH_SEEN = 2 * _LENGTH  # tokens to calibrate on
-_HELD_OUT = _LENGTH  # tokens that only measure the loss
+LONGEST_SAMPLE = 1024  # the most tokens in a sequence. Over a longer context, their positions are spread.
+_ENOUGH_SEEN = 2 * LONGEST_SAMPLE  # tokens to calibrate on
+_HELD_OUT = LONGEST_SAMPLE  # tokens that only measure the loss
 _SHORT = 64  # tokens in a short sequence
 _PIECE = 128  # the most tokens between two jumps in position
 _LEAD = 16  # tokens that stay at the first positions, where attention rests when it has nothing to read
@@ -84,7 +84,7 @@ def _read(tokenizer: Tokenizer, text: str, vocab_size: int) -> _Text:
 
 def _cut(ids: list[int], text: _Text, positions: range) -> list[Sample]:
     """The nearest whole number of full sequences. If the last lacks tokens, it takes the first ones again."""
-    length = min(_LENGTH, len(positions))
+    length = min(LONGEST_SAMPLE, len(positions))
     room = length - len(text.before) - len(text.after)
     count = max(round(len(ids) / room), 1)
     rows = np.resize(ids, (count, room)).tolist()
