@@ -17,6 +17,7 @@ SECTIONS = [
     Section("prefill", "benchmarks.gpu.attention_speed:prefill", 80, after="compile"),
     Section("sampling", "benchmarks.gpu.sampling_speed:sampling", 40, after="compile"),
     Section("experts", "benchmarks.gpu.experts_speed:experts", 40, after="compile"),
+    Section("recurrent", "benchmarks.gpu.recurrent_speed:recurrent", 60, after="compile"),
     Section("cpu", "benchmarks.gpu.cpu:known_answers", 70, on_gpu=False),
     Section("cpu-threads", "benchmarks.gpu.cpu:thread_scaling", 60, on_gpu=False),
     Section("cuda", "benchmarks.gpu.bundles:cuda_bundle", 150),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.gpu import attention_cases, experts_cases, sampling_cases
+from benchmarks.gpu import attention_cases, experts_cases, recurrent_cases, sampling_cases
 from benchmarks.gpu.devices import Host, Torch, require
 from twostroke.plugins.binding import Copy
 
@@ -45,6 +45,8 @@ GPU_ONLY = named(attention_cases.GPU_CASES, [])
 SHORT |= experts_cases.named(experts_cases.CASES) | {"experts with bad choices": experts_cases.check_bad_choices}
 LONG |= experts_cases.named(experts_cases.LONG_CASES)
 GPU_ONLY |= experts_cases.named(experts_cases.GPU_CASES)
+SHORT |= recurrent_cases.named(recurrent_cases.CASES)
+GPU_ONLY |= recurrent_cases.named(recurrent_cases.GPU_CASES)
 
 
 def main(library, where, *texts):

@@ -18,7 +18,7 @@ from twostroke.plugins.compile import find_nvcc
 
 PACKAGES = ("torch", "transformers", "onnxruntime", "onnxruntime-gpu", "pycuda", "cuda-bindings", "numpy")
 # Each tool, and the names of the cases that it watches. The last two are too slow for all of them.
-SOME = ("head_size=128", "head_size=80", "heads=142", "top_k=50", "greedily", "width=288", "width=1184")
+SOME = ("head_size=128", "head_size=80", "heads=142", "top_k=50", "greedily", "width=288", "width=1184", "delta rule")
 TOOLS = {"memcheck": (), "racecheck": SOME, "synccheck": SOME}
 TOOL_SECONDS = 50
 

@@ -1,7 +1,7 @@
 """A strict stand-in for TensorRT's runtime, since no engine can be deserialized without a GPU.
 
 The builder is the real one, and is watched to learn each engine's graph, tensors and profiles. To run an engine, onnx's
-reference evaluator runs that graph, and hands each attention node to the real plugin's `enqueue`.
+reference evaluator runs that graph, and hands each of our nodes to its real plugin's `enqueue`.
 """
 
 import hashlib

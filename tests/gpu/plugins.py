@@ -9,6 +9,7 @@ from onnx.reference.op_run import OpRun
 
 from twostroke.plugins import python_shell
 from twostroke.plugins.attention import PAST_KEY, AttentionOperation
+from twostroke.plugins.recurrent import CausalConvOperation, GatedDeltaOperation
 
 NUMPY = {
     trt.bool: np.bool_,
@@ -46,6 +47,8 @@ def enqueue(plugin, inputs, outputs, stream):
         return described
 
     tensors = list(map(dynamic, (*inputs, *outputs)))
+    types = [each.desc.type for each in tensors]
+    assert plugin.get_output_data_types(types[: len(inputs)]) == types[len(inputs) :]
     assert all(plugin.supports_format_combination(i, tensors, len(inputs)) for i in range(len(tensors)))
     workspace = np.full(plugin.get_workspace_size(tensors[: len(inputs)], tensors[len(inputs) :]) + 16, 0xFF, np.uint8)
     described = [list(map(describe, arrays)) for arrays in (inputs, outputs)]
@@ -82,7 +85,25 @@ def evaluator(context):
             enqueue(self.plugin, inputs, [output], context._stream)
             return (output,)
 
+    class Recurrent(OpRun):
+        op_domain = python_shell.NAMESPACE
+        plugin = None
+
+        def _run(self, *inputs, **settings):
+            given = dict(zip(self.kind.inputs, inputs, strict=True))
+            past = given["state"]
+            if context._stream is None:
+                return np.zeros_like(given[self.kind.like_output]), past
+            self.plugin = self.plugin or create_plugin(self.kind.name, **settings)
+            # A slice of the evaluator's may be misaligned, which no tensor of TensorRT's is.
+            inputs = [each if each is past else each.copy() for each in inputs]
+            output = np.full_like(given[self.kind.like_output], np.nan, order="C")
+            present = context._tensor(self.onnx_node.output[1], past.shape)
+            enqueue(self.plugin, inputs, [output, present], context._stream)
+            return output, present
+
+    recurrent = [type(kind.name, (Recurrent,), {"kind": kind}) for kind in (CausalConvOperation, GatedDeltaOperation)]
     graph = onnx.ModelProto()
     graph.CopyFrom(context._build.graph)
     del graph.functions[:]
-    return ReferenceEvaluator(graph, new_ops=[TwostrokeAttention, TwostrokeExperts])
+    return ReferenceEvaluator(graph, new_ops=[TwostrokeAttention, TwostrokeExperts, *recurrent])

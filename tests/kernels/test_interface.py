@@ -11,13 +11,14 @@ from twostroke.plugins.compile import KERNELS
 
 def test_the_binding_lays_out_the_headers_structs(tmp_path):
     facts = {"sizeof(TwostrokeChoice)": binding.CHOICE.itemsize, "TWOSTROKE_MAX_BANNED": binding.MAX_BANNED}
+    facts["TWOSTROKE_MAX_KEY_SIZE"] = binding.MAX_KEY_SIZE
     facts |= {f"TWOSTROKE_{name.upper()}": code for name, code in (binding.DTYPES | binding.ACTIVATIONS).items()}
     fields = [
         (struct, name, offset, kind.itemsize, kind.kind == "f")
         for struct, dtype in (("Choice", binding.CHOICE), ("Addend", binding.ADDEND))
         for name, (kind, offset) in dtype.fields.items()
     ]
-    for struct in binding.Attention, binding.Experts, binding.Bias, binding.Sample, binding.FeedBack, binding.Copy:
+    for struct in binding._FUNCTIONS:
         facts[f"sizeof(Twostroke{struct.__name__})"] = ctypes.sizeof(struct)
         for name, kind in struct._fields_:
             field = getattr(struct, name)

@@ -25,6 +25,7 @@ WITNESSES = {
     "experts.cu": "experts tokens=70,",
     "experts_narrow.cu": "experts tokens=2,experts=3,",
     "experts_wide.cu": "experts tokens=9,choices=1,",
+    "gated_delta.cu": "delta rule new=(20,),",
 }
 BARRIERS = [
     (path.name, number)
@@ -56,7 +57,7 @@ def test_the_kernels_are_clean(sanitizer):
     assert "checks passed" in result.stdout
 
 
-@pytest.mark.parametrize("file", ["decode.cu", "prefill.cu", "sample.cu"])
+@pytest.mark.parametrize("file", ["decode.cu", "prefill.cu", "sample.cu", "gated_delta.cu"])
 def test_an_overrun_of_shared_memory_is_caught(file):
     result = run("address", WITNESSES[file], SHIM_SHORT_SHARED="16")
     # A write that only ends past the memory is not named an overflow, but is placed like one.

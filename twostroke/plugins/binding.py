@@ -11,6 +11,7 @@ from twostroke.errors import TwostrokeError
 DTYPES = {"fp32": 0, "fp16": 1, "bf16": 2}
 ACTIVATIONS = {"swish": 0, "gelu_tanh": 1}
 MAX_BANNED = 8
+MAX_KEY_SIZE = 256  # of the gated delta rule
 
 CHOICE = np.dtype(
     [
@@ -47,6 +48,22 @@ class Experts(ctypes.Structure):
     )
 
 
+class CausalConv(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "input weight bias state query_offsets cached_lengths read_slots write_slots output"),
+        *_fields(c_int32, "dtype tokens sequences channels width dilation silu"),
+    )
+
+
+class GatedDelta(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "query key value decay beta state query_offsets cached_lengths read_slots write_slots"),
+        *_fields(c_void_p, "output"),
+        *_fields(c_int32, "dtype tokens sequences key_heads heads key_size value_size decay_size normalize delta"),
+        *_fields(c_float, "scale"),
+    )
+
+
 class Sample(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "logits choices seen tokens workspace"), *_fields(c_int32, "rows vocab"))
 
@@ -66,6 +83,8 @@ class Copy(ctypes.Structure):
 _FUNCTIONS = {
     Attention: "attention",
     Experts: "experts",
+    CausalConv: "causal_conv",
+    GatedDelta: "gated_delta",
     Bias: "bias",
     Sample: "sample",
     FeedBack: "feed_back",
@@ -90,7 +109,7 @@ class Kernels:
     def sample_workspace(self, rows: int, vocab: int) -> int:
         return int(self._library.twostroke_sample_workspace(rows, vocab))
 
-    def launch(self, call: Attention | Experts | Bias | Sample | FeedBack | Copy, stream: int) -> None:
+    def launch(self, call: ctypes.Structure, stream: int) -> None:
         name = f"twostroke_{_FUNCTIONS[type(call)]}"
         if code := getattr(self._library, name)(ctypes.byref(call), c_void_p(stream)):
             raise TwostrokeError(f"{name} failed: {self._library.twostroke_error(code).decode()}.")

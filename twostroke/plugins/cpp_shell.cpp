@@ -9,6 +9,7 @@
 
 #include "cpp/attention.h"
 #include "cpp/experts.h"
+#include "cpp/recurrent.h"
 
 namespace {
 
@@ -60,7 +61,7 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
 
     int32_t getOutputDataTypes(DataType* outputs, int32_t count, const DataType* inputs,
                                int32_t) const noexcept override {
-        for (int32_t i = 0; i < count; ++i) outputs[i] = inputs[0];
+        for (int32_t i = 0; i < count; ++i) outputs[i] = output_type(i, inputs[0]);
         return 0;
     }
 
@@ -75,8 +76,8 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
                                    int32_t) noexcept override {
         const PluginTensorDesc& tensor = tensors[position].desc;
         const DataType first = tensors[0].desc.type;
-        const bool is_int32 = position < input_count && own_.operation.is_int32(position);
-        const DataType wanted = is_int32 ? DataType::kINT32 : first;
+        const bool is_input = position < input_count;
+        const DataType wanted = is_input ? input_type(position, first) : output_type(position - input_count, first);
         return tensor.format == TensorFormat::kLINEAR && tensor.type == wanted && kernel_dtype(first) >= 0;
     }
 
@@ -96,6 +97,15 @@ class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3
     }
 
    private:
+    DataType input_type(int32_t position, DataType first) const {
+        if (own_.operation.is_int32(position)) return DataType::kINT32;
+        return is_fp32_input(own_.operation, position) ? DataType::kFLOAT : first;
+    }
+
+    DataType output_type(int32_t position, DataType first) const {
+        return is_fp32_output(own_.operation, position) ? DataType::kFLOAT : first;
+    }
+
     const Described<Operation> own_;
     const TensorRTPhase phase_;
 };
@@ -128,6 +138,8 @@ class Creator final : public IPluginCreatorV3One {
 __attribute__((constructor)) void register_plugins() {
     static Creator<AttentionOperation> attention;
     static Creator<ExpertsOperation> experts;
+    static Creator<CausalConvOperation> causal_conv;
+    static Creator<GatedDeltaOperation> gated_delta;
     for (const int mode : {RTLD_NOW | RTLD_NOLOAD, RTLD_NOW}) {
         bool found = false;
         for (const char* name : {"libnvinfer.so.11", "libnvinfer.so.10", "libnvinfer_lean.so.11",
@@ -138,6 +150,8 @@ __attribute__((constructor)) void register_plugins() {
             IPluginRegistry* const registry = reinterpret_cast<IPluginRegistry* (*)()>(entry)();
             registry->registerCreator(attention, kNamespace);
             registry->registerCreator(experts, kNamespace);
+            registry->registerCreator(causal_conv, kNamespace);
+            registry->registerCreator(gated_delta, kNamespace);
             found = true;
         }
         if (found) return;

@@ -10,9 +10,15 @@ from twostroke.plugins.attention import AttentionOperation
 from twostroke.plugins.binding import DTYPES, Kernels
 from twostroke.plugins.experts import ExpertsOperation
 from twostroke.plugins.operation import Launch, Operation
+from twostroke.plugins.recurrent import CausalConvOperation, GatedDeltaOperation
 
 NAMESPACE, VERSION = "twostroke", "1"
-OPERATIONS: tuple[type[Operation], ...] = (AttentionOperation, ExpertsOperation)
+OPERATIONS: tuple[type[Operation], ...] = (
+    AttentionOperation,
+    ExpertsOperation,
+    CausalConvOperation,
+    GatedDeltaOperation,
+)
 NAME = AttentionOperation.name  # of the one node whose definition TensorRT can build as well
 
 _creators: list[Any] = []  # the registry does not own them
@@ -68,7 +74,7 @@ def _creator(trt: Any, kernels: Callable[[], Kernels], kind: type[Operation]) ->
             return self._fields
 
         def get_output_data_types(self, inputs: list[Any]) -> list[Any]:
-            return [inputs[0]] * self.operation.output_count
+            return [self._output_type(position, inputs[0]) for position in range(self.num_outputs)]
 
         def get_output_shapes(self, inputs: list[Any], _shape_inputs: object, _builder: object) -> list[Any]:
             shapes = [[shape[axis] for axis in range(len(shape))] for shape in inputs]
@@ -77,9 +83,19 @@ def _creator(trt: Any, kernels: Callable[[], Kernels], kind: type[Operation]) ->
         def supports_format_combination(self, position: int, tensors: list[Any], input_count: int) -> bool:
             tensor = tensors[position].desc
             first = tensors[0].desc
-            is_int32 = position < input_count and self.operation.is_int32(position)
-            wanted = trt.int32 if is_int32 else first.type
+            if position < input_count:
+                wanted = self._input_type(position, first.type)
+            else:
+                wanted = self._output_type(position - input_count, first.type)
             return bool(tensor.format == trt.TensorFormat.LINEAR and tensor.type == wanted and first.type in dtypes)
+
+        def _input_type(self, position: int, first: Any) -> Any:
+            if self.operation.is_int32(position):
+                return trt.int32
+            return trt.float32 if self.operation.is_fp32_input(position) else first
+
+        def _output_type(self, position: int, first: Any) -> Any:
+            return trt.float32 if self.operation.is_fp32_output(position) else first
 
         def get_workspace_size(self, inputs: list[Any], _outputs: object) -> int:
             greatest = [tuple(tensor.max) for tensor in inputs]

@@ -2,10 +2,12 @@
 //
 //   kName, fields()                   its name, and its attributes as TensorRT reads and writes them
 //   input_count(), output_count()
-//   is_int32(position)                of that input; every other tensor has the first input's type
+//   is_int32(position)                of that input
 //   output_shapes(inputs, outputs)
 //   workspace_bytes(dtype, inputs)
 //   enqueue(launch)                   0, or a code for twostroke_error
+//
+// Its other tensors have the first input's type, unless it overloads is_fp32_input or is_fp32_output.
 #pragma once
 
 #include <NvInferRuntime.h>
@@ -27,7 +29,25 @@ struct Launch {
 
     int64_t size(int input, int axis) const { return tensors[input].dims.d[axis]; }
     const int32_t* indices(int input) const { return static_cast<const int32_t*>(inputs[input]); }
+
+    // Makes an output that the kernels update in place hold that input. Bound to one address, it does already.
+    int carry_over(int input, int output) const {
+        size_t bytes = tensors[input].type == nvinfer1::DataType::kFLOAT ? 4 : 2;
+        for (int axis = 0; axis < tensors[input].dims.nbDims; ++axis) bytes *= size(input, axis);
+        if (inputs[input] == outputs[output] || !bytes) return 0;
+        return cudaMemcpyAsync(outputs[output], inputs[input], bytes, cudaMemcpyDeviceToDevice, stream);
+    }
 };
+
+template <class Operation>
+bool is_fp32_input(const Operation&, int32_t) {
+    return false;
+}
+
+template <class Operation>
+bool is_fp32_output(const Operation&, int32_t) {
+    return false;
+}
 
 inline nvinfer1::PluginField field(const char* name, const float& value) {
     return {name, &value, nvinfer1::PluginFieldType::kFLOAT32, 1};

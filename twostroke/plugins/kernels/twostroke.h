@@ -74,6 +74,53 @@ typedef struct {
 TWOSTROKE_API size_t twostroke_experts_workspace(int32_t tokens, int32_t choices, int32_t inner, int32_t dtype);
 TWOSTROKE_API int twostroke_experts(const TwostrokeExperts* call, void* stream);
 
+// The next two carry each sequence's state in a pool of slots. Sequence i starts from slot read_slots[i], or from zeros
+// if cached_lengths[i] is 0, and leaves its final state in slot write_slots[i]. Several may read one slot, which none
+// may write. If several write one slot, it ends up holding nothing of use.
+
+// A depthwise causal convolution. causal_conv.onnxtxt is its definition.
+typedef struct {
+    const void* input;              // [tokens, channels]
+    const void* weight;             // [channels, width]
+    const void* bias;               // [channels]
+    void* state;                    // [slots, channels, (width - 1) * dilation] raw inputs, oldest first
+    const int32_t* query_offsets;   // [sequences + 1]; each sequence has at least one token
+    const int32_t* cached_lengths;  // [sequences]
+    const int32_t* read_slots;      // [sequences]
+    const int32_t* write_slots;     // [sequences]
+    void* output;                   // [tokens, channels]
+    int32_t dtype, tokens, sequences, channels, width, dilation;
+    int32_t silu;  // whether the output goes through x sigmoid(x)
+} TwostrokeCausalConv;
+
+TWOSTROKE_API int twostroke_causal_conv(const TwostrokeCausalConv* call, void* stream);
+
+enum { TWOSTROKE_MAX_KEY_SIZE = 256 };
+
+// The gated delta rule, and without `delta`, Mamba's scan. gated_delta.onnxtxt is its definition.
+//
+//   S *= exp(decay)     u = beta (v - delta S k)     S += outer(u, k)     output = scale S q
+typedef struct {
+    const void* query;              // [tokens, key_heads, key_size]
+    const void* key;                // [tokens, key_heads, key_size]
+    const void* value;              // [tokens, heads, value_size]
+    const float* decay;             // [tokens, heads, decay_size]
+    const float* beta;              // [tokens, heads]
+    float* state;                   // [slots, heads, value_size, key_size]
+    const int32_t* query_offsets;   // [sequences + 1]; each sequence has at least one token
+    const int32_t* cached_lengths;  // [sequences]
+    const int32_t* read_slots;      // [sequences]
+    const int32_t* write_slots;     // [sequences]
+    void* output;                   // [tokens, heads, value_size]
+    int32_t dtype, tokens, sequences, key_heads, heads, key_size, value_size;
+    int32_t decay_size;  // 1, or the key size
+    int32_t normalize;   // whether queries and keys are first multiplied by rsqrt(sum(x^2) + 1e-6)
+    int32_t delta;
+    float scale;
+} TwostrokeGatedDelta;
+
+TWOSTROKE_API int twostroke_gated_delta(const TwostrokeGatedDelta* call, void* stream);
+
 enum { TWOSTROKE_MAX_BANNED = 8, TWOSTROKE_NOT_FINITE = -1, TWOSTROKE_NO_TOKEN_LEFT = -2 };
 
 // How to choose one row's token: the penalty, the bans, then temperature, top-k, top-p and min-p, as in transformers.

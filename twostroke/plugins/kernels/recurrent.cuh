@@ -1,0 +1,40 @@
+// What the kernels of the recurrent layers share: the checks of a call's batch, and elements as fp32.
+#pragma once
+
+#include <experts_ptx.cuh>
+#include <initializer_list>
+#include <ptx.cuh>
+
+#include "twostroke.h"
+
+namespace twostroke {
+
+enum RecurrentError { kBadConvolution = -201, kBadKeySize = -202, kBadDecay = -203 };
+
+// Counts of tokens, channels and rows are 32-bit, and tiles may overhang them. Only offsets into memory are 64-bit.
+constexpr int kMostCount = 1 << 30;
+
+template <class Call>
+int check_batch(const Call& call) {
+    if (call.dtype < TWOSTROKE_FP32 || call.dtype > TWOSTROKE_BF16) return kBadType;
+    if (call.sequences < 1 || call.tokens < call.sequences || call.tokens > kMostCount) return kBadShape;
+    for (const int32_t* table : {call.query_offsets, call.cached_lengths, call.read_slots, call.write_slots}) {
+        if (!is_aligned(table, 4)) return kBadPointer;
+    }
+    return 0;
+}
+
+__device__ __forceinline__ float to_float(float stored) { return stored; }
+__device__ __forceinline__ float to_float(Fp16 stored) { return half_to_float(stored); }
+__device__ __forceinline__ float to_float(Bf16 stored) { return __uint_as_float(uint32_t{stored.bits} << 16); }
+
+template <class T>
+__device__ __forceinline__ T from_float(float value) {
+    if constexpr (std::is_same_v<T, float>) {
+        return value;
+    } else {
+        return {static_cast<uint16_t>(pack<T>(value, 0))};
+    }
+}
+
+}  // namespace twostroke
