@@ -39,6 +39,7 @@ class Case:
     window: int = 0
     softcap: float = 0.0
     scale: float = 0.0  # 0 for head_size ** -0.5
+    sinks: float = 0.0  # 0 for none, or else the heads' sinks spread from minus this to this
     # The caches seem to start this many pages before their memory, to reach far offsets without allocating that much.
     skipped_pages: int = 0
 
@@ -63,6 +64,8 @@ class Problem:
         self.key, self.value = normal(tokens, case.kv_heads), normal(tokens, case.kv_heads)
         self.query_offsets = np.cumsum([0, *case.new], dtype=np.int32)
         self.output = narrow(np.full(self.query.shape, np.nan), case.dtype)
+        if case.sinks:
+            self.sinks = narrow(np.linspace(-case.sinks, case.sinks, case.heads), case.dtype)
         if case.cached is None:
             return
         self.cached_lengths = np.array(case.cached, np.int32)
@@ -71,7 +74,9 @@ class Problem:
         self.page_table = random.integers(pages, size=(len(needs), needs.max() + 20), dtype=np.int32)
         self.key_cache = narrow(np.full((pages, case.page_size, *self.key.shape[1:]), np.nan), case.dtype)
         self.value_cache = self.key_cache.copy()
-        for index, own in enumerate(np.split(random.permutation(pages), needs.cumsum())[:-1]):
+        *owned, spare = np.split(random.permutation(pages), needs.cumsum())
+        self.stray_page = int(spare[0])  # what stands in for the pages before a window; None to keep them
+        for index, own in enumerate(owned):
             self.page_table[index, : len(own)] = own
             for cache in self.key_cache, self.value_cache:
                 cache[self.slots(index, 0, case.cached[index])] = normal(case.cached[index], case.kv_heads)
@@ -80,10 +85,20 @@ class Problem:
         number, slot = np.divmod(np.arange(start, start + count), self.case.page_size)
         return self.page_table[index, number], slot
 
+    def given_table(self):
+        """The page table as the runtime gives it, once the pages that lie wholly before a window are given up."""
+        table = self.page_table.copy()
+        if self.case.window and self.stray_page is not None:
+            first_keys = np.maximum(self.cached_lengths - self.case.window + 1, 0)
+            table[np.arange(table.shape[1]) < first_keys[:, None] // self.case.page_size] = self.stray_page
+        return table
+
     def stage(self, device):
         """The call, and the buffers that it points to."""
         case = self.case
         buffers = {name: device.put(each) for name, each in vars(self).items() if isinstance(each, np.ndarray)}
+        if case.cached is not None:
+            buffers["page_table"] = device.put(self.given_table() + case.skipped_pages)
         workspace = device.kernels.attention_workspace(len(case.new), case.heads, case.head_size)
         buffers["workspace"] = device.put(poison(workspace))
         call = Attention(
@@ -97,8 +112,6 @@ class Problem:
             scale=self.scale,
         )
         if case.skipped_pages:
-            buffers["page_table"] = device.put(self.page_table + case.skipped_pages)
-            call.page_table = buffers["page_table"].address
             call.key_cache -= case.skipped_pages * self.key_cache[0].nbytes
             call.value_cache -= case.skipped_pages * self.value_cache[0].nbytes
         return call, buffers
@@ -126,8 +139,10 @@ class Problem:
             positions = np.arange(keys.shape[2])
             distance = positions[-new:, None] - positions
             scores[..., ((distance < 0) & case.causal) | (distance >= (case.window or np.inf))] = -np.inf
-            weights = np.exp(scores - scores.max(-1, keepdims=True))
-            weights /= weights.sum(-1, keepdims=True)
+            sinks = widen(self.sinks).reshape(case.kv_heads, -1, 1, 1) if case.sinks else -np.inf
+            highest = np.maximum(scores.max(-1, keepdims=True), sinks)
+            weights = np.exp(scores - highest)
+            weights /= weights.sum(-1, keepdims=True) + np.exp(sinks - highest)
             for results, mixed in (outputs, weights @ values), (magnitudes, weights @ abs(values)):
                 results.append(mixed.reshape(case.heads, new, -1).transpose(1, 0, 2))
         output, magnitude = np.vstack(outputs), np.vstack(magnitudes)
@@ -182,6 +197,13 @@ def _for_dtype(dtype):
     # Scores of 10^10 and 10^26, either side of 0.
     for scale in 1e9, 1e25:
         yield Case((1, 1, 70), (0, 300, 0), dtype, heads=8, scale=scale)
+    # Sinks, in whole tiles and cut ones of both kernels. Groups of 3 begin a second tile in the middle of a token.
+    grouped = {"heads": 6, "kv_heads": 2}
+    yield Case((1, 2, 1), (0, 37, 400), dtype, **grouped, sinks=9.0)
+    yield Case((50, 9), (0, 300), dtype, **grouped, sinks=9.0)
+    yield Case((50, 1), None, dtype, **grouped, causal=False, sinks=9.0)
+    yield Case((20, 1), (70, 150), dtype, window=24, softcap=5.0, scale=0.3, sinks=7.0)
+    yield Case((20, 1), (200, 200), dtype, heads=3, sinks=6e4)  # far either side of every score
     yield decode(4, 140, dtype=dtype, page_size=5)
     yield Case((20, 2), (3, 70), dtype, page_size=1)
     yield decode(0, 140, dtype=dtype, skipped_pages=2**23)  # 2^32 elements
@@ -205,5 +227,6 @@ GPU_CASES = [
     Case((4, 5, 1, 5), (6000, 4000, 900, 30), "bf16", heads=32, kv_heads=8, head_size=128),  # guesses
     Case((512,), (1536,), heads=32, kv_heads=8, head_size=128),  # the runtime's chunks
     Case((512,), (512,), heads=12, kv_heads=12, head_size=64),
+    Case((300, 1, 1), (200, 3000, 5), "bf16", heads=64, kv_heads=8, head_size=64, sinks=9.0),
     Case((128,) * 40, (10,) * 40, heads=64, kv_heads=8),  # so many tiles that an H100 cuts none
 ]

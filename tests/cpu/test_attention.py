@@ -9,6 +9,7 @@ import pytest
 
 from tests.cpu.graphs import Sketch, normal
 from tests.helpers import assert_close
+from twostroke import UnsupportedModelError
 from twostroke.bundle.manifest import AttentionLayer
 from twostroke.bundle.targets import CPU
 from twostroke.exporter.attention import OPAQUE_ATTENTION
@@ -24,13 +25,22 @@ LAYERS = {
     "window": AttentionLayer(2, 1, 80, 0.2, window=5),
     "long-window": AttentionLayer(4, 2, 96, 0.2, window=270, softcap=3.0),
     "widest": AttentionLayer(1, 1, 256, 2.0),
+    "sinks": AttentionLayer(6, 2, 32, 0.3, sinks=True),
+    "sinks-in-a-window": AttentionLayer(4, 1, 48, 0.3, window=20, softcap=3.0, sinks=True),
 }
 
 
-def sketched(folder, layer, cached=True, rotates=False):
+def sinks_of(layer):
+    """The first and the last lie far either side of every score."""
+    return np.float32([-200, *np.linspace(0, 5, layer.heads - 2), 200])
+
+
+def lowered(folder, layer, cached=True, rotates=False):
+    """An unfinished sketch, and its result."""
     sketch, size = Sketch(folder), layer.head_size
     counts = {"q": layer.heads, "k": layer.kv_heads, "v": layer.kv_heads}
     inputs = [sketch.input(name, "tokens", heads * size) for name, heads in counts.items()]
+    inputs += [sketch.stored(sinks_of(layer))] if layer.sinks else []
     inputs += [sketch.input(name, 1, "tokens", size // 2) for name in ("cos", "sin") if rotates]
     (out,) = sketch.ops.node(OPAQUE_ATTENTION, inputs, {"layer": 0}, "twostroke")
     out.type, out.shape = inputs[0].type, inputs[0].shape
@@ -40,6 +50,11 @@ def sketched(folder, layer, cached=True, rotates=False):
     else:
         sketch.input("query_offsets", "offsets", dtype=ir.DataType.INT32)
         uncached_attention.lower(ir.Model(sketch.graph, ir_version=10), (layer,), CPU)
+    return sketch, result
+
+
+def sketched(folder, layer, cached=True, rotates=False):
+    sketch, result = lowered(folder, layer, cached, rotates)
     assert sketch.finish(result).op_types().count("Attention") == 1
     return sketch
 
@@ -64,6 +79,9 @@ def reference(layer, rows, rotates=False):
     distance = np.subtract.outer(*[np.arange(q.shape[1])] * 2)
     if layer.causal:
         scores[:, (distance < 0) | (distance >= (layer.window or np.inf))] = -np.inf
+    if layer.sinks:  # as one more key, whose value is 0
+        scores = np.dstack([scores, np.broadcast_to(sinks_of(layer)[:, None], scores.shape[:2])])
+        v = np.pad(v, [(0, 0), (0, 1), (0, 0)])
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(q.shape[1], -1)
 
@@ -78,7 +96,8 @@ def step(session, cache, sequences, starts, stops, **changes):
     feed = {name: np.concatenate([rows[name][a:b] for rows, a, b in spans]) for name in wanted & sequences[0].keys()}
     feed = {name: rows[None] if name in ("cos", "sin") else rows for name, rows in feed.items()}
     feed |= {"cached_lengths": np.int32(starts), "query_offsets": np.int32(np.cumsum([0, *np.subtract(stops, starts)]))}
-    feed["page_table"] = np.arange(len(cache[0]), dtype=np.int32)[::-1].reshape(-1, len(spans)).T.copy()
+    (table,) = wanted & {"page_table", "window_page_table"}
+    feed[table] = np.arange(len(cache[0]), dtype=np.int32)[::-1].reshape(-1, len(spans)).T.copy()
     for name, array in (feed := feed | changes).items():
         binding.bind_cpu_input(name, array)
     binding.bind_output("out0")
@@ -121,7 +140,39 @@ def test_an_answer_is_the_same_to_the_bit_however_its_sequence_was_cut(tmp_path,
     np.testing.assert_array_equal(answers[2], answers[0])
 
 
-@pytest.mark.parametrize("layer", [AttentionLayer(3, 3, 32, 0.3, causal=False), LAYERS["window"]])
+@pytest.mark.parametrize("window", [1, 20, 270])
+def test_the_pages_before_a_window_may_hold_anything(tmp_path, window):
+    """Decoded tokens and chunks, with windows that begin on the last slot of a page, on its first and on its second."""
+    layer = AttentionLayer(4, 2, 32, 0.3, window=window)
+    session = sketched(tmp_path, layer).session()
+    first_keys = np.array([15, 16, 17, 79, 80, 81, 272, 272])
+    cached = first_keys + window - 1
+    stops = np.add(cached, [1, 1, 1, 40, 40, 2, 1, 40])
+    sequences = [whole(layer, stop, seed) for seed, stop in enumerate(stops)]
+    table = np.arange(1, 1 + 8 * 37, dtype=np.int32).reshape(8, 37)  # page 0 stays full of NaN
+    cache = pages(layer, 8 * 38)
+    step(session, cache, sequences, [0] * 8, cached, window_page_table=table)
+
+    expected = np.concatenate(step(session, cache, sequences, cached, stops, window_page_table=table))
+    assert np.isfinite(expected).all()
+    for stray in 0, table[0, 0]:
+        given = np.where(np.arange(37) < first_keys[:, None] // 16, np.int32(stray), table)
+        found = np.concatenate(step(session, cache, sequences, cached, stops, window_page_table=given))
+        assert found.tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("extra", ["attention_bias", "smooth_softmax"])
+def test_a_node_that_asks_for_more_than_the_kernel_does_is_left_to_onnxruntime(tmp_path, extra):
+    sketch, result = lowered(tmp_path, LAYERS["heads"])
+    (node,) = (node for node in sketch.graph if node.op_type == "GroupQueryAttention")
+    if extra == "attention_bias":
+        node.replace_input_with(10, sketch.input("bias", "sequences", 1, "queries", "keys"))
+    else:
+        node.attributes.add(ir.AttrInt64(extra, 1))
+    assert "GroupQueryAttention" in sketch.finish(result).op_types()
+
+
+@pytest.mark.parametrize("layer", [AttentionLayer(3, 3, 32, 0.3, causal=False), LAYERS["window"], LAYERS["sinks"]])
 def test_packed_texts_without_a_cache_stay_apart(tmp_path, layer):
     sequences = [whole(layer, length, length) for length in (1, 70, 7, 33, 1, 2)]
     sequences[2]["k"][0] = np.nan
@@ -155,3 +206,8 @@ def test_indices_are_checked_before_the_cache_is_written(tmp_path, changes, caus
     with pytest.raises(RuntimeError, match=cause):
         step(sketched(tmp_path, layer).session(), cache, [rows, rows], [0, 0], [3, 3], **changes)
     assert np.isnan(cache[0]).all()
+
+
+def test_sinks_in_attention_that_is_not_causal_are_refused(tmp_path):
+    with pytest.raises(UnsupportedModelError, match="only the tensorrt target has sinks"):
+        lowered(tmp_path, AttentionLayer(2, 2, 32, 0.3, causal=False, sinks=True), cached=False)

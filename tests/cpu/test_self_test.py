@@ -127,6 +127,8 @@ def test_the_tests_need_only_numpy_and_onnxruntime(sound):
         (("attention.h", "position + 1 - window_", "position - window_"), "window"),
         (("softmax.h", "head_.capped(scores[j])", "scores[j]"), "softcap"),
         (("attention.h", "causal_ ? position : fresh - 1", "position"), "encoder"),
+        (("attention.h", "= batch.sink(head)", "= batch.sink(member)"), "sinks"),
+        (("softmax.h", "splat(sink)", "splat(-INFINITY)"), "sinks"),
     ],
 )
 def test_a_fault_on_any_path_is_found_and_named(tmp_path, edit, named):

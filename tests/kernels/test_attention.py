@@ -21,7 +21,7 @@ from benchmarks.gpu.attention_cases import (
 from benchmarks.gpu.devices import WrongResultError
 from tests.kernels.host import BUILDS, COMPILER
 from twostroke.errors import TwostrokeError
-from twostroke.exporter.lowering.paged_attention import definition
+from twostroke.exporter.lowering.paged_attention import definition, with_sinks
 
 DTYPES = ["fp32", "fp16", "bf16"]
 
@@ -57,12 +57,19 @@ def test_each_case_has_its_own_name():
 
 
 def run_definition(problem):
-    case, function = problem.case, ir.serde.serialize_function(definition())
-    names = "query", "key", "value", "query_offsets", "key_cache", "value_cache", "cached_lengths", "page_table"
-    feeds = {name: getattr(problem, name) for name in names}
+    case = problem.case
+    has_cache = case.cached is not None
+    function = definition("paged_attention" if has_cache else "packed_attention")
+    function = ir.serde.serialize_function(with_sinks(function) if case.sinks else function)
+    feeds = {name: getattr(problem, name) for name in ("query", "key", "value", "query_offsets")}
+    if has_cache:
+        feeds |= {name: getattr(problem, name) for name in ("key_cache", "value_cache", "cached_lengths")}
+        feeds["page_table"] = problem.given_table()
+    if case.sinks:
+        feeds["sinks"] = problem.sinks
     fields = {"scale": problem.scale, "window": case.window, "softcap": case.softcap, "causal": int(case.causal)}
-    outputs = ["output", "present_key", "present_value"]
-    node = onnx.helper.make_node(function.name, names, outputs, domain=function.domain, cached=1, **fields)
+    outputs = ["output", "present_key", "present_value"] if has_cache else ["output"]
+    node = onnx.helper.make_node(function.name, feeds, outputs, domain=function.domain, cached=int(has_cache), **fields)
 
     def value(name, like):
         return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(like.dtype), None)
@@ -85,6 +92,28 @@ def test_matches_the_ops_function_body(host, case):
     np.testing.assert_allclose(ours["output"], output, rtol=0, atol=2e-5, equal_nan=False)
     np.testing.assert_array_equal(ours["key_cache"], keys)
     np.testing.assert_array_equal(ours["value_cache"], values)
+
+
+@pytest.mark.parametrize("case", [each for each in CASES if each.dtype == "fp32" and not each.cached], ids=str)
+def test_the_function_body_without_a_cache_matches_float64(case):
+    problem = Problem(case)
+    problem.check_output(run_definition(problem)[0])
+
+
+@pytest.mark.parametrize("window", [1, 16, 40])
+@pytest.mark.parametrize(("runner", "dtype"), [("kernels", "fp32"), ("kernels", "bf16"), ("function body", "fp32")])
+def test_the_pages_before_a_window_may_hold_anything(host, runner, dtype, window):
+    """Both kernels, with windows that begin on the last slot of a page, on its first and on its second."""
+    first_keys = (15, 16, 17, 79, 80, 81)
+    problem = Problem(Case((1, 1, 2, 20, 20, 9), tuple(key + window - 1 for key in first_keys), dtype, window=window))
+    nan_page = problem.stray_page
+    assert (problem.given_table() != problem.page_table).sum() == sum(key // 16 for key in first_keys)
+    outputs = []
+    for page in None, nan_page, problem.page_table[0, 0]:
+        problem.stray_page = page
+        outputs.append(problem.run(host)["output"] if runner == "kernels" else run_definition(problem)[0])
+    problem.check_output(outputs[0])
+    assert outputs[0].tobytes() == outputs[1].tobytes() == outputs[2].tobytes()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -138,10 +167,12 @@ def test_the_emulation_fuses_products_and_sums_as_nvcc_does(tmp_path):
     assert rest(4097, 4097, np.float32(4097**2)) == 1
 
 
-@pytest.mark.parametrize("fault", ["window", "scale", "nan"])
+@pytest.mark.parametrize("fault", ["window", "scale", "sinks", "nan"])
 def test_the_comparison_can_fail(host, fault):
-    problem = Problem(Case((20,), (30,), "bf16", window=24))
+    problem = Problem(Case((20,), (30,), "bf16", window=24, sinks=4.0))
     call, buffers = problem.stage(host)
+    if fault == "sinks":
+        call.sinks = None
     call.window += fault == "window"
     call.scale *= 1.02 if fault == "scale" else 1
     host.launch(call)
@@ -167,6 +198,7 @@ def test_the_comparison_can_fail(host, fault):
         ("scale", float("nan"), "scale"),
         ("softcap", -1.0, "softcap"),
         ("query", 8, "misaligned"),
+        ("sinks", 1, "misaligned"),
         ("value_cache", None, "null"),
         ("page_table", None, "null"),
         ("workspace", None, "null"),

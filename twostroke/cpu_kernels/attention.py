@@ -10,6 +10,14 @@ from twostroke.cpu_kernels.nodes import only_reader, producer, substitute
 
 _MAX_HEAD_SIZE = 256
 _PAST = slice(3, 5)  # among GroupQueryAttention's inputs
+_SINKS = 11
+
+# The inputs, by position, and the attributes that the kernel stands for. A node with any other stays onnxruntime's.
+_INPUTS = {
+    "GroupQueryAttention": {*range(10), _SINKS, 16},  # up to RoPE's positions, and last the queries' lengths
+    "MultiHeadAttention": {0, 1, 2, 4},  # the last is the keys' lengths
+}
+_ATTRIBUTES = {"num_heads", "kv_num_heads", "scale", "local_window_size", "softcap", "do_rotary", "mask_filter_value"}
 
 
 class _Match(NamedTuple):
@@ -20,7 +28,7 @@ class _Match(NamedTuple):
 
 def fuse_attention(graph: ir.Graph) -> None:
     """A cache is paged in every layer or in none. So one cached layer that the kernel cannot take keeps them all."""
-    nodes = [node for node in graph if node.op_type in ("GroupQueryAttention", "MultiHeadAttention")]
+    nodes = [node for node in graph if node.op_type in _INPUTS]
     matches = [match for match in map(_match, nodes) if match]
     given = {value.name: value for value in graph.inputs}
     if names.CACHED_LENGTHS in given and len(matches) < len(nodes):
@@ -35,7 +43,7 @@ def fuse_attention(graph: ir.Graph) -> None:
             outputs += node.outputs[1:]
             for cache in filter(None, (*node.inputs[_PAST], *node.outputs[1:])):
                 cache.shape = ir.Shape([pool, attributes["kv_heads"], PAGE_SIZE * attributes["head_size"]])
-        substitute([node, unpad], "Attention", [*operands, *_rope_tables(node)], attributes, outputs)
+        substitute([node, unpad], "Attention", [*operands, *_rope_tables(node), *_sinks(node)], attributes, outputs)
 
 
 def _page_table(graph: ir.Graph, name: str) -> ir.Value:
@@ -51,6 +59,9 @@ def _page_table(graph: ir.Graph, name: str) -> ir.Value:
 def _match(node: ir.Node) -> _Match | None:
     """The node is as `exporter.lowering` writes it for the cpu target."""
     settings = node.attributes
+    given = {position for position, value in enumerate(node.inputs) if value is not None}
+    if given - _INPUTS[node.op_type] or set(settings) - _ATTRIBUTES:
+        return None
     unpad = only_reader(node.outputs[0], "GatherND")
     if unpad is None or None in (*_heads(node), *_rope_tables(node)) or (shape := unpad.outputs[0].shape) is None:
         return None
@@ -65,6 +76,7 @@ def _match(node: ir.Node) -> _Match | None:
         "window": max(settings.get_int("local_window_size", 0), 0),
         "causal": int(node.op_type == "GroupQueryAttention"),
         "joined": int(node.inputs[1] is None),
+        "sinks": len(_sinks(node)),
         "scale": settings["scale"].as_float(),
         "softcap": settings.get_float("softcap", 0.0),
     }
@@ -78,6 +90,10 @@ def _heads(node: ir.Node) -> list[ir.Value | None]:
 
 def _rope_tables(node: ir.Node) -> list[ir.Value | None]:
     return [_source(value, "Pad") for value in node.inputs[7:9]] if node.attributes.get_int("do_rotary") else []
+
+
+def _sinks(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs[_SINKS : _SINKS + 1] if value is not None]
 
 
 def _source(value: ir.Value | None, op_type: str) -> ir.Value | None:

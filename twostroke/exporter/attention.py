@@ -1,9 +1,10 @@
 """Our side of transformers' attention interface: reading a call, and standing in for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import onnx_ir as ir
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
@@ -12,13 +13,13 @@ from twostroke.errors import UnsupportedModelError
 
 OPAQUE_ATTENTION = "Attention"
 
-_UNDERSTOOD = {"scaling", "softcap", "sliding_window", "is_causal", "dropout"}
+_SINKS = ("s_aux", "sinks")  # two names for one option
+_UNDERSTOOD = {"scaling", "softcap", "sliding_window", "is_causal", "dropout", *_SINKS}
 _PASSED_THROUGH = {  # a model's own arguments, which reach attention in its **kwargs
     *("position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "position_embeddings"),
     *("token_type_ids", "output_attentions", "output_hidden_states", "output_router_logits"),
 }
 _FEATURES = {
-    **dict.fromkeys(("s_aux", "sinks"), "attention sinks"),
     **dict.fromkeys(("position_bias", "alibi"), "a position bias on the attention scores"),
     **dict.fromkeys(("indices", "block_indices"), "sparse attention"),
 }
@@ -29,6 +30,19 @@ class Mask:
     causal: bool = True
     window: int | None = None
     chunk: int | None = None  # set when it is causal only for sequences up to this long
+
+
+class Operands(NamedTuple):
+    """An opaque node's inputs. Each part is empty if the node lacks it."""
+
+    heads: Sequence[ir.Value | None]  # the queries, keys and values
+    sinks: Sequence[ir.Value | None]
+    angles: Sequence[ir.Value | None]  # the cosines and sines, once RoPE is folded in
+
+    @classmethod
+    def of(cls, node: ir.Node, layer: AttentionLayer) -> "Operands":
+        first_angle = 4 if layer.sinks else 3
+        return cls(node.inputs[:3], node.inputs[3:first_angle], node.inputs[first_angle:])
 
 
 def swap_attention(model: PreTrainedModel, attention: Callable[..., Any], mask: Callable[..., Any]) -> None:
@@ -71,6 +85,9 @@ def read_call(
         raise UnsupportedModelError("it applies attention dropout even in evaluation mode")
     if query.shape[0] != 1 or query.shape[2] != key.shape[2] or query.shape[1] % key.shape[1]:
         raise UnsupportedModelError("it attends to keys other than one for each token")
+    sinks = _sinks(options)
+    if sinks and [getattr(each, "shape", None) for each in sinks] != [(query.shape[1],)]:
+        raise UnsupportedModelError("it uses attention sinks other than one for each head, the same for every token")
     scale = options.get("scaling")
     return AttentionLayer(
         heads=query.shape[1],
@@ -80,13 +97,26 @@ def read_call(
         causal=mask.causal,
         window=mask.window,
         softcap=float(options["softcap"]) if options.get("softcap") else None,
+        sinks=bool(sinks),
     )
 
 
+def _sinks(options: dict[str, Any]) -> list[torch.Tensor]:
+    return [options[name] for name in _SINKS if options.get(name) is not None]
+
+
 def opaque_attention(
-    index: int, layer: AttentionLayer, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+    index: int,
+    layer: AttentionLayer,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    options: dict[str, Any],
 ) -> torch.Tensor:
-    """One node over [tokens, heads * head_size] tensors, in place of attention over [batch, heads, length, size]."""
+    """One node over [tokens, heads * head_size] tensors, in place of attention over [batch, heads, length, size].
+
+    If the layer has sinks, they are its fourth input: [heads].
+    """
 
     def packed(heads: torch.Tensor) -> torch.Tensor:
         if heads.shape[3] < layer.head_size:
@@ -94,6 +124,7 @@ def opaque_attention(
         return heads.to(value.dtype).transpose(1, 2).reshape(-1, heads.shape[1] * layer.head_size)
 
     inputs = [packed(query), packed(key), packed(value)]
+    inputs += [sinks.to(value.dtype) for sinks in _sinks(options)]
     output = torch.onnx.ops.symbolic(
         f"twostroke::{OPAQUE_ATTENTION}", inputs, {"layer": index}, dtype=value.dtype, shape=inputs[0].shape, version=1
     ).reshape(query.shape[0], query.shape[2], layer.heads, layer.head_size)

@@ -1,4 +1,4 @@
-"""The attention plugin. cpp/attention.h is its twin."""
+"""The attention plugins, without sinks and with them. cpp/attention.h is their twin."""
 
 import math
 import warnings
@@ -11,12 +11,13 @@ from twostroke.errors import TwostrokeError
 from twostroke.plugins.binding import DTYPES, Attention, Kernels
 from twostroke.plugins.operation import Launch, Operation, Shape
 
-# Inputs. Without a cache, a node has the first four and one output.
+# Inputs. Without a cache, a node has the first four and one output. Sinks, if it has them, follow its last.
 QUERY, KEY, VALUE, QUERY_OFFSETS, PAST_KEY, PAST_VALUE, CACHED_LENGTHS, PAGE_TABLE = range(8)
 
 
 class AttentionOperation(Operation):
     name = "TwostrokeAttention"
+    has_sinks: ClassVar = False
     fields: ClassVar = {
         "scale": np.float32,
         "window": np.int32,
@@ -33,7 +34,7 @@ class AttentionOperation(Operation):
         return position in (QUERY_OFFSETS, CACHED_LENGTHS, PAGE_TABLE)
 
     def output_shapes(self, shapes: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
-        return [shapes[QUERY], *shapes[PAST_KEY : PAST_VALUE + 1]]
+        return [shapes[position] for position in (QUERY, PAST_KEY, PAST_VALUE)[: self.output_count]]
 
     def workspace_bytes(self, kernels: Kernels, dtype: int, greatest: list[Shape]) -> int:
         _, heads, head_size = greatest[QUERY]
@@ -54,6 +55,8 @@ class AttentionOperation(Operation):
             **{name: self.settings[name] for name in ("scale", "window", "softcap", "causal")},
         )
         call.tokens, call.heads, call.head_size = shapes[QUERY]
+        if self.has_sinks:
+            call.sinks = launch.inputs[-1]
         if self.settings["cached"]:
             call.key_cache, call.value_cache = launch.outputs[1:]
             call.cached_lengths = launch.inputs[CACHED_LENGTHS]
@@ -65,6 +68,13 @@ class AttentionOperation(Operation):
                 if past != present:
                     _copy_cache(present, past, size, launch.stream)
         kernels.launch(call, launch.stream)
+
+
+class SinkAttentionOperation(AttentionOperation):
+    """An op of its own, since one model may have both kinds of layer, and each kind needs its own definition."""
+
+    name = "TwostrokeSinkAttention"
+    has_sinks: ClassVar = True
 
 
 def _copy_cache(present: int, past: int, size: int, stream: int) -> None:

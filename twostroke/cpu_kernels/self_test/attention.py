@@ -31,6 +31,7 @@ class _Layer(NamedTuple):
     softcap: float = 0.0
     causal: int = 1
     joined: int = 0  # whether queries, keys and values come side by side in one tensor
+    sinks: int = 0
 
 
 class _Sequence(NamedTuple):
@@ -49,6 +50,8 @@ def tests() -> Iterator[Test]:
     yield "attention with the widest heads", partial(_test_cached, _Layer(1, 1, 256, 0.1), True)
     yield "an encoder's attention", partial(_test_uncached, _Layer(3, 3, 16, 0.5, causal=0))
     yield "attention without a cache", partial(_test_uncached, _Layer(4, 2, 128, 0.1, window=40, joined=1))
+    yield "attention with sinks", partial(_test_cached, _Layer(6, 2, 32, 0.3, softcap=3.0, sinks=1), True)
+    yield "attention with sinks and no cache", partial(_test_uncached, _Layer(3, 1, 16, 0.5, sinks=1))
 
 
 def _test_cached(layer: _Layer, rotates: bool, library: Path) -> None:
@@ -63,7 +66,8 @@ def _test_cached(layer: _Layer, rotates: bool, library: Path) -> None:
     for starts, stops in steps:
         packed = _Sequence(*(_pack(list(tensors), starts, stops) for tensors in zip(*sequences, strict=True)))
         tables = [packed.cosines, packed.sines] if rotates else []
-        feeds.append([*_inputs(layer, packed, stops - starts), starts.copy(), page_table, *cache, *tables])
+        rest = [starts.copy(), page_table, *cache, *tables, *_sinks(layer)]
+        feeds.append([*_inputs(layer, packed, stops - starts), *rest])
     results = run_operator(library, "Attention", layer._asdict(), feeds, in_place=(_PAST_KEY, _PAST_VALUE))
     expected = [_attend(layer, sequence, rotates) for sequence in sequences]
     for found, (starts, stops) in zip(results, steps, strict=True):
@@ -74,7 +78,8 @@ def _test_uncached(layer: _Layer, library: Path) -> None:
     lengths = np.array([1, 70, 7, 33, 2, 131])
     sequences = [_sequence(layer, length) for length in lengths.tolist()]
     packed = _Sequence(*map(np.concatenate, zip(*sequences, strict=True)))
-    (found,) = run_operator(library, "Attention", layer._asdict(), [_inputs(layer, packed, lengths)])
+    feed = [*_inputs(layer, packed, lengths), *_sinks(layer)]
+    (found,) = run_operator(library, "Attention", layer._asdict(), [feed])
     compare(found, np.concatenate([_attend(layer, sequence, rotates=False) for sequence in sequences]))
 
 
@@ -83,6 +88,10 @@ def _sequence(layer: _Layer, length: int) -> _Sequence:
     keys, values = (normal(length, layer.kv_heads * layer.head_size, seed=seed) for seed in (1, 2))
     angles = normal(length, layer.head_size // 2)
     return _Sequence(queries, keys, values, np.cos(angles), np.sin(angles))
+
+
+def _sinks(layer: _Layer) -> list[Array]:
+    return [np.linspace(-1, 6, layer.heads, dtype=np.float32)] if layer.sinks else []
 
 
 def _pack(tensors: list[Array], starts: Array, stops: Array) -> Array:
@@ -111,9 +120,13 @@ def _attend(layer: _Layer, sequence: _Sequence, rotates: bool) -> Array:
     scores = by_head(sequence.queries, rotates) @ by_head(sequence.keys, rotates).swapaxes(1, 2) * layer.scale
     if layer.softcap:
         scores = layer.softcap * np.tanh(scores / layer.softcap)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    highest = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - highest)
     if layer.causal:
         distance = np.subtract.outer(np.arange(length), np.arange(length))
         weights *= (distance >= 0) & (distance < (layer.window or length))
-    mixed: Array = weights / weights.sum(-1, keepdims=True) @ by_head(sequence.values, False)
+    total = weights.sum(-1, keepdims=True)
+    for sinks in _sinks(layer):
+        total += np.exp(sinks[:, None, None] - highest)
+    mixed: Array = weights / total @ by_head(sequence.values, False)
     return mixed.swapaxes(0, 1).reshape(length, -1)

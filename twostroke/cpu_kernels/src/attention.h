@@ -9,7 +9,8 @@ class Attention {
   explicit Attention(const Node& node)
       : heads_(node.integer("heads")), kv_heads_(node.integer("kv_heads")), size_(node.integer("head_size")),
         window_(node.integer("window")), causal_(node.integer("causal")), joined_(node.integer("joined")),
-        scale_(node.real("scale")), softcap_(node.real("softcap")), threads_(node.threads()) {
+        has_sinks_(node.integer("sinks")), scale_(node.real("scale")), softcap_(node.real("softcap")),
+        threads_(node.threads()) {
     require(kv_heads_ > 0 && heads_ > 0 && heads_ < 1 << 16 && heads_ % kv_heads_ == 0, "attention has uneven groups");
     require(size_ > 0 && size_ % 16 == 0 && size_ <= MAX_HEAD_SIZE && window_ >= 0, "no kernel takes these heads");
   }
@@ -52,11 +53,15 @@ class Attention {
       if (task.span < 0 || task.start != first_key(position)) continue;
       float* out = batch.out + (batch.offsets[task.sequence] * heads_ + task.head * group) * size_;
       const int64_t count = position / SPAN - task.start / SPAN + 1;
-      for (int64_t i = 0; i < group; ++i) merge(&partials[task.span * group + i], count, group, size_, out + i * size_);
+      for (int64_t i = 0; i < group; ++i) {
+        const float sink = batch.sink(task.head * group + i);
+        merge(&partials[task.span * group + i], count, group, size_, sink, out + i * size_);
+      }
     }
   }
 
  private:
+  // A node may stop after OFFSETS or PAST_VALUE. If it has sinks, they come after whichever is its last.
   enum Input { QUERY, KEY, VALUE, OFFSETS, CACHED_LENGTHS, PAGE_TABLE, PAST_KEY, PAST_VALUE, COSINES, SINES };
   static constexpr int64_t WRITTEN_TOGETHER = 16;
 
@@ -69,10 +74,12 @@ class Attention {
     const int32_t *offsets, *cached_lengths;  // [sequences + 1], and [sequences] or null
     const int32_t* page_table;                // [sequences, table_width], or null
     const float *cosines, *sines;             // [tokens, head_size / 2], or null
+    const float* sinks;                       // [heads], or null
     float *cache[2], *out;                    // [pages, kv_heads, PAGE * head_size], or null
 
     int64_t fresh(int sequence) const { return offsets[sequence + 1] - offsets[sequence]; }
     int64_t cached(int sequence) const { return cached_lengths ? cached_lengths[sequence] : 0; }
+    float sink(int64_t head) const { return sinks ? sinks[head] : -INFINITY; }
   };
 
   struct Task {
@@ -98,7 +105,13 @@ class Attention {
     }
     const int64_t shape[] = {batch.tokens, heads_ * size_};
     batch.out = run.output(0, shape, 2);
-    if (run.input_count() <= CACHED_LENGTHS) return batch;
+    const size_t input_count = run.input_count() - has_sinks_;
+    if (has_sinks_) {
+      const Tensor<float> sinks = run.input(input_count);
+      require(sinks.size == heads_, "attention must have a sink for each head");
+      batch.sinks = sinks.data;
+    }
+    if (input_count <= CACHED_LENGTHS) return batch;
 
     const Tensor<int32_t> cached = run.input<int32_t>(CACHED_LENGTHS);
     require(causal_ && cached.size == batch.sequences, "cached_lengths must have a length for each sequence");
@@ -123,7 +136,7 @@ class Attention {
       require(std::all_of(own, own + used, [pages](int32_t page) { return 0 <= page && page < pages; }),
               "page_table names a page outside the cache");
     }
-    if (run.input_count() <= COSINES) return batch;
+    if (input_count <= COSINES) return batch;
 
     const Tensor<float> cosines = run.input(COSINES), sines = run.input(SINES);
     require(size_ % 32 == 0 && cosines.size == batch.tokens * size_ / 2 && sines.size == cosines.size,
@@ -194,6 +207,7 @@ class Attention {
       read_query(batch, start + token, head, queries[lane]);
       many.first[lane / LANES][lane % LANES] = first_key(position);
       many.last[lane / LANES][lane % LANES] = causal_ ? position : fresh - 1;
+      many.sinks[lane / LANES][lane % LANES] = batch.sink(head);
       outs[lane] = batch.out + ((start + token) * heads_ + head) * size_;
       for (int i = 0; i < size_; i += 16) prefetch(outs[lane] + i);
       if (lane + 1 < count && ++member == group) member = 0, ++token;  // spare lanes repeat the last
@@ -217,6 +231,7 @@ class Attention {
 
   const int64_t heads_, kv_heads_, size_, window_;
   const bool causal_, joined_;  // joined: the three inputs are one tensor, of queries, keys and values side by side
+  const bool has_sinks_;
   const float scale_, softcap_;
   const int threads_;
 };

@@ -5,6 +5,7 @@
 //   - a score sums over the head's dimensions, in order;
 //   - a block's weights, and its weighted values, sum over its keys, in order;
 //   - blocks make a span by the online softmax, and spans are merged in order;
+//   - a sink joins last;
 //   - blocks and spans start at multiples of their size, and a key that is masked changes nothing.
 // No value outside the range given is read, and the scores of such keys are dropped: unused cache may hold anything.
 #pragma once
@@ -62,11 +63,15 @@ struct Merger {
   INLINE Floats operator()(Floats a, Floats b) const { return fma(a, earlier, b * later); }
 };
 
+// What finishes a softmax. A sink is one more score, which has no value. -INFINITY is no sink.
+INLINE Floats inverse_weight(Floats weight, Floats most, Floats sink) { return 1.0f / (weight + exp(sink - most)); }
+
 // A panel of queries, one in each lane, so that the softmax never crosses lanes.
 class ManyQueries {
  public:
   Pair queries[MAX_HEAD_SIZE];  // scaled
   Ints first[2], last[2];       // the keys that each sees. Neither falls from one lane to the next.
+  Pair sinks;
   Pair outputs[MAX_HEAD_SIZE];
 
   template <class AnyHead>
@@ -85,7 +90,7 @@ class ManyQueries {
         for (int i = 0; i < head.size; ++i) outputs[i][half] = merged(outputs[i][half], span_outputs[i][half]);
       }
     }
-    const Pair inverse = {1.0f / weight[0], 1.0f / weight[1]};
+    const Pair inverse = {inverse_weight(weight[0], most[0], sinks[0]), inverse_weight(weight[1], most[1], sinks[1])};
     for (int i = 0; i < head.size; ++i) outputs[i][0] *= inverse[0], outputs[i][1] *= inverse[1];
   }
 
@@ -240,7 +245,7 @@ class FewQueries {
 };
 
 // Merges `count` partials that are `stride` apart into the first, and writes the answer.
-inline void merge(Partial* partials, int64_t count, int64_t stride, int size, float* out) {
+inline void merge(Partial* partials, int64_t count, int64_t stride, int size, float sink, float* out) {
   Partial& all = partials[0];
   for (int64_t index = 1; index < count; ++index) {
     const Partial& span = partials[index * stride];
@@ -249,6 +254,6 @@ inline void merge(Partial* partials, int64_t count, int64_t stride, int size, fl
     all.weight = merged(all.weight, span.weight);
     for (int i = 0; i < size / LANES; ++i) all.outputs[i] = merged(all.outputs[i], span.outputs[i]);
   }
-  const Floats inverse = 1.0f / all.weight;
+  const Floats inverse = inverse_weight(all.weight, all.most, splat(sink));
   for (int i = 0; i < size / LANES; ++i) store(out + i * LANES, all.outputs[i] * inverse);
 }

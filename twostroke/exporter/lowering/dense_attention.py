@@ -1,12 +1,14 @@
 """Attention for onnxruntime: GroupQueryAttention, over a cache with one row for each sequence."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import AttentionLayer, StateTensor
+from twostroke.exporter.attention import Operands
 from twostroke.exporter.lowering.cache_io import (
     add_index_input,
     add_state_input,
@@ -19,7 +21,7 @@ from twostroke.exporter.ops import Ops, dims, replace
 _ZERO, _ONE = np.int32(0), np.int32(1)
 _INPUTS = (
     *("query", "key", "value", "past_key", "past_value", "seqlens_k", "total_sequence_length"),
-    *("cos_cache", "sin_cache", "position_ids", *[""] * 6, "query_seqlens"),
+    *("cos_cache", "sin_cache", "position_ids", "", "head_sink", *[""] * 4, "query_seqlens"),
 )
 
 
@@ -37,24 +39,34 @@ def lower(
     longest = ops.Add(ops.ReduceMax(last, keepdims=0), _ONE)
     for node, index in attention_nodes(graph):
         layer, ops = layers[index], Ops(graph, node)
-        inputs = dict(zip(_INPUTS, (rows.pad(ops, each) for each in _fewest(node.inputs[:3])), strict=False))
+        operands = Operands.of(node, layer)
+        inputs: dict[str, ir.Value | None] = {}
+        inputs |= zip(_INPUTS, (rows.pad(ops, each) for each in _fewest(operands.heads)), strict=False)
+        inputs |= {"head_sink": operands.sinks[0]} if layer.sinks else {}
         inputs |= {"seqlens_k": last, "total_sequence_length": longest}
         inputs |= {"query_seqlens": rows.lengths} if ragged else {}
         attributes = {"num_heads": layer.heads, "kv_num_heads": layer.kv_heads, "scale": layer.scale}
         attributes |= {"local_window_size": layer.window or -1, "softcap": layer.softcap or 0.0}
-        if len(node.inputs) == 5:
+        if operands.angles:
             # The kernel looks a token up in tables, which must be as long as the cache: ours go by packed index.
             pads = ops.Concat([0, 0], ops.Cast(ops.Unsqueeze(longest, [0]), to=ir.DataType.INT64), [0], axis=0)
-            cos, sin = (ops.Pad(ops.Reshape(each, [-1, layer.head_size // 2]), pads) for each in node.inputs[3:])
+            cos, sin = (ops.Pad(ops.Reshape(each, [-1, layer.head_size // 2]), pads) for each in operands.angles)
             inputs |= {"cos_cache": cos, "sin_cache": sin, "position_ids": rows.source}
             attributes["do_rotary"] = 1
         cache = state_of(state, index)
         past = [add_state_input(graph, tensor, tensor.dense_shape("sequences", "capacity")) for tensor in cache]
         inputs["past_key"], inputs["past_value"] = past
-        ordered = [inputs.get(name) for name in _INPUTS[: max(map(_INPUTS.index, inputs)) + 1]]
-        output, *present = ops.node("GroupQueryAttention", ordered, attributes, "com.microsoft", outputs=3)
+        output, *present = group_query_attention(ops, inputs, attributes)
         add_state_outputs(graph, cache, past, present)
         replace(node, rows.unpad(ops, output))
+
+
+def group_query_attention(
+    ops: Ops, inputs: Mapping[str, ir.Value | None], attributes: dict[str, Any]
+) -> list[ir.Value]:
+    """The inputs go by the operator's names for them. Returns the output, and the present keys and values."""
+    ordered = [inputs.get(name) for name in _INPUTS[: max(map(_INPUTS.index, inputs)) + 1]]
+    return ops.node("GroupQueryAttention", ordered, attributes, "com.microsoft", outputs=3)
 
 
 def _fewest(heads: Sequence[ir.Value | None]) -> Sequence[ir.Value | None]:

@@ -7,9 +7,10 @@ from twostroke.bundle import names
 from twostroke.bundle.manifest import AttentionLayer
 from twostroke.bundle.targets import ON_THE_HOST, PLACEMENT_KEY, Target
 from twostroke.errors import UnsupportedModelError
+from twostroke.exporter.attention import Operands
 from twostroke.exporter.lowering import paged_attention
 from twostroke.exporter.lowering.cache_io import attention_nodes
-from twostroke.exporter.lowering.dense_attention import Padding
+from twostroke.exporter.lowering.dense_attention import Padding, group_query_attention
 from twostroke.exporter.ops import Ops, replace
 
 
@@ -17,8 +18,7 @@ def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], target: Target) -
     graph = model.graph
     (offsets,) = (value for value in graph.inputs if value.name == names.QUERY_OFFSETS)
     if not target.fused_operators:
-        function = paged_attention.definition("packed_attention")
-        model.functions[function.identifier()] = function
+        paged_attention.add_definitions(model, "packed_attention", layers)
         for node, index in attention_nodes(graph):
             paged_attention.replace_with_plugin(graph, node, layers[index], [offsets])
         return
@@ -26,14 +26,19 @@ def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], target: Target) -
     padding = Padding(Ops(graph), offsets)
     for node, index in attention_nodes(graph):
         layer, ops = layers[index], Ops(graph, node)
-        heads = [padding.pad(ops, each) for each in node.inputs]
+        operands = Operands.of(node, layer)
+        heads = [padding.pad(ops, each) for each in operands.heads]
         attributes = {"num_heads": layer.heads, "scale": layer.scale}
         if layer.causal:  # the padding is on the right, where no real token looks
             attributes |= {"kv_num_heads": layer.kv_heads, "local_window_size": layer.window or -1}
             attributes |= {"softcap": layer.softcap or 0.0}
             longest = ops.ReduceMax(padding.lengths, keepdims=0)
-            inputs = [*heads, None, None, ops.Sub(padding.lengths, np.int32(1)), longest]
-            output = ops.node("GroupQueryAttention", inputs, attributes, "com.microsoft", outputs=3)[0]
+            inputs: dict[str, ir.Value | None] = dict(zip(("query", "key", "value"), heads, strict=True))
+            inputs |= {"seqlens_k": ops.Sub(padding.lengths, np.int32(1)), "total_sequence_length": longest}
+            inputs |= {"head_sink": operands.sinks[0]} if layer.sinks else {}
+            output = group_query_attention(ops, inputs, attributes)[0]
+        elif layer.sinks:
+            raise UnsupportedModelError("only the tensorrt target has sinks in attention that is not causal")
         elif layer.kv_heads == layer.heads and not layer.softcap:
             attributes |= {"mask_filter_value": -3e38}  # the default, -10000, is within reach of real scores
             output = ops.node("MultiHeadAttention", [*heads, None, padding.lengths], attributes, "com.microsoft")[0]

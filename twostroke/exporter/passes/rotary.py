@@ -26,14 +26,15 @@ def broadcast_angles(graph: ir.Graph) -> None:
 def fold_rotary(graph: ir.Graph, layers: tuple[AttentionLayer, ...]) -> None:
     """Hands RoPE to the attention node, which can apply it as it reads the queries and keys.
 
-    The node gains two inputs: each token's cosines and sines, [1, tokens, head_size / 2].
+    The node gains two last inputs: each token's cosines and sines, [1, tokens, head_size / 2].
     """
     for node, index in attention_nodes(graph):
         query, key = (_rotation(each, layers[index].head_size) for each in node.inputs[:2])
         if query and key and query.inputs[1:] == key.inputs[1:] and layers[index].head_size % 16 == 0:
-            node.resize_inputs(5)
-            node.replace_input_with(3, query.inputs[1])
-            node.replace_input_with(4, query.inputs[2])
+            count = len(node.inputs)
+            node.resize_inputs(count + 2)
+            node.replace_input_with(count, query.inputs[1])
+            node.replace_input_with(count + 1, query.inputs[2])
             for rotation in query, key:
                 assert rotation.inputs[0] is not None
                 replace(rotation, rotation.inputs[0])

@@ -1,14 +1,15 @@
-// The attention plugin. attention.py is its twin.
+// The attention plugins, without sinks and with them. attention.py is their twin.
 #pragma once
 
 #include "operation.h"
 
 namespace twostroke {
 
-struct AttentionOperation {
-    static constexpr const char* kName = "TwostrokeAttention";
+template <bool HasSinks>
+struct AnyAttentionOperation {
+    static constexpr const char* kName = HasSinks ? "TwostrokeSinkAttention" : "TwostrokeAttention";
 
-    // Without a cache, a node has the first four inputs and one output.
+    // Without a cache, a node has the first four inputs and one output. Sinks, if it has them, follow its last.
     enum Input { kQuery, kKey, kValue, kQueryOffsets, kPastKey, kPastValue, kCachedLengths, kPageTable };
 
     float scale;
@@ -22,9 +23,11 @@ struct AttentionOperation {
                 field("cached", cached)};
     }
 
-    int32_t input_count() const { return (cached ? kPageTable : kQueryOffsets) + 1; }
+    int32_t input_count() const { return (cached ? kPageTable : kQueryOffsets) + 1 + HasSinks; }
     int32_t output_count() const { return cached ? 3 : 1; }
-    bool is_int32(int32_t position) const { return position == kQueryOffsets || position >= kCachedLengths; }
+    bool is_int32(int32_t position) const {
+        return position == kQueryOffsets || position == kCachedLengths || position == kPageTable;
+    }
 
     void output_shapes(const nvinfer1::DimsExprs* inputs, nvinfer1::DimsExprs* outputs) const {
         outputs[0] = inputs[kQuery];
@@ -56,6 +59,7 @@ struct AttentionOperation {
         call.window = window;
         call.scale = scale;
         call.softcap = softcap;
+        if (HasSinks) call.sinks = launch.inputs[input_count() - 1];
         if (cached) {
             call.key_cache = launch.outputs[1];
             call.value_cache = launch.outputs[2];
@@ -82,5 +86,8 @@ struct AttentionOperation {
         return 0;
     }
 };
+
+using AttentionOperation = AnyAttentionOperation<false>;
+using SinkAttentionOperation = AnyAttentionOperation<true>;
 
 }  // namespace twostroke

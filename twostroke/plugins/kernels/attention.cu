@@ -22,6 +22,7 @@ int check(const TwostrokeAttention& call) {
         if (!is_aligned(pointer, 16)) return kBadPointer;
     }
     if (!is_aligned(call.query_offsets, 4)) return kBadPointer;
+    if (call.sinks && !is_aligned(call.sinks, call.dtype == TWOSTROKE_FP32 ? 4 : 2)) return kBadPointer;
     if (!call.key_cache && !call.value_cache) return 0;
     if (!is_aligned(call.key_cache, 16) || !is_aligned(call.value_cache, 16)) return kBadPointer;
     if (!is_aligned(call.cached_lengths, 4) || !is_aligned(call.page_table, 4)) return kBadPointer;

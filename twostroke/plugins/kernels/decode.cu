@@ -3,6 +3,7 @@
 #include <launch.cuh>
 
 #include "attention.cuh"
+#include "sinks.cuh"
 #include "warp_attention.cuh"
 
 namespace twostroke {
@@ -64,7 +65,8 @@ __device__ __forceinline__ void finish(const Plan& plan, const Piece& piece, con
             partial.save(plan.partial(piece.slot, piece.place.kv_head, row), H::kSize, column);
         } else {
             const int64_t offset = Sequence<H>{piece.place, call}.query_offset(row);
-            partial.finish(static_cast<typename H::T*>(call.output) + offset, column);
+            const float sink = sink_weight<typename H::T>(call, piece.place.kv_head, row, partial.softmax.max);
+            partial.finish(static_cast<typename H::T*>(call.output) + offset, column, sink);
         }
     }
 }

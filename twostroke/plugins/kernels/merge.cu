@@ -2,6 +2,7 @@
 #include <launch.cuh>
 
 #include "attention.cuh"
+#include "sinks.cuh"
 
 namespace twostroke {
 namespace {
@@ -54,7 +55,8 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const Plan plan) {
         partial.merge(own + other * partial_floats(size), size, column, factor);
     }
     const int64_t query = query_number(call, cut.start, kv_head, cut.first_row + row);
-    partial.finish(static_cast<T*>(call.output) + query * size, column);
+    const float sink = sink_weight<T>(call, kv_head, cut.first_row + row, partial.softmax.max);
+    partial.finish(static_cast<T*>(call.output) + query * size, column, sink);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <launch.cuh>
 
 #include "attention.cuh"
+#include "sinks.cuh"
 #include "warp_attention.cuh"
 
 namespace twostroke {
@@ -128,7 +129,10 @@ __device__ __forceinline__ void attend(const Plan& plan, typename Tiling<H>::Sha
 
     // The results pass through the warp's own queries, so that they leave in whole chunks.
     Warp::for_rows([&](int slab, int half) {
-        warp.store_row(queries + Warp::row(slab, half) * H::kStride, slab, half, 1 / warp.total(slab, half));
+        const int row = Warp::row(slab, half);
+        const float max = warp.softmax[slab][half].max;
+        const float sink = sink_weight<T>(call, piece.place.kv_head, piece.first_row + warp_row + row, max);
+        warp.store_row(queries + row * H::kStride, slab, half, 1 / (warp.total(slab, half) + sink));
     });
     __syncwarp();
     const int column = Warp::lane() % H::kLanes * H::kChunk;

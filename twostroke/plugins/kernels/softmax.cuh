@@ -69,8 +69,8 @@ struct Partial {
     }
 
     template <class T>
-    __device__ __forceinline__ void finish(T* row, int column) const {
-        const float share = 1 / softmax.sum;
+    __device__ __forceinline__ void finish(T* row, int column, float sink_weight) const {
+        const float share = 1 / (softmax.sum + sink_weight);
         store_pair(row + column, value.x * share, value.y * share);
         store_pair(row + column + 2, value.z * share, value.w * share);
     }

@@ -1,0 +1,146 @@
+"""Models with attention sinks, on every target."""
+
+import os
+import sys
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import twostroke
+from tests.cpu.graphs import op_types
+from tests.cuda.test_provider import assert_decodes_on_the_gpu, provider  # noqa: F401 (a fixture)
+from tests.gpu.test_engines import builds_in
+from tests.helpers import assert_close, lengths, python, tokens, torch_generate, torch_logits
+from tests.kernels.host import host_library
+from tests.test_refusals import assert_refused
+from tests.tiny import LENGTH, WINDOW, tiny_model
+from twostroke import UnsupportedModelError
+from twostroke.bundle.manifest import Bundle
+from twostroke.cpu_kernels import library
+from twostroke.export import export_model
+from twostroke.exporter.attention import Mask, read_call
+from twostroke.plugins.cpp_shell import build_cpp_shell
+
+# In mimo_v2_flash only the windowed layers have sinks. flint keeps them in fp32.
+TYPES = ("granite_swa", "granitemoe_swa", "mimo_v2_flash", "flint")
+
+
+def new_model(name="granite_swa"):
+    model = tiny_model(name)
+    for path, parameter in model.named_parameters():
+        if path.endswith("sinks"):  # large enough to matter beside many keys
+            parameter.data = torch.linspace(-1, 5, len(parameter))
+    return model
+
+
+source = cache(new_model)
+
+
+@pytest.fixture(scope="module")
+def with_sinks(tmp_path_factory):
+    @cache
+    def export(name, target, dtype="fp32"):
+        return export_model(source(name), tmp_path_factory.mktemp(name), target, dtype=dtype, progress=False)
+
+    return export
+
+
+def assert_answers_as_torch(model, name):
+    assert_close(model.forward(tokens(LENGTH)), torch_logits(source(name), tokens(LENGTH)))
+    prompts = [tokens(1), tokens(50)]
+    for prompt, result in zip(prompts, model.generate(prompts, **lengths(2 * WINDOW)), strict=True):
+        assert result.token_ids == torch_generate(source(name), prompt, **lengths(2 * WINDOW))
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "granite_swa" else pytest.mark.full) for name in TYPES]
+)
+def test_the_cpu_gives_torchs_answers_with_our_kernels_and_without(with_sinks, monkeypatch, name):
+    path = with_sinks(name, "cpu")
+    if library.runnable_sets():
+        assert "GroupQueryAttention" not in op_types(path / "prefill.onnx")
+        assert_answers_as_torch(twostroke.load(path, threads=1), name)
+    monkeypatch.setenv(library.SWITCH, "0")
+    assert_answers_as_torch(twostroke.load(path, threads=1), name)
+
+
+@pytest.mark.full
+def test_the_plugins_give_torchs_answers_where_only_some_layers_have_sinks(gpu, with_sinks):
+    path = with_sinks("mimo_v2_flash", "tensorrt")
+    assert {layer.sinks for layer in Bundle.open(path).manifest.layers} == {False, True}
+    with twostroke.load(path) as model:
+        assert_answers_as_torch(model, "mimo_v2_flash")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("attention", "dtype"), [("plugin", "fp16"), ("plugin", "bf16"), ("native", "fp16")])
+def test_tensorrt_builds_the_plugin_and_its_definition(machine, with_sinks, tmp_path, attention, dtype):
+    path = with_sinks("granite_swa", "tensorrt", dtype)
+    with machine.own_cache():
+        builds = builds_in(machine, twostroke.build(path, tmp_path, attention=attention))
+    expected = len(Bundle.open(path).manifest.layers) if attention == "plugin" else 0
+    assert [build.plugin_layers for build in builds.values()] == [expected, expected]
+
+
+@pytest.mark.full
+@pytest.mark.skipif(
+    not os.environ.get("TENSORRT_ROOT"), reason="the C++ plugin needs NVIDIA's headers: set TENSORRT_ROOT"
+)
+def test_the_cpp_plugin_builds_an_engine(with_sinks, tmp_path):
+    plugin = build_cpp_shell(host_library(), Path(os.environ["TENSORRT_ROOT"]), tmp_path / "plugins")
+    code = """
+import ctypes, tensorrt_rtx, twostroke
+from twostroke.plugins import python_shell
+from twostroke.runtime.backends.tensorrt import library
+ctypes.CDLL(sys.argv[1])
+library.TensorRT.use_kernels = lambda *_: None
+twostroke.build(sys.argv[2])
+assert not python_shell._creators"""
+    environment = os.environ | {"TWOSTROKE_CACHE": str(tmp_path / "cache"), "TWOSTROKE_TENSORRT": "tensorrt_rtx"}
+    run = python(code, plugin, with_sinks("granite_swa", "tensorrt", "fp16"), env=environment)
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "dtype"), [("granite_swa", "bf16"), ("flint", "fp16")])
+def test_the_cuda_provider_takes_them(provider, with_sinks, name, dtype):  # noqa: F811
+    assert_decodes_on_the_gpu(provider, with_sinks(name, "cuda", dtype))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["cpu", "tensorrt"])
+@torch.no_grad()
+def test_an_encoder_may_have_them(tmp_path, target):
+    body = source().base_model
+    path = export_model(body, tmp_path, target, dtype="fp32")
+    model = twostroke.load(path, "onnxruntime", device="cpu", threads=1)
+    rows = [tokens(7), tokens(1), tokens(40)]
+    for row, found in zip(rows, model.encode(rows).last_hidden_state, strict=True):
+        assert_close(found[: len(row)], body(torch.tensor([row])).last_hidden_state[0].numpy())
+
+
+@pytest.mark.full
+def test_a_model_that_scales_its_sinks_as_it_does_its_scores_is_caught(tmp_path, monkeypatch):
+    model = new_model()
+    modeling = sys.modules[type(model).__module__]
+
+    def scaled(module, *heads, scaling, eager=modeling.eager_attention_forward, **options):
+        changed = SimpleNamespace(**vars(module), sinks=module.sinks * scaling)
+        return eager(changed, *heads, scaling=scaling, **options)
+
+    monkeypatch.setattr(modeling, "eager_attention_forward", scaled)
+    for layer in model.model.layers:
+        layer.self_attn.scaling = 0.5
+    assert_refused(model, tmp_path, "do not give torch's answers")
+
+
+@pytest.mark.parametrize(
+    "options", [{"sinks": torch.zeros(1, 4, 3, 1)}, {"s_aux": torch.zeros(2)}, {"s_aux": 1.0}], ids=str
+)
+def test_other_kinds_of_sinks_are_refused(options):
+    heads = torch.zeros(1, 4, 3, 8)
+    with pytest.raises(UnsupportedModelError, match="sinks other than one for each head"):
+        read_call(heads, heads, heads, Mask(), options)
