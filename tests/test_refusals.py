@@ -19,7 +19,6 @@ def assert_refused(model, tmp_path, words, **options):
 @pytest.mark.parametrize(
     ("model_type", "settings", "words"),
     [
-        ("gpt_oss", {}, "attention sinks"),
         ("mamba", {}, "no attention"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, r"mixes tokens.*layers\.0\.conv"),
         ("roberta", {}, "position offset"),

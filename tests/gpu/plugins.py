@@ -65,12 +65,15 @@ def evaluator(context):
         def _run(self, *inputs, **settings):
             if context._stream is None:
                 return (inputs[0],)
-            self.plugin = self.plugin or create_plugin(**settings)
+            self.plugin = self.plugin or create_plugin(self.onnx_node.op_type, **settings)
             inputs = list(map(np.ascontiguousarray, inputs))
             caches = zip(self.onnx_node.output[1:], inputs[PAST_KEY:], strict=False)
             outputs = [np.full_like(inputs[0], np.nan), *(context._tensor(name, past.shape) for name, past in caches)]
             enqueue(self.plugin, inputs, outputs, context._stream)
             return tuple(outputs)
+
+    class TwostrokeSinkAttention(TwostrokeAttention):
+        pass
 
     class TwostrokeExperts(OpRun):
         op_domain = python_shell.NAMESPACE
@@ -106,4 +109,4 @@ def evaluator(context):
     graph = onnx.ModelProto()
     graph.CopyFrom(context._build.graph)
     del graph.functions[:]
-    return ReferenceEvaluator(graph, new_ops=[TwostrokeAttention, TwostrokeExperts, *recurrent])
+    return ReferenceEvaluator(graph, new_ops=[TwostrokeAttention, TwostrokeSinkAttention, TwostrokeExperts, *recurrent])

@@ -47,7 +47,7 @@ class Opaque(torch.nn.Module):
 
         def attend(_module: object, *heads: Any, **named: Any) -> tuple[torch.Tensor, None]:
             query, key, value = (*heads, *(named[name] for name in ("query", "key", "value") if name in named))[:3]
-            return opaque_attention(*next(layers), query, key, value), None
+            return opaque_attention(*next(layers), query, key, value, named), None
 
         swap_attention(self.model, attend, lambda **_: None)
 

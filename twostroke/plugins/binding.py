@@ -33,7 +33,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 class Attention(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "query key value key_cache value_cache query_offsets cached_lengths page_table"),
-        *_fields(c_void_p, "output workspace"),
+        *_fields(c_void_p, "sinks output workspace"),
         *_fields(c_int32, "dtype tokens sequences heads kv_heads head_size page_size table_width causal window"),
         *_fields(c_float, "scale softcap"),
     )

@@ -137,6 +137,7 @@ class Creator final : public IPluginCreatorV3One {
 // looked for by name: first among the libraries that are loaded, then among those that are installed.
 __attribute__((constructor)) void register_plugins() {
     static Creator<AttentionOperation> attention;
+    static Creator<SinkAttentionOperation> sink_attention;
     static Creator<ExpertsOperation> experts;
     static Creator<CausalConvOperation> causal_conv;
     static Creator<GatedDeltaOperation> gated_delta;
@@ -149,6 +150,7 @@ __attribute__((constructor)) void register_plugins() {
             if (!entry) continue;
             IPluginRegistry* const registry = reinterpret_cast<IPluginRegistry* (*)()>(entry)();
             registry->registerCreator(attention, kNamespace);
+            registry->registerCreator(sink_attention, kNamespace);
             registry->registerCreator(experts, kNamespace);
             registry->registerCreator(causal_conv, kNamespace);
             registry->registerCreator(gated_delta, kNamespace);

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from twostroke.errors import TwostrokeError
-from twostroke.plugins.attention import AttentionOperation
+from twostroke.plugins.attention import AttentionOperation, SinkAttentionOperation
 from twostroke.plugins.binding import DTYPES, Kernels
 from twostroke.plugins.experts import ExpertsOperation
 from twostroke.plugins.operation import Launch, Operation
@@ -15,11 +15,12 @@ from twostroke.plugins.recurrent import CausalConvOperation, GatedDeltaOperation
 NAMESPACE, VERSION = "twostroke", "1"
 OPERATIONS: tuple[type[Operation], ...] = (
     AttentionOperation,
+    SinkAttentionOperation,
     ExpertsOperation,
     CausalConvOperation,
     GatedDeltaOperation,
 )
-NAME = AttentionOperation.name  # of the one node whose definition TensorRT can build as well
+NATIVE = (AttentionOperation.name, SinkAttentionOperation.name)  # the nodes whose definitions TensorRT can build too
 
 _creators: list[Any] = []  # the registry does not own them
 

@@ -27,6 +27,7 @@ typedef struct {
     const int32_t* query_offsets;   // [sequences + 1]; each sequence has at least one token
     const int32_t* cached_lengths;  // [sequences]
     const int32_t* page_table;      // [sequences, table_width]
+    const void* sinks;              // [heads], or null: a score that joins each softmax as it is, and has no value
     void* output;                   // [tokens, heads, head_size]
     void* workspace;                // of twostroke_attention_workspace bytes, in any state
     int32_t dtype, tokens, sequences, heads, kv_heads, head_size, page_size, table_width;

@@ -29,7 +29,7 @@ def build_engine(
     trt = library.api
     model = ir.load(graph)
     if attention == "native":  # from the node's definition in standard ops
-        InlinePass(lambda function: function.name == python_shell.NAME)(model)
+        InlinePass(lambda function: function.name in python_shell.NATIVE)(model)
     plugin_layers = sum(node.domain == python_shell.NAMESPACE for node in model.graph)
     if library.is_rtx and plugin_layers:
         name_the_rtx_library()
