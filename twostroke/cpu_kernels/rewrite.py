@@ -8,6 +8,7 @@ from twostroke.cpu_kernels import DOMAIN
 from twostroke.cpu_kernels.attention import fuse_attention
 from twostroke.cpu_kernels.linear import fuse_linear
 from twostroke.cpu_kernels.lookup import fuse_lookup
+from twostroke.cpu_kernels.recurrent import fuse_recurrent
 
 
 def rewritten(graph: bytes) -> bytes:
@@ -16,6 +17,7 @@ def rewritten(graph: bytes) -> bytes:
         raise ValueError(f"it has nodes of {DOMAIN}, which no export writes")
     model.opset_imports[DOMAIN] = 1
     fuse_attention(model.graph)
+    fuse_recurrent(model.graph)
     for fuse in fuse_linear, fuse_lookup:
         for node in model.graph:
             fuse(node)

@@ -71,6 +71,12 @@ def normal(*shape: int, seed: int = 0) -> Array:
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
+def pack(sequences: Sequence[Array], starts: Array, stops: Array) -> Array:
+    """A chunk of each, end to end."""
+    chunks = map(slice, starts, stops)
+    return np.concatenate([sequence[chunk] for sequence, chunk in zip(sequences, chunks, strict=True)])
+
+
 def _model(op_type: str, attributes: Attributes, inputs: dict[str, int], outputs: list[str]) -> bytes:
     node = [field(wire.NODE_OP_TYPE, op_type), field(wire.NODE_DOMAIN, DOMAIN)]
     node += [field(wire.NODE_INPUT, name) for name in inputs]

@@ -1,5 +1,7 @@
 // Registers the kernels as onnxruntime's custom operators. docs/cpu.md describes them.
 #include "attention.h"
+#include "convolution.h"
+#include "delta_rule.h"
 #include "linear.h"
 #include "lookup.h"
 
@@ -77,6 +79,8 @@ extern "C" __attribute__((visibility("default"))) void* RegisterCustomOps(void* 
       ort::check(ort::CustomOpDomain_Add, made, describe<Linear>("Linear"));
       ort::check(ort::CustomOpDomain_Add, made, describe<Lookup>("Lookup"));
       ort::check(ort::CustomOpDomain_Add, made, describe<Attention>("Attention"));
+      ort::check(ort::CustomOpDomain_Add, made, describe<Convolution>("Convolution"));
+      ort::check(ort::CustomOpDomain_Add, made, describe<DeltaRule>("DeltaRule"));
       return made;
     }();
     ort::check(ort::AddCustomOpDomain, options, domain);

@@ -43,6 +43,28 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return WIDE(fmadd_ps)(a, b, c)
 INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & INT32_MAX); }
 INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
 
+// The first `count` lanes, or all if there are fewer. The others load as 0, and their memory is not touched.
+INLINE Floats load_some(const float* from, int64_t count) {
+  if (count >= LANES) return load(from);
+  Floats vector = {};
+  std::memcpy(&vector, from, 4 * count);
+  return vector;
+}
+
+INLINE void store_some(float* to, Floats vector, int64_t count) {
+  if (count >= LANES) store(to, vector);
+  else std::memcpy(to, &vector, 4 * count);
+}
+
+// Each lane takes the lane of x that its index names, modulo LANES.
+INLINE Floats permute(Floats x, Ints indices) {
+#ifdef __AVX512BW__
+  return _mm512_permutexvar_ps(Register(indices), x);
+#else
+  return _mm256_permutevar8x32_ps(x, Register(indices));
+#endif
+}
+
 INLINE void accumulate(Pair& sums, float factor, const Pair& pair) {
   sums[0] = fma(splat(factor), pair[0], sums[0]), sums[1] = fma(splat(factor), pair[1], sums[1]);
 }
