@@ -87,6 +87,8 @@ class Twostroke(Engine):
 
 
 class Transformers(Engine):
+    precisions = ("fp32", "bf16")
+
     def load(self, model, precision):
         import torch
         from transformers import AutoModelForCausalLM, logging
@@ -95,7 +97,9 @@ class Transformers(Engine):
         logging.disable_progress_bar()
         torch.set_num_threads(THREADS)
         torch.set_grad_enabled(False)
-        self.torch, self.model = torch, AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self.torch = torch
+        dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
 
     def generate(self, prompts, count, tick=lambda: None, sample=False, beams=1):
         ids = self.torch.tensor(prompts)

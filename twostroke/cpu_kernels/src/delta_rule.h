@@ -251,15 +251,26 @@ class DeltaRule {
   }
 
   void write_state(const Panel& state, const Task& task, float* present) const {
-    Floats square[LANES];
-    for (int half = 0; half * LANES < task.count; ++half)
+    for (int half = 0; half * LANES < task.count; ++half) {
+      Floats square[LANES];
+      float rows[LANES * LONGEST_KEY];
       for (int k = 0; k < key_size_; k += LANES) {
         UNROLL for (int i = 0; i < LANES; ++i) square[i] = state[k + i][half];
         transpose(square);
-        float* const to = present + (task.row + half * LANES) * key_size_ + k;
-        UNROLL for (int i = 0; i < LANES; ++i)
-          if (half * LANES + i < task.count) store_some(to + i * key_size_, square[i], key_size_ - k);
+        UNROLL for (int i = 0; i < LANES; ++i) store_some(rows + i * key_size_ + k, square[i], key_size_ - k);
       }
+      const int count = std::min(LANES, task.count - half * LANES);
+      copy_past_cache(present + (task.row + half * LANES) * key_size_, rows, count * key_size_);
+    }
+    _mm_sfence();
+  }
+
+  // The next step reads all the weights before it reads this, so the memory is neither fetched first nor kept.
+  static void copy_past_cache(float* to, const float* from, int64_t count) {
+    int64_t done = 0;
+    if (reinterpret_cast<uintptr_t>(to) % sizeof(Floats) == 0)
+      for (; done + LANES <= count; done += LANES) WIDE(stream_ps)(to + done, load(from + done));
+    std::copy(from + done, from + count, to + done);
   }
 
   const int64_t key_heads_, value_heads_, key_size_, value_size_;
