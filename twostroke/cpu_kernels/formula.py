@@ -6,11 +6,12 @@ from itertools import dropwhile, islice
 import onnx_ir as ir
 
 from twostroke.cpu_kernels import OPERATIONS
-from twostroke.cpu_kernels.nodes import constant
+from twostroke.cpu_kernels.nodes import constant, producer
 
 _ARGUMENTS = 2
 MOST_NODES = 10  # each takes at most two of the kernel's 24 steps, and a norm takes four
 _FURTHEST = 64  # nodes past a product
+_FOLDED = ("Add", "Sub", "Mul", "Div", "Neg", "Exp", "Cast")
 
 
 class Formula:
@@ -49,9 +50,13 @@ def is_elementwise(node: ir.Node) -> bool:
 
 
 def is_uniform(value: ir.Value | None, width: int) -> bool:
-    """A constant that is the same for every row."""
-    tensor = constant(value)
-    return tensor is not None and tuple(tensor.shape) in ((), (1,), (width,))
+    """A constant that is the same for every row, or one that onnxruntime will fold, such as a norm's 1 + weight."""
+    if (tensor := constant(value)) is not None:
+        return tuple(tensor.shape) in ((), (1,), (width,))
+    node = producer(value, *_FOLDED)
+    if value is None or node is None or value.dtype != ir.DataType.FLOAT:
+        return False
+    return all(is_uniform(operand, width) for operand in node.inputs)
 
 
 def following(source: ir.Node, width: int) -> list[ir.Node]:

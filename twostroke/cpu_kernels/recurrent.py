@@ -32,20 +32,24 @@ def fuse_recurrent(graph: ir.Graph) -> None:
     """States are pooled in every layer or in none. So one node that the kernels cannot take keeps them all."""
     matchers = {"VarlenCausalConvWithState": _match_convolution, "GatedDeltaNet": _match_delta_rule}
     nodes = [node for node in graph if node.domain == "com.microsoft" and node.op_type in matchers]
-    given = {value.name: value for value in graph.inputs}
     matches = [matchers[node.op_type](node) for node in nodes]
     usable = [match for match in matches if match and _can_be_pooled(match)]
-    if not nodes or len(usable) < len(nodes) or names.CACHED_LENGTHS not in given:
+    if not nodes or len(usable) < len(nodes):
         return
-    slots = [ir.val(name, ir.DataType.INT32, ["sequences"]) for name in (names.READ_SLOTS, names.WRITE_SLOTS)]
-    graph.inputs.extend(slots)
+    indices = [_index_input(graph, name) for name in (names.CACHED_LENGTHS, names.READ_SLOTS, names.WRITE_SLOTS)]
     for node in nodes:
         match = matchers[node.op_type](node)  # again, since its input may be the output of a node that has gone
         assert match is not None
         assert match.past is not None
         match.past.shape = node.outputs[1].shape = ir.Shape(["slots", *_entry(match.past)])
-        inputs = [match.offsets, given[names.CACHED_LENGTHS], *slots, match.past, *match.operands]
+        inputs = [match.offsets, *indices, match.past, *match.operands]
         substitute([node], match.op_type, inputs, match.attributes, node.outputs)
+
+
+def _index_input(graph: ir.Graph, name: str) -> ir.Value:
+    if all(value.name != name for value in graph.inputs):
+        graph.inputs.append(ir.val(name, ir.DataType.INT32, ["sequences"]))
+    return next(value for value in graph.inputs if value.name == name)
 
 
 def _can_be_pooled(match: _Match) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from twostroke.exporter.ops import Ops, dims, nodes_of, replace
+from twostroke.exporter.passes.rows import SWAP_LAST_AXES, swap_last_axes, with_tokens_first
 from twostroke.exporter.products import Product, add_product, products_of
 from twostroke.exporter.weights import derive, reader
 
@@ -17,6 +18,7 @@ _STRIP = 64  # rows that stay in the CPU's cache as they are transposed
 
 def absorb_transposes(graph: ir.Graph) -> None:
     """No graph transposes a weight at run time, which a runtime would fold into a second copy."""
+    _put_weights_on_the_right(graph)
     for node in nodes_of(graph, "Transpose"):
         weight, transposed = node.inputs[0], node.outputs[0]
         if weight is None or not weight.is_initializer() or len(dims(weight)) != 2:
@@ -56,22 +58,40 @@ def fuse_biases(graph: ir.Graph) -> None:
 
 def merge_projections(graph: ir.Graph) -> None:
     """Products of the same rows, such as Q, K and V, become one product and a Split."""
-    siblings: dict[tuple[ir.Value, bool], list[Product]] = defaultdict(list)
+    siblings: dict[ir.Value, list[Product]] = defaultdict(list)
     for product in products_of(graph):
         bias_can_join = product.bias is None or _is_own_bias(product.bias, product.matrix)
         if _is_own(product.matrix) and not product.by_output and bias_can_join:
-            siblings[product.rows, product.bias is None].append(product)
+            siblings[product.rows].append(product)
     for products in siblings.values():
         if len(products) > 1:
             _merge(graph, products)
+
+
+def _put_weights_on_the_right(graph: ir.Graph) -> None:
+    """`weight @ rows.T` is `(rows @ weight.T).T`, which is a product like any other."""
+    for node in nodes_of(graph, "MatMul"):
+        weight = node.inputs[0]
+        rows = with_tokens_first(node.inputs[1])
+        if rows is None or not _is_own(weight) or len(dims(weight)) != 2 or node.outputs[0].shape is None:
+            continue
+        ops = Ops(graph, node)
+        product = ops.MatMul(rows, ops.Transpose(weight, perm=[1, 0]))
+        product.type = node.outputs[0].type
+        product.shape = node.outputs[0].shape
+        swap_last_axes(product)
+        replace(node, ops.Transpose(product, perm=SWAP_LAST_AXES))
+    graph.sort()
 
 
 def _merge(graph: ir.Graph, products: list[Product]) -> None:
     first = products[0]
     ops = Ops(graph, first.node)
     matrix = _joined(graph, [each.matrix for each in products])
-    biases = [each.bias for each in products if each.bias is not None]
-    merged = add_product(ops, first.rows, matrix, _joined(graph, biases) if biases else None)
+    bias = None
+    if any(each.bias is not None for each in products):
+        bias = _joined(graph, [each.bias or _zero_bias(graph, each.matrix) for each in products])
+    merged = add_product(ops, first.rows, matrix, bias)
     widths = [dims(each.matrix)[1] for each in products]
     if first.output.shape is not None:
         merged.type = first.output.type
@@ -92,6 +112,12 @@ def _is_own(weight: ir.Value | None) -> bool:
 
 def _is_own_bias(bias: ir.Value | None, matrix: ir.Value) -> bool:
     return _is_own(bias) and dims(bias) == dims(matrix)[1:]
+
+
+def _zero_bias(graph: ir.Graph, matrix: ir.Value) -> ir.Value:
+    assert matrix.dtype is not None
+    shape = dims(matrix)[1:]
+    return derive(graph, f"{matrix.name}.bias", matrix, shape, partial(np.zeros, shape, matrix.dtype.numpy()))
 
 
 def _joined(graph: ir.Graph, parts: list[ir.Value]) -> ir.Value:

@@ -7,19 +7,34 @@ from twostroke.exporter.ops import Ops, dims, nodes_of, replace
 
 _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Reciprocal", "Cast"),
-    *("Relu", "Gelu", "Erf", "Tanh", "Sigmoid", "Sin", "Cos"),
+    *("Relu", "Gelu", "Erf", "Tanh", "Sigmoid", "Sin", "Cos", "Softplus", "Greater", "Where", "Clip"),
 }
 _ALONG_AN_AXIS = {"LayerNormalization", "RMSNormalization", "Split"}
 _RESHAPES = {"Reshape", "Squeeze", "Unsqueeze", "Identity"}
+SWAP_LAST_AXES = [0, 2, 1]  # between [1, tokens, width] and [1, width, tokens]
 
 
 def cancel_transposes(graph: ir.Graph) -> None:
-    for node in nodes_of(graph, "Transpose"):
-        inner = producer(node.inputs[0], "Transpose")
-        if inner and "perm" in inner.attributes and "perm" in node.attributes:
-            first, second = inner.attributes["perm"].as_ints(), node.attributes["perm"].as_ints()
-            if [first[axis] for axis in second] == sorted(first) and inner.inputs[0] is not None:
-                replace(node, inner.inputs[0])
+    """Around a convolution, a model computes with its tokens last. That moves to rows, so that the transposes meet."""
+    for node in list(graph):
+        if node.op_type == "Transpose":
+            _cancel(node)
+        elif not node.domain and (node.op_type in _ELEMENTWISE or node.op_type == "Split"):
+            _compute_before_transposing(graph, node)
+
+
+def with_tokens_first(value: ir.Value | None) -> ir.Value | None:
+    """The [1, tokens, width] tensor of which this is the transpose."""
+    transpose = producer(value, "Transpose")
+    if transpose is None or list(transpose.attributes.get_ints("perm", [])) != SWAP_LAST_AXES:
+        return None
+    source = transpose.inputs[0]
+    return source if _width(source, 3) and dims(source)[0] == 1 else None
+
+
+def swap_last_axes(value: ir.Value) -> None:
+    """Of its declared shape."""
+    value.shape = ir.Shape([dims(value)[axis] for axis in SWAP_LAST_AXES])
 
 
 def drop_batch_axis(graph: ir.Graph) -> None:
@@ -69,6 +84,41 @@ def select_rows_early(graph: ir.Graph) -> None:
 def producer(value: ir.Value | None, op_type: str) -> ir.Node | None:
     node = value.producer() if value is not None else None
     return node if node is not None and node.op_type == op_type else None
+
+
+def _cancel(node: ir.Node) -> None:
+    inner = producer(node.inputs[0], "Transpose")
+    if inner and "perm" in inner.attributes and "perm" in node.attributes:
+        first, second = inner.attributes["perm"].as_ints(), node.attributes["perm"].as_ints()
+        if [first[axis] for axis in second] == sorted(first) and inner.inputs[0] is not None:
+            replace(node, inner.inputs[0])
+
+
+def _compute_before_transposing(graph: ir.Graph, node: ir.Node) -> None:
+    is_split = node.op_type == "Split"
+    operands = node.inputs[:1] if is_split else node.inputs
+    sources = {index: with_tokens_first(value) for index, value in enumerate(operands) if not _is_scalar(value)}
+    if not sources or None in sources.values():
+        return
+    if any(output.shape is None or output.is_graph_output() for output in node.outputs):
+        return
+    for index, source in sources.items():
+        node.replace_input_with(index, source)
+    if is_split:
+        node.attributes.add(ir.AttrInt64("axis", SWAP_LAST_AXES[node.attributes.get_int("axis", 0)]))
+    for output in node.outputs:
+        readers = list(output.uses())
+        transposed = Ops(graph, node).Transpose(output, perm=SWAP_LAST_AXES)
+        transposed.type = output.type
+        transposed.shape = output.shape
+        swap_last_axes(output)
+        for reader, index in readers:
+            reader.replace_input_with(index, transposed)
+
+
+def _is_scalar(value: ir.Value | None) -> bool:
+    """Or absent."""
+    return value is None or (value.shape is not None and list(value.shape) in ([], [1]))
 
 
 def _hoist(graph: ir.Graph, picked: ir.Value) -> None:
