@@ -2,10 +2,12 @@
 
 from collections import Counter
 
+import onnx
 import onnx_ir as ir
+import onnxruntime as ort
 import pytest
 
-from tests.cpu.graphs import Sketch, normal, op_types
+from tests.cpu.graphs import Sketch, normal, op_types, rewritten
 from tests.families import family
 from tests.tiny import tiny_model
 from twostroke.export import export_model
@@ -120,3 +122,19 @@ def test_nor_is_any_other_number(tmp_path, target, dtype):
     casts = [node for node in ir.load(path / "prefill.onnx").graph if node.op_type == "Cast"]
     in_a_residual_sum = [node for node in casts if node.metadata_props.get("module") == "model.layers.0"]
     assert bool(in_a_residual_sum) == (target != "cpu")
+
+
+def test_nothing_is_transposed_around_a_convolution(exported):
+    assert "Transpose" not in op_types(exported("jamba") / "prefill.onnx")
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2"])
+def test_a_recurrent_layers_norm_and_projections_are_one_node(exported, name):
+    file = exported(name) / "prefill.onnx"
+    nodes = ir.from_proto(onnx.load_from_string(rewritten(file, ort.SessionOptions()))).graph
+    convolution = next(node for node in nodes if node.op_type == "Convolution")
+    node = convolution.inputs[5].producer()
+    while node.op_type in ("Split", "Mul"):
+        node = node.inputs[0].producer()
+    assert node.op_type == "Linear"
+    assert node.attributes["norm"].value

@@ -111,7 +111,8 @@ class WithoutArena(ort.SessionOptions):  # so that each tensor is an allocation 
         self.enable_cpu_mem_arena = self.enable_mem_pattern = False
 
 ort.SessionOptions = WithoutArena
-sys.exit(pytest.main(["-qxs", "tests/cpu/test_linear.py", "tests/cpu/test_attention.py", "-k", "avx512_vnni or f16c"]))
+files = ["tests/cpu/test_linear.py", "tests/cpu/test_attention.py", "tests/cpu/test_recurrent.py"]
+sys.exit(pytest.main(["-qxs", *files, "-k", "avx512_vnni or f16c"]))
 """
     settings = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     run = subprocess.run([sys.executable, "-c", code], env=settings, capture_output=True, text=True)

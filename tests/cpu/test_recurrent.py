@@ -8,9 +8,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
+from tests.cpu.compilers import mutant
 from tests.cpu.graphs import Sketch, normal
 from twostroke.bundle import names
-from twostroke.cpu_kernels import library
+from twostroke.cpu_kernels import library, self_test
 from twostroke.cpu_kernels.self_test.harness import compare, pack
 from twostroke.cpu_kernels.self_test.recurrent import Convolution, DeltaRule, convolve, scan
 
@@ -57,13 +58,15 @@ def convolution(folder, form, dtype=np.float32, **attributes):
     return layer
 
 
-def delta_rule(folder, form, has_beta=True, **attributes):
+def delta_rule(folder, form, has_beta=True, shrink=None, **attributes):
     """Its queries, keys and values come out of a Split, in another order."""
     layer = Layer(folder)
     ops = layer.sketch.ops
     widths = [form.value_heads * form.value_size, 3, *[form.key_heads * form.key_size] * 2]
     values, _, keys, queries = ops.node("Split", [layer.rows("joined", sum(widths)), widths], {"axis": -1}, outputs=4)
     inputs = [ops.Reshape(each, [0, form.key_heads, form.key_size]) for each in (queries, keys)]
+    if shrink:
+        inputs = [ops.Mul(each, np.float32(shrink)) for each in inputs]
     inputs += [ops.Reshape(values, [0, form.value_heads, form.value_size]), layer.offsets]
     inputs.append(layer.rows("decay", form.value_heads, *[form.key_size] * form.decays_by_key, make=lambda x: -(x**4)))
     inputs.append(layer.rows("beta", form.value_heads, make=lambda x: np.tanh(x) ** 2) if has_beta else None)
@@ -74,7 +77,8 @@ def delta_rule(folder, form, has_beta=True, **attributes):
 
     def reference(joined, *gates):
         values, _, keys, queries = np.split(joined, np.cumsum(widths[:-1]), axis=1)
-        return scan(form._replace(scale=form.scale or form.key_size**-0.5), queries, keys, values, *gates)
+        meant = form._replace(scale=form.scale or form.key_size**-0.5, epsilon=1e-12 / (shrink or 1) ** 2)
+        return scan(meant, queries, keys, values, *gates)
 
     layer.reference = reference
     return layer
@@ -85,7 +89,7 @@ LAYERS = {
     "conv-fp16": partial(convolution, form=Convolution(64, 3), dtype=np.float16),
     "conv-ragged": partial(convolution, form=Convolution(71, 2, dilation=5, silu=1)),
     "conv-longest": partial(convolution, form=Convolution(5, 17, dilation=2)),
-    "delta": partial(delta_rule, form=DeltaRule(2, 6, 128, 128, normalizes=1, scale=0.0)),
+    "delta": partial(delta_rule, form=DeltaRule(2, 6, 128, 128, normalizes=1, scale=0.0), shrink=1e-3),
     "delta-ragged": partial(delta_rule, form=DeltaRule(3, 6, 12, 7, normalizes=1)),
     "delta-by-key": partial(delta_rule, form=DeltaRule(2, 2, 40, 48, decays_by_key=1, normalizes=1)),
     "delta-longest": partial(delta_rule, form=DeltaRule(1, 2, 512, 3, decays_by_key=1, normalizes=1)),
@@ -142,7 +146,7 @@ def test_forks_read_one_slot_as_onnxruntime_reads_copies_of_it(tmp_path, name):
     rows, pool = layer.sequence(0), layer.pool(6)
     pool[4] = normal(*layer.entry)
     if "joined" in rows:
-        rows["joined"][3] *= 1e-7  # so that the norm's epsilon counts
+        rows["joined"][3:5] *= np.float32([[1e-7], [1e-4]])  # so that the norm's epsilon counts
     lengths = [1, 30, 9]
     feed = {names.QUERY_OFFSETS: np.int32(np.cumsum([0, *lengths])), names.CACHED_LENGTHS: np.int32([7, 7, 0])}
     past = np.stack([pool[4], pool[4], np.zeros_like(pool[4])])
@@ -219,3 +223,17 @@ def test_every_node_is_replaced_or_none(tmp_path, history, op_type):
     assert layer.sketch.op_types() == [op_type] * 2
     inputs = [each.name for each in layer.sketch.session().get_inputs()]
     assert (names.READ_SLOTS in inputs) == (op_type == "Convolution")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (("slots.h", "cached_lengths_[sequence] ? pool_", "true ? pool_"), "a convolution"),
+        (("convolution.h", "tap * dilation_", "tap"), "dilated"),
+        (("delta_rule.h", "total(squares) + epsilon_", "total(squares)"), "the delta rule"),
+        (("delta_rule.h", "exp(across[k][half])", "exp(across[k][0])"), "a gated state with a decay for each key"),
+    ],
+)
+def test_the_tests_before_first_use_find_a_fault(tmp_path, edit, named):
+    assert named in self_test.find_fault(mutant(tmp_path, library.runnable_sets()[-1], *edit).read_bytes())

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from twostroke.bundle import names
-from twostroke.cpu_kernels.nodes import producer, substitute
+from twostroke.cpu_kernels.nodes import constant, producer, substitute
 
 _LONGEST_HISTORY = 32  # as in src/convolution.h
 _LONGEST_KEY = 512  # as in src/delta_rule.h
+_NORM_EPSILON = 1e-12  # in onnxruntime's GatedDeltaNet
 
 
 class _Match(NamedTuple):
@@ -88,6 +89,11 @@ def _match_delta_rule(node: ir.Node) -> _Match | None:
     rule = node.attributes.get_string("update_rule", "gated_delta")
     if rule != ("gated" if beta is None else "gated_delta") or query is None or key is None or value is None:
         return None
+    normalizes = node.attributes.get_int("qk_l2_norm", 0) != 0
+    epsilon = _NORM_EPSILON
+    if normalizes:
+        query, key, factor = _before_scaling(query, key)
+        epsilon /= factor**2
     if len(_entry(past)) != 3 or len(_entry(key)) != 2:
         return None
     value_heads, value_size, key_size = _entry(past)
@@ -102,13 +108,30 @@ def _match_delta_rule(node: ir.Node) -> _Match | None:
         "key_size": key_size,
         "value_size": value_size,
         "decays_by_key": int(len(_entry(decay)) == 2),
-        "normalizes": int(node.attributes.get_int("qk_l2_norm", 0) != 0),
+        "normalizes": int(normalizes),
+        "epsilon": epsilon,
         "starts": [each.start for each in columns],
         "strides": [each.stride for each in columns],
         "scale": node.attributes.get_float("scale", 0.0) or key_size**-0.5,
     }
     operands = [*(each.source for each in columns), decay, *filter(None, [beta])]
     return _Match(node, "DeltaRule", offsets, past, operands, attributes)
+
+
+def _before_scaling(query: ir.Value, key: ir.Value) -> tuple[ir.Value, ir.Value, float]:
+    """The exporter multiplies both by one number, which after the norm has changed nothing but its epsilon."""
+    sources, factors = [], set()
+    for heads in query, key:
+        product = producer(heads, "Mul")
+        number = constant(product.inputs[1]) if product else None
+        if product is None or product.inputs[0] is None or number is None or number.shape.rank():
+            return query, key, 1.0
+        sources.append(product.inputs[0])
+        factors.add(float(number.numpy()))
+    factor = factors.pop()
+    if factors or not 1e-6 <= factor <= 1:
+        return query, key, 1.0
+    return sources[0], sources[1], factor
 
 
 def _entry(value: ir.Value | None) -> tuple[int, ...]:

@@ -25,7 +25,7 @@ def lower_decoder(
             recurrent.lower_plugins(lowered, state, decode)
         else:
             dense_attention.lower(graph, layers, state, decode, ragged=job.target.ragged)
-            recurrent.lower_dense(graph, state, ragged=job.target.ragged and not decode)
+            recurrent.lower_dense(graph, state, job.target.ragged and not decode, job.target.on_gpu)
         plugin_experts.lower(lowered)
         _name_axes(graph, "sequences" if decode else "tokens", names.INPUT_IDS, names.POSITION_IDS)
         _name_axes(graph, "sequences" if decode else "rows", names.LOGIT_INDICES, names.LOGITS)

@@ -36,6 +36,7 @@ class DeltaRule(NamedTuple):
     decays_by_key: int = 0
     normalizes: int = 0
     scale: float = 0.7
+    epsilon: float = 0.1
 
 
 def tests() -> Iterator[Test]:
@@ -63,7 +64,7 @@ def scan(
         """[tokens, value_heads, 1, key_size]"""
         heads = rows.astype(np.float64).reshape(len(rows), layer.key_heads, 1, layer.key_size)
         if layer.normalizes:
-            heads /= np.linalg.norm(heads, axis=-1, keepdims=True)
+            heads /= np.sqrt(np.square(heads).sum(-1, keepdims=True) + layer.epsilon)
         return heads.repeat(layer.value_heads // layer.key_heads, axis=1)
 
     queries = for_each_value_head(queries)

@@ -26,7 +26,7 @@ class DeltaRule {
         key_size_(node.integer("key_size")), value_size_(node.integer("value_size")),
         decays_by_key_(node.integer("decays_by_key")), normalizes_(node.integer("normalizes")),
         starts_(node.integers("starts")), strides_(node.integers("strides")), scale_(node.real("scale")),
-        threads_(node.threads()) {
+        epsilon_(node.real("epsilon")), threads_(node.threads()) {
     require(key_heads_ > 0 && value_heads_ > 0 && value_heads_ < 1 << 24 && value_heads_ % key_heads_ == 0,
             "the delta rule has uneven groups");
     require(key_size_ > 0 && key_size_ <= LONGEST_KEY && value_size_ > 0 && value_size_ < 1 << 16,
@@ -72,7 +72,6 @@ class DeltaRule {
  private:
   enum Input { QUERY = Slots::OTHERS, KEY, VALUE, DECAY, BETA };
   static constexpr int LONGEST_KEY = 512;  // as recurrent.py has it
-  static constexpr float NORM_EPSILON = 1e-12f;  // as in onnxruntime's GatedDeltaNet
   static constexpr int LOOKAHEAD = 3;  // tokens. Their rows are too far apart for the CPU to foresee them.
 
   struct Rows {
@@ -215,7 +214,7 @@ class DeltaRule {
       const Floats items = load_some(head + k, key_size_ - k);
       squares = fma(items, items, squares);
     }
-    return 1 / std::sqrt(total(squares) + NORM_EPSILON);
+    return 1 / std::sqrt(total(squares) + epsilon_);
   }
 
   INLINE void fetch(const Batch& batch, const Task& task, int64_t token) const {
@@ -276,6 +275,6 @@ class DeltaRule {
   const int64_t key_heads_, value_heads_, key_size_, value_size_;
   const bool decays_by_key_, normalizes_;
   const std::vector<int64_t> starts_, strides_;  // the queries, keys and values may be columns of wider rows
-  const float scale_;
+  const float scale_, epsilon_;  // the norm adds that to a sum of squares
   const int threads_;
 };

@@ -11,6 +11,8 @@ from twostroke.exporter.ops import Ops, dims, nodes_of, replace
 from twostroke.exporter.recurrent import OPAQUE_CONVOLUTION, OPAQUE_SCAN
 
 _DTYPES: dict[ir.DataType | None, DType] = {onnx_type: dtype for dtype, onnx_type in ONNX_TYPES.items()}
+# transformers adds 1e-6 to a head's sum of squares, and onnxruntime 1e-12. They agree on a head this much smaller.
+_NORM_SHRINK = np.float32(1e-3)
 
 
 def slot_state(graph: ir.Graph, on_gpu: bool) -> tuple[StateTensor, ...]:
@@ -32,7 +34,7 @@ def slot_state(graph: ir.Graph, on_gpu: bool) -> tuple[StateTensor, ...]:
     return tuple(sorted(state, key=lambda tensor: tensor.layer))
 
 
-def lower_dense(graph: ir.Graph, state: tuple[StateTensor, ...], ragged: bool) -> None:
+def lower_dense(graph: ir.Graph, state: tuple[StateTensor, ...], ragged: bool, on_gpu: bool) -> None:
     """Each state tensor has a row for each sequence. Unless `ragged`, all have equally many new tokens."""
     pairs = _with_state(graph, state)
     if not pairs:
@@ -52,6 +54,8 @@ def lower_dense(graph: ir.Graph, state: tuple[StateTensor, ...], ragged: bool) -
             attributes["dilation"] = settings["dilation"].as_int()
         else:
             query, key, value, decay, beta = _padded(node, 5)
+            if settings["normalize"].as_int() and not on_gpu:  # fp16 could not hold the products
+                query, key = (ops.Mul(heads, _NORM_SHRINK) for heads in (query, key))
             op_type = "GatedDeltaNet"
             inputs = [query, key, value, offsets, decay, beta, past]
             attributes = {"update_rule": "gated" if beta is None else "gated_delta"}
