@@ -24,7 +24,7 @@ def assert_refused(model, tmp_path, words, **options):
         ("roberta", {}, "position offset"),
         ("bert", {"is_decoder": False}, "not causal"),
         ("falcon", {"alibi": True}, "mask|bias"),
-        ("mixtral", {"hidden_act": "relu"}, "other than SwiGLU"),
+        ("mixtral", {"hidden_act": "gelu"}, "other than SwiGLU"),
     ],
 )
 def test_features_are_refused_by_name(tmp_path, model_type, settings, words):

@@ -71,7 +71,8 @@ class Problem:
             self.chosen = ranks[:, : case.choices].astype(np.int32)
         self.output = narrow(np.full((case.tokens, case.choices, case.width), np.inf), case.dtype)
         # Gates of about 2 reach both ends of the activation, and the limits.
-        self._add_matrix("gate_up", 2 * case.inner, case.width, spread=2 * case.width**-0.5)
+        outputs = case.inner if case.activation == "relu2" else 2 * case.inner
+        self._add_matrix("gate_up", outputs, case.width, spread=2 * case.width**-0.5)
         self._add_matrix("down", case.width, case.inner, spread=case.inner**-0.5)
 
     def _normal(self, spread, *shape):
@@ -143,14 +144,19 @@ class Problem:
             activated = gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2
         return activated * (np.clip(up, -limit, limit) + case.beta)
 
-    def _expert(self, expert, given):
-        dtype = self.case.dtype
-        sums, error = self._product("gate_up", expert, given, 0)
+    def _activated(self, sums, error):
+        """The second product's inputs, and how far the sums' errors can move each."""
+        if self.case.activation == "relu2":
+            return np.maximum(sums, 0) ** 2, error * (2 * abs(sums) + error)
         gate, up = np.split(sums, 2, axis=1)
         gate_error, up_error = np.split(error, 2, axis=1)
-        gated = self._gated(gate, up)
         # Neither activation is steeper than 1.2, or larger than its argument.
         error = 1.2 * gate_error * (abs(up) + abs(self.case.beta)) + up_error * abs(gate)
+        return self._gated(gate, up), error
+
+    def _expert(self, expert, given):
+        dtype = self.case.dtype
+        gated, error = self._activated(*self._product("gate_up", expert, given, 0))
         error += ACTIVATION_ERROR * abs(gated)
         # The activations are rounded for the second product. Only one that is close to a tie may go either way.
         nearest = rounded(gated, dtype)
@@ -208,6 +214,9 @@ def _for_dtype(dtype):
         yield Case(2, dtype, bits, experts=3, width=1184)
         yield Case(9, dtype, bits, choices=1, experts=2, width=288, inner=160)
         yield with_counts(17, 0, 33, dtype=dtype, bits=bits, block=64, width=128, inner=64, **CLAMPED)
+        yield Case(3, dtype, bits, experts=3, inner=96, activation="relu2", biased=bits == 8)
+    yield Case(10, dtype, width=40, inner=136, experts=3, activation="relu2", biased=True)
+    yield Case(9, dtype, 4, experts=2, activation="relu2")
     yield Case(1, dtype, width=8, inner=8)
     yield Case(8, dtype, width=40, inner=24, **CLAMPED)
     yield Case(11, dtype, width=136, inner=72, experts=3, activation="gelu_tanh")
@@ -233,6 +242,7 @@ GPU_CASES = [
     for dtype, bits in [("bf16", 0), ("fp16", 8), ("bf16", 4)]
     for tokens in (4, 300)
 ]
+GPU_CASES += [Case(tokens, "bf16", 4, 64, experts=3, width=2688, inner=1856, activation="relu2") for tokens in (4, 70)]
 
 
 def stage_for_timing(device, case, routings=16):

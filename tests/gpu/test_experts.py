@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import subprocess
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from tests.test_encoders import tiny
 from tests.tiny import tiny_model
 from twostroke.bundle.widen import widen
 from twostroke.export import export_model
+from twostroke.exporter.banks.activation import SWIGLU
 from twostroke.exporter.lowering import plugin_experts
 from twostroke.exporter.ops import Ops, tensor_value
 from twostroke.exporter.weights import derive
@@ -65,10 +67,12 @@ def one_bank(experts, width, inner, bits=0):
             for kind, shape in shapes.items()
         ]
 
-    stored = (
-        [*weights("levels", chosen, 32 // bits), *weights("scales", hidden, 64)] if bits else weights("", hidden, 1)
-    )
-    (output,) = Ops(graph).node("Experts", [hidden, chosen, *stored], {"bits": bits, "block": 64}, "twostroke")
+    if bits:
+        stored = [*weights("levels", chosen, 32 // bits), None, None, *weights("scales", hidden, 64)]
+    else:
+        stored = weights("", hidden, 1)
+    attributes = {"bits": bits, "block": 64, **asdict(SWIGLU)}
+    (output,) = Ops(graph).node("Experts", [hidden, chosen, *stored], attributes, "twostroke")
     output.name = "output"
     output.type = hidden.type
     graph.outputs.append(output)
@@ -125,7 +129,10 @@ def test_native_attention_keeps_the_experts_plugin(gpu, exported):
     assert [build.plugin_layers for build in builds_in(gpu, engines).values()] == [LAYERS] * 2
 
 
-@pytest.mark.parametrize("case", [Case(3, bits=8, **CLAMPED), Case(12, "fp32", activation="gelu_tanh")], ids=str)
+FORMS = [Case(3, bits=8, **CLAMPED), Case(12, activation="gelu_tanh"), Case(12, activation="relu2")]
+
+
+@pytest.mark.parametrize("case", FORMS, ids=str)
 def test_the_plugin_passes_on_the_biases_and_the_activation(gpu, case):
     library.load_tensorrt().use_kernels(90)
     problem = Problem(case)
@@ -157,13 +164,14 @@ extern "C" int run(const void* const* fields, const int64_t (*shapes)[3], void* 
 @pytest.mark.skipif(
     not os.environ.get("TENSORRT_ROOT"), reason="the C++ plugin needs NVIDIA's headers: set TENSORRT_ROOT"
 )
-def test_the_cpp_twin_makes_the_same_call(tmp_path):
+@pytest.mark.parametrize("case", FORMS[::2], ids=str)
+def test_the_cpp_twin_makes_the_same_call(tmp_path, case):
     (tmp_path / "caller.cpp").write_text(f"#include <cstring>\n#include <vector>\n{CALLER}")
     headers = next(Path(os.environ["TENSORRT_ROOT"]).glob("include/**/NvInferRuntime.h")).parent
     command = [find_nvcc(), "--shared", "--cudart=none", "-Xcompiler=-fPIC", "-isystem", headers, f"-I{KERNELS.parent}"]
     subprocess.run([*command, "caller.cpp", host_library(), "-o", "caller.so"], cwd=tmp_path, check=True)
 
-    problem = Problem(Case(3, bits=8, **CLAMPED))
+    problem = Problem(case)
     inputs, attributes = node_of(problem)
     inputs = [np.ascontiguousarray(each) for each in inputs.values()]
     fields = [np.array(attributes[name], kind) for name, kind in ExpertsOperation.fields.items()]

@@ -90,8 +90,9 @@ def test_export_packs_levels_as_the_kernels_read_them(bits):
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize("tokens", BOTH_KERNELS)
-def test_one_tokens_nan_passes_the_limits_and_reaches_no_other(host, dtype, tokens):
-    problem = Problem(Case(tokens, dtype, **CLAMPED))
+@pytest.mark.parametrize("form", [CLAMPED, {"activation": "relu2"}], ids=["clamped", "relu2"])
+def test_one_tokens_nan_passes_the_limits_and_reaches_no_other(host, dtype, tokens, form):
+    problem = Problem(Case(tokens, dtype, **form))
     spoilt = np.arange(tokens) == 2
     problem.hidden[spoilt, -1] = narrow(np.float32([np.nan]), dtype)
     output = problem.run(host)
@@ -141,7 +142,7 @@ def test_the_comparison_can_fail(host, field, value):
         ({"bits": 2}, "4 or 8 bits"),
         ({"block": 16}, "from 32 up"),
         ({"block": 96}, "power of two"),
-        ({"activation": 2}, "activation"),
+        ({"activation": 3}, "activation"),
         ({"alpha": float("nan")}, "finite"),
         ({"limit": -1.0}, "negative"),
         ({"hidden": 8}, "misaligned"),

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from twostroke.plugins.binding import Experts, Kernels
+from twostroke.plugins.binding import ACTIVATIONS, Experts, Kernels
 from twostroke.plugins.operation import Launch, Operation, Shape
 
 # Inputs. The scales are placeholders unless `bits` is set, and the biases unless `biased` is.
@@ -34,7 +34,7 @@ class ExpertsOperation(Operation):
 
     def workspace_bytes(self, kernels: Kernels, dtype: int, greatest: list[Shape]) -> int:
         tokens, choices = greatest[CHOSEN]
-        return kernels.experts_workspace(tokens, choices, greatest[GATE_UP][1] // 2, dtype)
+        return kernels.experts_workspace(tokens, choices, self._inner(greatest[GATE_UP]), dtype)
 
     def enqueue(self, kernels: Kernels, launch: Launch) -> None:
         call = Experts(
@@ -49,7 +49,7 @@ class ExpertsOperation(Operation):
             dtype=launch.dtype,
             choices=launch.shapes[CHOSEN][1],
             experts=launch.shapes[GATE_UP][0],
-            inner=launch.shapes[GATE_UP][1] // 2,
+            inner=self._inner(launch.shapes[GATE_UP]),
             **{name: self.settings[name] for name in ("bits", "block", "activation", "alpha", "beta", "limit")},
         )
         call.tokens, call.width = launch.shapes[HIDDEN]
@@ -57,3 +57,6 @@ class ExpertsOperation(Operation):
             call.gate_up_bias = launch.inputs[GATE_UP_BIAS]
             call.down_bias = launch.inputs[DOWN_BIAS]
         kernels.launch(call, launch.stream)
+
+    def _inner(self, gate_up: Shape) -> int:
+        return gate_up[1] if self.settings["activation"] == ACTIVATIONS["relu2"] else gate_up[1] // 2

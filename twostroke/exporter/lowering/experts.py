@@ -1,36 +1,67 @@
-"""A bank of SwiGLU experts for onnxruntime.
-
-The node takes hidden [tokens, width], chosen [tokens, k], gate_up [experts, 2 * inner, width] and
-down [experts, width, inner], and gives each chosen expert's output: [tokens, k, width].
-"""
+"""Banks of experts, from the traced node to each target's."""
 
 import numpy as np
 import onnx_ir as ir
 
+from twostroke.bundle.targets import Target
 from twostroke.exporter.experts import OPAQUE_EXPERTS
+from twostroke.exporter.lowering import plugin_experts
+from twostroke.exporter.lowering.stacked_experts import Stacked, stacked_banks
 from twostroke.exporter.ops import Ops, dims, nodes_of, replace
 from twostroke.exporter.weights import derive, reader
 
+_ACTIVATIONS = {"swish": "swiglu", "gelu_tanh": "geglu", "relu2": "relu2"}
 
-def lower_fused(graph: ir.Graph) -> None:
-    """onnxruntime's MoE kernel. The model has routed already, so each (token, expert) is a row with one choice."""
+
+def stack_weights(graph: ir.Graph, target: Target) -> None:
+    """Makes one tensor of the gate's weights and the up projection's. onnxruntime wants their rows to alternate."""
+    axis = 2 if target.fused_operators else 1
     for node in nodes_of(graph, OPAQUE_EXPERTS, "twostroke"):
-        hidden, chosen, gate_up, down = node.inputs
-        assert gate_up is not None
-        ops, (experts, _, width), k = Ops(graph, node), dims(gate_up), dims(chosen)[1]
-        rows = ops.Reshape(ops.Expand(ops.Unsqueeze(hidden, [1]), [1, k, 1]), [-1, width])
-        route = ops.Cast(ops.Equal(ops.Reshape(chosen, [-1, 1]), np.arange(experts)), to=gate_up.dtype)
-        attributes = {"k": 1, "normalize_routing_weights": 1, "activation_type": "swiglu", "swiglu_fusion": 1}
-        attributes |= {"activation_alpha": 1.0, "activation_beta": 0.0}
-        inputs = [rows, route, _interleaved(graph, gate_up), None, down]
-        replace(node, ops.Reshape(ops.node("MoE", inputs, attributes, "com.microsoft")[0], [-1, k, width]))
+        hidden, chosen, gate, up, down, gate_bias, up_bias, down_bias = (*node.inputs, None, None, None)[:8]
+        gate_up = _stacked(graph, gate, up, axis)
+        gate_up_bias = _stacked(graph, gate_bias, up_bias, axis)
+        inputs = [hidden, chosen, gate_up, down, gate_up_bias, down_bias]
+        replace(node, Ops(graph, node).node(OPAQUE_EXPERTS, inputs, dict(node.attributes), "twostroke")[0])
 
 
-def _interleaved(graph: ir.Graph, gate_up: ir.Value) -> ir.Value:
-    """Each gate row beside its up row, as the kernel reads them."""
-    name, shape, read = f"{gate_up.name}.interleaved", dims(gate_up), reader(gate_up)
+def lower(model: ir.Model, target: Target) -> None:
+    if not target.fused_operators:
+        plugin_experts.lower(model)
+        return
+    for bank in stacked_banks(model.graph):
+        replace(bank.node, _as_onnxruntimes(Ops(model.graph, bank.node), bank))
+
+
+def _stacked(graph: ir.Graph, gate: ir.Value | None, up: ir.Value | None, axis: int) -> ir.Value | None:
+    if gate is None or up is None:
+        return up
+    name = f"{gate.name}_up"
     if name in graph.initializers:
         return graph.initializers[name]
-    return derive(
-        graph, name, gate_up, shape, lambda: read().reshape(shape[0], 2, -1, shape[2]).swapaxes(1, 2).reshape(shape)
-    )
+    experts, inner, *rest = dims(up)
+    shape = [experts, 2 * inner, *rest]
+    readers = [reader(gate), reader(up)]
+    return derive(graph, name, up, shape, lambda: np.stack([read() for read in readers], axis).reshape(shape))
+
+
+def _as_onnxruntimes(ops: Ops, bank: Stacked) -> ir.Value:
+    """MoE, or QMoE. The model has routed already, so each choice of each token is a row with one expert."""
+    choices = dims(bank.chosen)[1]
+    rows = ops.Reshape(ops.Expand(ops.Unsqueeze(bank.hidden, [1]), [1, choices, 1]), [-1, bank.width])
+    is_chosen = ops.Equal(ops.Reshape(bank.chosen, [-1, 1]), np.arange(bank.experts))
+    route = ops.Cast(is_chosen, to=bank.dtype)
+
+    activation = bank.activation
+    attributes: dict[str, object] = {"k": 1, "normalize_routing_weights": 1, "swiglu_fusion": int(activation.is_gated)}
+    attributes["activation_type"] = _ACTIVATIONS[activation.kind]
+    attributes |= {"activation_alpha": activation.alpha, "activation_beta": activation.beta}
+    if activation.limit:
+        attributes["swiglu_limit"] = activation.limit
+    if bank.bits:
+        attributes |= {"expert_weight_bits": bank.bits, "block_size": bank.block}
+        attributes |= {"accuracy_level": 4, "weights_prepacked": 0}
+        weights = [bank.gate_up, bank.gate_up_scales, bank.gate_up_bias, bank.down, bank.down_scales, bank.down_bias]
+    else:
+        weights = [bank.gate_up, bank.gate_up_bias, bank.down, bank.down_bias]
+    (outputs,) = ops.node("QMoE" if bank.bits else "MoE", [rows, route, *weights], attributes, "com.microsoft")
+    return ops.Reshape(outputs, [-1, choices, bank.width])

@@ -1,8 +1,4 @@
-"""A bank of experts for TensorRT: the plugin's node, for prefill and decode alike.
-
-The opaque node takes hidden [tokens, width], chosen [tokens, k], gate_up [experts, 2 * inner, width] and
-down [experts, width, inner]. Once quantized, it has the attributes `bits` and `block`, and their scales as well.
-"""
+"""A bank of experts for TensorRT: the plugin's node, for prefill and decode alike."""
 
 import math
 
@@ -10,11 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from twostroke.errors import UnsupportedModelError
-from twostroke.exporter.experts import OPAQUE_EXPERTS
 from twostroke.exporter.lowering.paged_attention import definition
-from twostroke.exporter.ops import Ops, dims, nodes_of, replace
+from twostroke.exporter.lowering.stacked_experts import Stacked, stacked_banks
+from twostroke.exporter.ops import Ops, dims, replace
 
-_SWIGLU = {"activation": 0, "alpha": 1.0, "beta": 0.0, "limit": 0.0}
+_ACTIVATIONS = {"swish": 0, "gelu_tanh": 1, "relu2": 2}
 _MOST_EXPERTS = 4096
 _MOST_ELEMENTS = 2**31 - 1  # in one of TensorRT's tensors
 
@@ -24,23 +20,30 @@ def definitions() -> list[ir.Function]:
 
 
 def lower(model: ir.Model) -> None:
-    graph = model.graph
-    nodes = nodes_of(graph, OPAQUE_EXPERTS, "twostroke")
-    if nodes:
+    banks = stacked_banks(model.graph)
+    if banks:
         for function in definitions():
             model.functions[function.identifier()] = function
-    for node in nodes:
-        hidden, chosen, gate_up, down, *scales = node.inputs
-        _check_sizes(dims(gate_up), width=dims(down)[1])
-        ops = Ops(graph, node)
-        typed = scales[0] if scales else down
-        assert typed is not None
-        assert typed.dtype is not None
-        absent = [np.zeros(1, typed.dtype.numpy())] * 2  # a plugin's inputs are known by their positions alone
-        inputs = [hidden, ops.Cast(chosen, to=ir.DataType.INT32), gate_up, down, *(scales or absent), *absent]
-        attributes = {name: node.attributes.get_int(name, 0) for name in ("bits", "block")}
-        fields = {**attributes, "biased": 0, **_SWIGLU, "plugin_namespace": "twostroke", "plugin_version": "1"}
-        replace(node, ops.node("TwostrokeExperts", inputs, fields, "twostroke")[0])
+    for bank in banks:
+        _check_sizes(bank)
+        ops = Ops(model.graph, bank.node)
+        inputs: list[object] = [bank.hidden, ops.Cast(bank.chosen, to=ir.DataType.INT32), bank.gate_up, bank.down]
+        absent = np.zeros(1, bank.dtype.numpy())  # a plugin's inputs are known by their positions alone
+        for optional in bank.gate_up_scales, bank.down_scales, bank.gate_up_bias, bank.down_bias:
+            inputs.append(optional or absent)
+        activation = bank.activation
+        fields = {
+            "bits": bank.bits,
+            "block": bank.block,
+            "biased": int(bank.down_bias is not None),
+            "activation": _ACTIVATIONS[activation.kind],
+            "alpha": activation.alpha,
+            "beta": activation.beta,
+            "limit": activation.limit,
+            "plugin_namespace": "twostroke",
+            "plugin_version": "1",
+        }
+        replace(bank.node, ops.node("TwostrokeExperts", inputs, fields, "twostroke")[0])
 
 
 def pack_levels(levels: np.ndarray, bits: int) -> np.ndarray:
@@ -56,15 +59,14 @@ def pack_levels(levels: np.ndarray, bits: int) -> np.ndarray:
     return words.view(np.int32)
 
 
-def _check_sizes(gate_up_shape: list[int], width: int) -> None:
-    experts = gate_up_shape[0]
-    inner = gate_up_shape[1] // 2
-    if width % 8 or inner % 8:
+def _check_sizes(bank: Stacked) -> None:
+    gate_up_shape = dims(bank.gate_up)
+    if bank.width % 8 or bank.inner % 8:
         raise UnsupportedModelError(
-            f"its experts' sizes are {width} and {inner}, and the tensorrt target takes multiples of 8"
+            f"its experts' sizes are {bank.width} and {bank.inner}, and the tensorrt target takes multiples of 8"
         )
-    if experts > _MOST_EXPERTS:
-        raise UnsupportedModelError(f"it has {experts:,} experts, and the tensorrt target takes {_MOST_EXPERTS:,}")
+    if bank.experts > _MOST_EXPERTS:
+        raise UnsupportedModelError(f"it has {bank.experts:,} experts, and the tensorrt target takes {_MOST_EXPERTS:,}")
     if math.prod(gate_up_shape) > _MOST_ELEMENTS:
         raise UnsupportedModelError(
             f"one layer's experts have {math.prod(gate_up_shape):,} gate and up weights, and TensorRT takes "

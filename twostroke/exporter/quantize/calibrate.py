@@ -17,9 +17,9 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from twostroke.exporter.banks.calls import count_experts, is_bank, routed_rows
 from twostroke.exporter.eager import computing_in_fp32
 from twostroke.exporter.encoder import probe_encoder
-from twostroke.exporter.experts import is_bank
 from twostroke.exporter.positions import add_offset
 from twostroke.exporter.probe import probe_decoder
 from twostroke.exporter.quantize.samples import LONGEST_SAMPLE, Sample, choose_samples
@@ -46,7 +46,7 @@ def calibrate(
     # A decoder's long sequence holds its short ones. An encoder's tokens differ with the length of the whole.
     seen = samples.seen if model.can_generate() else samples.seen + samples.short
     generator = torch.Generator().manual_seed(0)
-    experts = {len(module.get_parameter("down_proj")) for module in model.modules() if is_bank(module)}
+    experts = {count_experts(module) for module in model.modules() if is_bank(module)}
     with computing_in_fp32(model) as twin:
         add_offset(twin, offset)
         answers = [_yardstick(twin, sample) for sample in samples.held_out]
@@ -77,7 +77,9 @@ class _Recorder:
         self._is_recording = False
         for name, module in model.named_modules():
             is_router = getattr(module, "out_features", None) in experts  # its small errors would change the route
-            if (isinstance(module, torch.nn.Linear | Conv1D) and not is_router) or is_bank(module):
+            if is_bank(module):
+                module.register_forward_pre_hook(partial(self._record_bank, name))
+            elif isinstance(module, torch.nn.Linear | Conv1D) and not is_router:
                 module.register_forward_hook(partial(self._record, name))
 
     @contextmanager
@@ -87,14 +89,18 @@ class _Recorder:
         yield
         self._is_recording = False
 
-    def _record(self, name: str, module: torch.nn.Module, given: tuple[torch.Tensor, ...], output: Any) -> None:
+    def _record(self, name: str, _module: torch.nn.Module, given: tuple[torch.Tensor, ...], output: Any) -> None:
         if not self._is_recording or isinstance(output, tuple):  # such a layer is more than a product, as a router is
             return
         self.inputs[name].append(given[0].detach().flatten(0, -2).bfloat16())
-        if is_bank(module):
-            self.routes[name].append(given[1].detach())
-        elif output.requires_grad:
+        if output.requires_grad:
             output.register_hook(partial(self._add_gradient, name))
+
+    def _record_bank(self, name: str, bank: torch.nn.Module, given: tuple[torch.Tensor, ...]) -> None:
+        if self._is_recording:
+            rows, chosen = routed_rows(bank, given)
+            self.inputs[name].append(rows.detach().bfloat16())
+            self.routes[name].append(chosen)
 
     def _add_gradient(self, name: str, gradient: torch.Tensor) -> None:
         self.squared_gradients[name] = gradient.flatten(0, -2).square().sum(0) + self.squared_gradients.get(name, 0)

@@ -56,17 +56,17 @@ def quantize_trace(traced: ir.Model, manifest: Manifest, scheme: Scheme, calibra
     total = sum(each.size for each in tensors)
     weights = [each for each in _find(graph, calibration, manifest, total) if grid_for(job.target, 8, each.width)]
     arrays: Arrays = {}
-    banks = [each for each in find_banks(graph, int(scheme[-1])) if each.module in calibration.routes]
+    banks = [each for each in find_banks(graph, int(scheme[-1]), job) if each.module in calibration.routes]
     for index, bank in enumerate(banks):
         if not index or job.progress.silence > 10:
             job.progress(f"rounding bank {index + 1} of {len(banks)} of experts")
         arrays |= round_bank(bank, calibration, job)
     if len(banks) < len(calibration.routes):
-        job.progress.warn("experts stay unquantized where 32 does not divide their sizes")
+        job.progress.warn("experts stay unquantized where 32 does not divide their sizes, or every token uses them all")
     if scheme == "int4":
         job.progress("measuring which matrices need 8 bits")
         others = sum(each.nbytes for each in tensors) + sum(each.nbytes for each in arrays.values())
-        others -= sum(each.tensor.nbytes for each in weights) + sum(x.gate_up.nbytes + x.down.nbytes for x in banks)
+        others -= sum(each.tensor.nbytes for each in weights) + sum(each.unrounded_bytes for each in banks)
         others += _PADDING * (len(tensors) + len(arrays) + 2 * len(weights))
         _choose_bits(weights, calibration, _SIZE_LIMIT * 4 * total - others, _AIM[manifest.task], job)
 

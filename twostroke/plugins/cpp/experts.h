@@ -39,9 +39,11 @@ struct ExpertsOperation {
         outputs[0].d[2] = inputs[kHidden].d[1];
     }
 
+    int32_t inner(int64_t gate_up_rows) const { return activation == TWOSTROKE_RELU2 ? gate_up_rows : gate_up_rows / 2; }
+
     size_t workspace_bytes(int32_t dtype, const nvinfer1::DynamicPluginTensorDesc* inputs) const {
         const nvinfer1::Dims& chosen = inputs[kChosen].max;
-        return twostroke_experts_workspace(chosen.d[0], chosen.d[1], inputs[kGateUp].max.d[1] / 2, dtype);
+        return twostroke_experts_workspace(chosen.d[0], chosen.d[1], inner(inputs[kGateUp].max.d[1]), dtype);
     }
 
     int enqueue(const Launch& launch) const {
@@ -63,7 +65,7 @@ struct ExpertsOperation {
         call.choices = launch.size(kChosen, 1);
         call.experts = launch.size(kGateUp, 0);
         call.width = launch.size(kHidden, 1);
-        call.inner = launch.size(kGateUp, 1) / 2;
+        call.inner = inner(launch.size(kGateUp, 1));
         call.bits = bits;
         call.block = block;
         call.activation = activation;

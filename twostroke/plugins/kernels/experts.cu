@@ -94,7 +94,7 @@ int check_sizes(const TwostrokeExperts& call) {
 int check(const TwostrokeExperts& call) {
     if (call.dtype != TWOSTROKE_FP32 && call.dtype != TWOSTROKE_FP16 && call.dtype != TWOSTROKE_BF16) return kBadType;
     if (int error = check_sizes(call)) return error;
-    if (call.activation != TWOSTROKE_SWISH && call.activation != TWOSTROKE_GELU_TANH) return kBadActivation;
+    if (call.activation < TWOSTROKE_SWISH || call.activation > TWOSTROKE_RELU2) return kBadActivation;
     if (!isfinite(call.alpha) || !isfinite(call.beta) || !isfinite(call.limit) || call.limit < 0) return kBadActivation;
     for (const void* pointer : {call.hidden, call.gate_up, call.down}) {
         if (!is_aligned(pointer, 16)) return kBadPointer;
@@ -156,9 +156,10 @@ int run(const TwostrokeExperts& call, void* stream) {
     gate_up.bias = call.gate_up_bias;
     gate_up.output = workspace + offsets.activations;
     gate_up.inputs = call.width;
-    gate_up.outputs = 2 * call.inner;
+    gate_up.squared = call.activation == TWOSTROKE_RELU2;
+    gate_up.gated = !gate_up.squared;
+    gate_up.outputs = gate_up.gated ? 2 * call.inner : call.inner;
     gate_up.repeats = call.choices;
-    gate_up.gated = true;
     if (int error = multiply(gate_up, call.dtype, call.bits, stream)) return error;
 
     ExpertProduct down = common_fields(call, grouping);

@@ -30,6 +30,7 @@ struct ExpertProduct {
     int repeats;  // how many rows in a run have the same input
     int block_shift;
     bool gated;
+    bool squared;  // whether each output is ReLU squared of its sum
     int activation;
     float alpha, beta, limit;
 };

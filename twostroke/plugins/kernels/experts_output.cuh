@@ -28,6 +28,9 @@ __device__ __forceinline__ float activate(const ExpertProduct& product, float ga
     return __fdividef(gate, 1 + fast_exp2(-kLog2OfE * slope * gate)) * (up + product.beta);
 }
 
+// NaN stays NaN.
+__device__ __forceinline__ float relu_squared(float sum) { return sum < 0 ? 0 : sum * sum; }
+
 template <class T>
 struct UnitOutput {
     const ExpertProduct& product;
@@ -56,6 +59,10 @@ struct UnitOutput {
     }
 
     __device__ __forceinline__ void store_row(int row, float first, float second) const {
+        if (product.squared) {
+            first = relu_squared(first);
+            second = relu_squared(second);
+        }
         const int64_t index = int64_t{row} * (product.outputs / 2) + unit;
         if constexpr (std::is_same_v<T, float>) {
             if (product.gated) {

@@ -1,0 +1,1 @@
+"""Learns what a bank of experts computes, by running it."""
