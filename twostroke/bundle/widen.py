@@ -3,6 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
+from twostroke.bundle.expert_loop import is_looped, loop_over_experts
+
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
@@ -20,9 +22,10 @@ def widen(model: ir.Model) -> None:
             elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in _NARROW:
                 node.attributes[name] = ir.AttrTensor(name, ir.tensor(attribute.value.numpy().astype(np.float32)))
 
+    loop_over_experts(model)
     # Each reader gets a Cast right before it, so that a session which does not fold them holds one at a time.
     for node in list(graph):
-        if node.op_type == "TwostrokeExperts":  # its definition widens only the chosen experts, one at a time
+        if node.op_type == "TwostrokeExperts" or is_looped(node):  # they widen only the chosen experts, one at a time
             continue
         for index, stored in enumerate(node.inputs):
             if stored is None or not stored.is_initializer() or stored.dtype not in _NARROW:

@@ -77,8 +77,7 @@ def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cach
     is_encoder = bool(layers) and not cached
     if cached or (is_encoder and job.target.merges_in_encoders):
         passes.append(projections.merge_projections)
-    if job.target.fused_operators:
-        passes.append(experts.lower_fused)
+    passes.append(partial(experts.stack_weights, target=job.target))
     _tidy(traced)
     for each in passes:
         each(traced.graph)

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from twostroke.bundle import names
 from twostroke.bundle.manifest import AttentionLayer, Head, StateTensor
 from twostroke.exporter.graphs import Job, save
-from twostroke.exporter.lowering import dense_attention, paged_attention, plugin_experts, recurrent, uncached_attention
+from twostroke.exporter.lowering import dense_attention, experts, paged_attention, recurrent, uncached_attention
 from twostroke.exporter.ops import Ops, replace
 
 
@@ -26,7 +26,7 @@ def lower_decoder(
         else:
             dense_attention.lower(graph, layers, state, decode, ragged=job.target.ragged)
             recurrent.lower_dense(graph, state, job.target.ragged and not decode, job.target.on_gpu)
-        plugin_experts.lower(lowered)
+        experts.lower(lowered, job.target)
         _name_axes(graph, "sequences" if decode else "tokens", names.INPUT_IDS, names.POSITION_IDS)
         _name_axes(graph, "sequences" if decode else "rows", names.LOGIT_INDICES, names.LOGITS)
         save(lowered, file, job)
@@ -37,7 +37,7 @@ def lower_encoder(traced: ir.Model, layers: tuple[AttentionLayer, ...], head: He
     lowered = traced.clone()
     graph = lowered.graph
     uncached_attention.lower(lowered, layers, job.target)
-    plugin_experts.lower(lowered)
+    experts.lower(lowered, job.target)
     _name_axes(graph, "tokens", *(value.name for value in (*graph.inputs, *graph.outputs)))
     _name_axes(graph, "sequences + 1", names.QUERY_OFFSETS)
     if head == "sequence":

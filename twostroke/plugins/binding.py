@@ -9,7 +9,7 @@ import numpy as np
 from twostroke.errors import TwostrokeError
 
 DTYPES = {"fp32": 0, "fp16": 1, "bf16": 2}
-ACTIVATIONS = {"swish": 0, "gelu_tanh": 1}
+ACTIVATIONS = {"swish": 0, "gelu_tanh": 1, "relu2": 2}
 MAX_BANNED = 8
 MAX_KEY_SIZE = 256  # of the gated delta rule
 

@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "convolution.h"
 #include "delta_rule.h"
+#include "experts.h"
 #include "linear.h"
 #include "lookup.h"
 
@@ -77,6 +78,7 @@ extern "C" __attribute__((visibility("default"))) void* RegisterCustomOps(void* 
       void* made;
       ort::check(ort::CreateCustomOpDomain, "twostroke.cpu", &made);
       ort::check(ort::CustomOpDomain_Add, made, describe<Linear>("Linear"));
+      ort::check(ort::CustomOpDomain_Add, made, describe<Experts>("Experts"));
       ort::check(ort::CustomOpDomain_Add, made, describe<Lookup>("Lookup"));
       ort::check(ort::CustomOpDomain_Add, made, describe<Attention>("Attention"));
       ort::check(ort::CustomOpDomain_Add, made, describe<Convolution>("Convolution"));

@@ -69,7 +69,8 @@ class Weights {
   const bool gated;  // then each panel has columns of the first half beside the same columns of the second
   Format format;
 
-  explicit Weights(const Node& node)
+  template <class Source>  // a Node, or whatever else has its `integer` and `setting`
+  explicit Weights(const Source& node)
       : depth(node.integer("depth")), columns(node.integer("columns")), block(node.integer("block")),
         gated(node.integer("gated")) {
     require(depth > 0 && depth % 16 == 0 && depth < 1 << 24 && columns > 0 && columns < 1 << 24 &&
@@ -116,8 +117,8 @@ class Weights {
   int lanes(int64_t panel, int half) const { return std::clamp<int64_t>(columns - column(panel, half), 0, LANES); }
 
  private:
-  template <class Stored>
-  void read(const Node& node) {
+  template <class Stored, class Source>
+  void read(const Source& node) {
     const std::string file = node.setting("twostroke.weights");
     if (block) return read_quantized<Stored>(node, file);
     const Mapping mapping(file, node.integer("offset"), depth * columns * sizeof(Stored));
@@ -167,8 +168,8 @@ class Weights {
   }
 
   // From MatMulNBits' tensors: [columns, blocks, bytes] levels and [columns, blocks] scales.
-  template <class Scale>
-  void read_quantized(const Node& node, const std::string& file) {
+  template <class Scale, class Source>
+  void read_quantized(const Source& node, const std::string& file) {
     const int64_t bits = node.integer("bits");
     require((bits == 4 || bits == 8) && (block == 32 || block == 64) && depth % block == 0,
             "a matrix has blocks that no kernel takes");

@@ -19,6 +19,7 @@ from twostroke.exporter.quantize.budget import choose_for_8_bits
 from twostroke.exporter.quantize.calibrate import Calibration
 from twostroke.exporter.quantize.experts import find_banks, round_bank, substitute_bank
 from twostroke.exporter.quantize.forms import Arrays, Matrix, grid_for
+from twostroke.exporter.quantize.gates import set_gates_apart
 from twostroke.exporter.source import TORCH_DTYPES
 from twostroke.exporter.weights import write_weights
 
@@ -52,9 +53,11 @@ class _Weight:
 def quantize_trace(traced: ir.Model, manifest: Manifest, scheme: Scheme, calibration: Calibration, job: Job) -> float:
     """Writes the weights file again. Returns its size as a share of the same weights' in fp32."""
     graph = traced.graph
-    tensors = [value.const_value for value in graph.initializers.values() if value.const_value is not None]
-    total = sum(each.size for each in tensors)
-    weights = [each for each in _find(graph, calibration, manifest, total) if grid_for(job.target, 8, each.width)]
+    total = sum(each.size for each in _tensors(graph))
+    gates = {matrix.name for matrix in set_gates_apart(graph)}
+    tensors = _tensors(graph)
+    weights = [each for each in _find(graph, calibration, manifest, total) if each.name not in gates]
+    weights = [each for each in weights if grid_for(job.target, 8, each.width)]
     arrays: Arrays = {}
     banks = [each for each in find_banks(graph, int(scheme[-1]), job) if each.module in calibration.routes]
     for index, bank in enumerate(banks):
@@ -86,6 +89,10 @@ def quantize_trace(traced: ir.Model, manifest: Manifest, scheme: Scheme, calibra
     RemoveUnusedNodesPass()(traced)
     write_weights(graph, job.folder, merge_equal=False)
     return Path(job.folder, names.WEIGHTS).stat().st_size / (4 * total)
+
+
+def _tensors(graph: ir.Graph) -> list[ir.TensorProtocol]:
+    return [value.const_value for value in graph.initializers.values() if value.const_value is not None]
 
 
 def _find(graph: ir.Graph, calibration: Calibration, manifest: Manifest, total: int) -> list[_Weight]:

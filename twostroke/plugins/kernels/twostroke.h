@@ -41,12 +41,14 @@ typedef struct {
 TWOSTROKE_API size_t twostroke_attention_workspace(int32_t sequences, int32_t heads, int32_t head_size);
 TWOSTROKE_API int twostroke_attention(const TwostrokeAttention* call, void* stream);
 
-enum { TWOSTROKE_SWISH = 0, TWOSTROKE_GELU_TANH = 1 };
+enum { TWOSTROKE_SWISH = 0, TWOSTROKE_GELU_TANH = 1, TWOSTROKE_RELU2 = 2 };
 
-// A bank of gated experts: for each token, the output of each expert that it chose. experts.onnxtxt is its definition.
+// A bank of experts: for each token, the output of each expert that it chose. experts.onnxtxt is its definition.
 //
 //   gate, up = gate_up x + gate_up_bias
 //   output = down (activation(min(gate, limit)) * (clamp(up, -limit, limit) + beta)) + down_bias
+//
+// TWOSTROKE_RELU2 has no gate, so `gate_up` has only `inner` rows, and the second product takes max(up, 0) squared.
 //
 // Quantized weights are signed levels, in 32-bit words. Level j of a word starts at bit 16 (j % 2) + bits (j / 2), so
 // that one shift finds two neighbours. A weight is its level times its block's scale, rounded to `dtype`.

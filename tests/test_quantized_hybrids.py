@@ -1,0 +1,46 @@
+"""Quantizing a model with recurrent layers leaves their gates and convolutions as they were."""
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import twostroke
+from tests.families import family
+from tests.helpers import tokens, torch_logits
+from twostroke.checker.loss import text_losses
+from twostroke.export import export_model
+
+full = pytest.mark.full
+
+
+def read_as_stored(path):
+    graph = ir.load(path / "prefill.onnx").graph
+    return [value.const_value.numpy() for value in graph.initializers.values() if value.uses()]
+
+
+@pytest.mark.parametrize(
+    ("name", "scheme", "gates"),
+    [
+        pytest.param("qwen3_5_text", "int4", {"in_proj_a.weight": 4, "in_proj_b.weight": 4}, marks=full),
+        ("mamba2", "int8", {"in_proj.weight": 8}),  # its last outputs are the time steps
+        pytest.param("jamba", "int8", {"dt_proj.weight": 256}, marks=full),
+        pytest.param("lfm2", "int4", {}, marks=full),
+    ],
+)
+def test_gates_and_convolutions_stay_exact(tmp_path, name, scheme, gates):
+    source = family(name)
+    path = export_model(source, tmp_path, "cpu", quantize=scheme, tokenizer=False, progress=False)
+    exact = []
+    for part, weight in source.named_parameters():
+        exact += [weight[-outputs:] for ending, outputs in gates.items() if part.endswith(ending)]
+        if "conv" in part and weight.ndim == 3:
+            exact.append(weight)
+    assert len(exact) > len(gates)
+    stored = [np.sort(array, axis=None) for array in read_as_stored(path)]  # in whatever layout
+    for weight in exact:
+        assert any(np.array_equal(np.sort(weight.detach().numpy(), axis=None), array) for array in stored)
+
+    model = twostroke.load(path)
+    assert model.bundle.manifest.quantization.size_ratio < 0.45
+    kl = text_losses(tokens(100), model.forward(tokens(100)), torch_logits(source, tokens(100))).mean
+    assert 0 < kl < (0.01 if scheme == "int8" else 0.15)
