@@ -1,17 +1,26 @@
 """Mean-pooled embeddings of 512 texts of mixed lengths, from text to vectors, beside other engines.
 
+Name models to run only those: python -m benchmarks.encoders mpnet modernbert deberta --texts 128
 With --memory: how far embedding 100,000 short texts raises the process's peak.
 """
 
+import argparse
 import resource
-import sys
+from pathlib import Path
 
 import numpy as np
 
-from benchmarks.engines import THREADS, bundle_of, converted
+from benchmarks.engines import STORE, THREADS, bundle_of, converted
 from benchmarks.harness import Worker, print_table, spread
 
-MODELS = ("sentence-transformers/all-MiniLM-L6-v2", "google-bert/bert-base-uncased")
+MODELS = {
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "bert": "google-bert/bert-base-uncased",
+    "mpnet": "sentence-transformers/all-mpnet-base-v2",
+    "modernbert": "answerdotai/ModernBERT-base",
+    "deberta": str(STORE / "random-deberta-v3-base"),
+}
+IN_CTRANSLATE2 = ("minilm", "bert")  # it has no converter for the others
 ROUNDS = 3
 WORDS = "the engine fires once on every turn and its piston draws a fresh charge into a case below unbelievably quickly"
 
@@ -21,6 +30,17 @@ def texts(count=512):
     random = np.random.default_rng(0)
     lengths = np.exp(random.uniform(np.log(4), np.log(128), count)).astype(int)
     return [" ".join(random.choice(WORDS.split(), length)) for length in lengths]
+
+
+def save_random_deberta(folder):
+    """Of deberta-v3-base's sizes and settings, with BERT's tokenizer."""
+    from transformers import AutoModel, AutoTokenizer, DebertaV2Config
+
+    from tests.tiny_encoders import DEBERTA_V3
+
+    sizes = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072}
+    AutoTokenizer.from_pretrained(MODELS["bert"]).save_pretrained(folder)
+    AutoModel.from_config(DebertaV2Config(**sizes, **DEBERTA_V3)).save_pretrained(folder)
 
 
 def mean(hidden, mask):
@@ -63,7 +83,7 @@ def ctranslate2(model):
 
 
 def memory(count=100_000):
-    embed = twostroke(MODELS[0])
+    embed = twostroke(MODELS["minilm"])
     given = [f"the engine fires {number} times" for number in range(count)]
     embed(given[:500])
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -72,11 +92,15 @@ def memory(count=100_000):
     print(f"{count:,} texts: the peak rose by {growth / 1e6:.0f} MB, for {vectors.nbytes / 1e6:.0f} MB of vectors")
 
 
-def main():
+def main(chosen, count):
     engines = {"twostroke": twostroke, "sentence-transformers": sentence_transformers, "CTranslate2": ctranslate2}
     rows = []
-    for model in MODELS:
-        workers = {name: Worker(load, model) for name, load in engines.items()}
+    for key in chosen:
+        model = MODELS[key]
+        if key == "deberta" and not Path(model, "model.safetensors").exists():
+            save_random_deberta(model)
+        names = [name for name in engines if name != "CTranslate2" or key in IN_CTRANSLATE2]
+        workers = {name: Worker(engines[name], model) for name in names}
         times = {name: [] for name, worker in workers.items() if not worker.failure}
         warm = {name: workers[name].timed(texts(8))[1] for name in times}
         for name, vectors in warm.items():
@@ -84,7 +108,7 @@ def main():
             assert np.allclose(*unit, atol=1e-3), f"{name} and twostroke give different vectors"
         for _ in range(ROUNDS):
             for name in times:
-                times[name].append(workers[name].timed(texts())[0])
+                times[name].append(workers[name].timed(texts(count))[0])
         cells = [spread(times[name], 2) if name in times else "not run" for name in engines]
         peers = list(engines)[1:]
         ratios = [f"{np.median(np.divide(times[n], times['twostroke'])):.2f}" if n in times else "" for n in peers]
@@ -95,7 +119,14 @@ def main():
 
 
 if __name__ == "__main__":
-    if "--memory" in sys.argv:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}. The default is all.")
+    parser.add_argument("--texts", type=int, default=512)
+    parser.add_argument("--memory", action="store_true")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.models) - set(MODELS):
+        parser.error(f"there is no model {min(unknown)}")
+    if arguments.memory:
         memory()
     else:
-        main()
+        main(arguments.models or MODELS, arguments.texts)

@@ -138,7 +138,7 @@ class Problem:
                 scores = case.softcap * np.tanh(scores / case.softcap)
             positions = np.arange(keys.shape[2])
             distance = positions[-new:, None] - positions
-            scores[..., ((distance < 0) & case.causal) | (distance >= (case.window or np.inf))] = -np.inf
+            scores[..., ((distance < 0) & case.causal) | (abs(distance) >= (case.window or np.inf))] = -np.inf
             sinks = widen(self.sinks).reshape(case.kv_heads, -1, 1, 1) if case.sinks else -np.inf
             highest = np.maximum(scores.max(-1, keepdims=True), sinks)
             weights = np.exp(scores - highest)
@@ -186,6 +186,7 @@ def _for_dtype(dtype):
     yield decode(9, 200, dtype=dtype, softcap=5.0, scale=0.3)
     yield Case((70, 2), (9, 0), dtype, softcap=5.0, scale=0.3, window=40)
     yield Case((1, 131, 7), None, dtype, causal=False)
+    yield Case((1, 200, 7), None, dtype, causal=False, window=17)
     yield Case((1, 1), None, dtype, causal=False)
     yield Case((70, 3), None, dtype)
     yield Case((70, 3), (20, 5), dtype, causal=False, window=30)

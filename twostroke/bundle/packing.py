@@ -1,13 +1,13 @@
-"""An encoder's inputs: several sequences, packed end to end."""
+"""An encoder's inputs: several sequences, packed end to end, and padded for a graph that takes them so."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Encoding
+from twostroke.bundle.manifest import EncoderManifest, Encoding
 
 
 class Tokens(NamedTuple):
@@ -38,3 +38,20 @@ def unpack(feed: dict[str, NDArray[np.int32]]) -> list[Tokens]:
     ids = feed[names.INPUT_IDS]
     parts = (np.split(each, feed[names.QUERY_OFFSETS][1:-1]) for each in (ids, feed.get(names.TOKEN_TYPE_IDS, 0 * ids)))
     return [Tokens(own_ids.tolist(), own_types.tolist()) for own_ids, own_types in zip(*parts, strict=True)]
+
+
+def is_padded(manifest: EncoderManifest) -> bool:
+    """Whether its graph takes [sequences, length] tensors."""
+    return names.QUERY_OFFSETS not in manifest.inputs
+
+
+def pad(feed: dict[str, NDArray[np.int32]], inputs: Iterable[str], sequences: range) -> dict[str, NDArray[np.int32]]:
+    """Those inputs of a padded graph, for some of the feed's sequences. The padding is zeros, on the right."""
+    offsets = feed[names.QUERY_OFFSETS][sequences.start : sequences.stop + 1]
+    lengths = np.diff(offsets)
+    is_real = np.arange(lengths.max()) < lengths[:, None]
+    padded = {}
+    for name in inputs:
+        padded[name] = np.zeros(is_real.shape, np.int32)
+        padded[name][is_real] = 1 if name == names.ATTENTION_MASK else feed[name][offsets[0] : offsets[-1]]
+    return padded

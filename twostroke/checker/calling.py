@@ -6,8 +6,8 @@ from typing import Any
 
 from twostroke.bundle import names
 from twostroke.bundle.index_checks import is_check
-from twostroke.bundle.manifest import EncoderManifest, StatelessManifest
-from twostroke.bundle.packing import Tokens, pack, unpack
+from twostroke.bundle.manifest import EncoderManifest, Encoding, StatelessManifest
+from twostroke.bundle.packing import Tokens, is_padded, pack, pad, unpack
 from twostroke.bundle.reference import Calls, Tensors
 from twostroke.checker.figures import Pair
 from twostroke.checker.report import DivergingToken
@@ -39,11 +39,11 @@ class CallingTrial:
             if calls.outputs[0].keys() != {name for name in manifest.outputs if not is_check(name)}:
                 raise TwostrokeError("the model's outputs are not the bundle's, so it is not its source.")
         spec = placement.engines.spec if placement.engines else None
-        fitting = [
-            index
-            for index, feed in enumerate(calls.inputs)
-            if not (spec and spec.misfit(manifest, {name: array.shape for name, array in feed.items()}))
-        ]
+        fitting = []
+        for index, feed in enumerate(calls.inputs):
+            shapes = {name: array.shape for name, array in self._least_run(feed).items()}
+            if not (spec and spec.misfit(manifest, shapes)):
+                fitting.append(index)
         if not fitting:
             raise TwostrokeError("these engines are too small to be checked. Raise max_batch or max_length.")
         self._inputs = [calls.inputs[index] for index in fitting]
@@ -64,12 +64,19 @@ class CallingTrial:
     def look_inside(self, step: int, output: str) -> tuple[list[Observation], Tapped]:
         bundle, feed = self._placement.bundle, self._inputs[step]
         if self._encoding:  # torch runs one sequence at a time
-            feed = pack([max(unpack(feed), key=lambda each: len(each.ids))], self._encoding)
+            feed = _longest(feed, self._encoding)
         run = self._run_torch()
-        return observe(self._model, lambda model: run(model, feed)), Tapped(bundle, names.MODEL, feed)
+        return observe(self._model, lambda model: run(model, feed)), Tapped(bundle, names.MODEL, self._least_run(feed))
+
+    def _least_run(self, feed: Tensors) -> Tensors:
+        """What the graph itself must take to serve this call. A padded one may take its sequences one at a time."""
+        manifest = self._placement.bundle.manifest
+        if isinstance(manifest, EncoderManifest) and is_padded(manifest):
+            return pad(_longest(feed, manifest.encoding), manifest.inputs, range(1))
+        return feed
 
     def _run_torch(self) -> Callable[[Any, Tensors], Tensors]:
-        from twostroke.exporter.encoder import run_unpacked
+        from twostroke.exporter.encoder_outputs import run_unpacked
         from twostroke.exporter.module import run_named
 
         return run_unpacked if self._encoding else run_named
@@ -78,3 +85,7 @@ class CallingTrial:
     def _running(self) -> Iterator[Callable[[int], Tensors]]:
         with closing(self._placement.open_graph()) as graph:
             yield lambda step: graph.run(self._inputs[step], list(self.expected[step]))
+
+
+def _longest(feed: Tensors, encoding: Encoding) -> Tensors:
+    return pack([max(unpack(feed), key=lambda each: len(each.ids))], encoding)

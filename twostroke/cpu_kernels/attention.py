@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from twostroke.bundle import names
 from twostroke.cpu_kernels import PAGE_SIZE
-from twostroke.cpu_kernels.nodes import only_reader, producer, substitute
+from twostroke.cpu_kernels.nodes import constant, only_reader, producer, substitute
 
 _MAX_HEAD_SIZE = 256
 _PAST = slice(3, 5)  # among GroupQueryAttention's inputs
@@ -73,7 +73,7 @@ def _match(node: ir.Node) -> _Match | None:
         "heads": heads,
         "kv_heads": settings.get_int("kv_num_heads", heads),
         "head_size": head_size,
-        "window": max(settings.get_int("local_window_size", 0), 0),
+        "window": max(settings.get_int("local_window_size", 0), 0) or _two_sided_window(node),
         "causal": int(node.op_type == "GroupQueryAttention"),
         "joined": int(node.inputs[1] is None),
         "sinks": len(_sinks(node)),
@@ -99,3 +99,14 @@ def _sinks(node: ir.Node) -> list[ir.Value]:
 def _source(value: ir.Value | None, op_type: str) -> ir.Value | None:
     node = producer(value, op_type)
     return node.inputs[0] if node else None
+
+
+def _two_sided_window(node: ir.Node) -> int:
+    """MultiHeadAttention takes it as a bias, which is Where(Less(distances, window), ...). 0 if it has none."""
+    if node.op_type != "MultiHeadAttention" or len(node.inputs) <= 5:
+        return 0
+    is_near = producer(_source(node.inputs[5], "Where"), "Less")
+    window = constant(is_near.inputs[1]) if is_near else None
+    if window is None:
+        raise ValueError("its attention has a bias that no export writes")
+    return int(window.numpy())

@@ -14,7 +14,7 @@ from twostroke.errors import UnsupportedModelError
 OPAQUE_ATTENTION = "Attention"
 
 _SINKS = ("s_aux", "sinks")  # two names for one option
-_UNDERSTOOD = {"scaling", "softcap", "sliding_window", "is_causal", "dropout", *_SINKS}
+_UNDERSTOOD = {"scaling", "softcap", "sliding_window", "is_causal", "dropout", "deterministic", *_SINKS}
 _PASSED_THROUGH = {  # a model's own arguments, which reach attention in its **kwargs
     *("position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep", "position_embeddings"),
     *("token_type_ids", "output_attentions", "output_hidden_states", "output_router_logits"),
@@ -71,6 +71,9 @@ def read_mask(visible: Callable[..., torch.Tensor], local_size: int | None, max_
         return Mask(window=size)
     if size and (found == causal & (keys // size == queries // size)).all():
         return Mask(chunk=size)
+    for window in (size, size + 1) if size else ():  # models differ on whether the size counts the token itself
+        if (found == ((keys - queries).abs() < window)).all():
+            return Mask(causal=False, window=window)
     return None
 
 

@@ -36,6 +36,9 @@ def lower_encoder(traced: ir.Model, layers: tuple[AttentionLayer, ...], head: He
     """Returns the graph that it saved."""
     lowered = traced.clone()
     graph = lowered.graph
+    if not layers:  # a padded encoder, whose attention was traced with the rest
+        save(lowered, names.MODEL, job)
+        return graph
     uncached_attention.lower(lowered, layers, job.target)
     experts.lower(lowered, job.target)
     _name_axes(graph, "tokens", *(value.name for value in (*graph.inputs, *graph.outputs)))

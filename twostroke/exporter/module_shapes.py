@@ -145,13 +145,19 @@ class Shapes:
                 trials.append(sizes)
         return trials
 
-    def check_no_branch_was_frozen(self, runs: Callable[[Tensors], bool]) -> None:
-        """The trace notes what the module asked of each size. If torch runs where the answer differs, it branched."""
+    def frozen_branches(
+        self, counts: Callable[[dict[str, int]], bool] | None = None
+    ) -> Iterator[tuple[dict[str, int], str]]:
+        """The trace notes what the module asked of each size. These are sizes with another answer, and where it asked."""
         for guard, place in self._guards:
             # Libraries branch on size 1 to save work, and the trials cover that.
-            sizes = self._counterexample(guard.xreplace(self._replacements), 2 if "-packages" in place else 1)
-            if sizes is None:
-                continue
+            sizes = self._counterexample(guard.xreplace(self._replacements), 2 if "-packages" in place else 1, counts)
+            if sizes is not None:
+                yield sizes, place
+
+    def check_no_branch_was_frozen(self, runs: Callable[[Tensors], bool]) -> None:
+        """If torch fails at such sizes, the module was only checking its inputs."""
+        for sizes, place in self.frozen_branches():
             if self._is_too_large(sizes) or runs(resampled(self._example, self.at(sizes))):
                 when = " and ".join(f"{label} is {size}" for label, size in sizes.items())
                 raise UnsupportedModelError(

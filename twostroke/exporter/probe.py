@@ -77,7 +77,8 @@ class Probe:
         if module and not may_count:
             raise UnsupportedModelError(f"it counts positions itself, ignoring position_ids (first seen in {module})")
         config = self._model.config.get_text_config()
-        if layers and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"]):
+        is_causal = any(layer.causal for layer in layers)  # if not, no cache reads the config's window
+        if is_causal and "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"]):
             self._note_claimed_window(getattr(config, "sliding_window", None), [layer.window for layer in layers])
         return layers
 
@@ -128,6 +129,8 @@ class Probe:
         return record
 
     def _make_mask(self, **arguments: Any) -> torch.Tensor | None:
+        if arguments.get("local_size"):  # a two-sided window gets no mask while the text is shorter than it
+            arguments["allow_is_bidirectional_skip"] = False
         tensor: torch.Tensor | None = eager_mask(**arguments)
         if tensor is not None:
             meaning = read_mask(arguments["mask_function"], arguments.get("local_size"), self.length.tokens)

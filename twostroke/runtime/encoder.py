@@ -7,7 +7,7 @@ import numpy as np
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import Bundle, EncoderManifest, Pooling, Recipe
-from twostroke.bundle.packing import pack
+from twostroke.bundle.packing import is_padded, pack
 from twostroke.errors import RequestError, brief
 from twostroke.runtime.batch import ENCODER_TOKENS, Limits
 from twostroke.runtime.encoded import Encoded
@@ -19,6 +19,7 @@ from twostroke.runtime.prompts import as_many, for_each, is_integer, is_sequence
 
 # `embed` and `predict` tokenize about this many at a time: enough to find neighbours in length, and a few megabytes.
 WINDOW_TOKENS = 128 * ENCODER_TOKENS
+_MOST_PADDING = 64  # tokens in a batch of a padded graph. More would cost more than another pass does.
 
 
 class Encoder(Stateless):
@@ -144,6 +145,9 @@ class Encoder(Stateless):
         order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
         while order:
             count = min(max(ENCODER_TOKENS // lengths[order[0]], 1), self._limits.max_batch)
+            if is_padded(self._manifest):
+                padding = np.cumsum([lengths[order[0]] - lengths[index] for index in order[:count]])
+                count = int((padding <= _MOST_PADDING).sum())
             yield order[:count]
             del order[:count]
 
@@ -154,7 +158,7 @@ class Encoder(Stateless):
         for name, packed in self._graph.run(feed, wanted).items():
             if not np.isfinite(packed.sum(dtype=np.float32)):
                 raise RequestError(f"the model gave NaN or infinite {name}. Run `twostroke parity` on the bundle.")
-            by_token = self._manifest.outputs[name].shape[0] == "tokens"
+            by_token = name != names.LOGITS or self._encoding.head != "sequence"
             outputs[name] = np.split(packed, feed[names.QUERY_OFFSETS][1:-1]) if by_token else list(packed)
         return outputs
 

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, get_args
 
-from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.manifest import Bundle, EncoderManifest
+from twostroke.bundle.packing import is_padded
 from twostroke.bundle.targets import BackendName
 from twostroke.errors import TwostrokeError, UnavailableError
 from twostroke.runtime.backends.gpu import Gpu, find_gpu
 from twostroke.runtime.backends.onnxruntime.install import check_cuda_provider, check_onnxruntime
 from twostroke.runtime.batch import Backend, Limits
 from twostroke.runtime.graph import Graph
+from twostroke.runtime.padded import PaddedGraph
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -43,7 +45,14 @@ class Placement:
         return OnnxRuntimeBackend(self.bundle, limits, threads, self.gpu, both_graphs or self._is_stand_in)
 
     def open_graph(self, threads: int | None = None) -> Graph:
-        """An encoder's or a module's."""
+        """An encoder's or a module's. An encoder's takes packed tokens, whatever its file takes."""
+        graph = self._open_file(threads)
+        manifest = self.bundle.manifest
+        if isinstance(manifest, EncoderManifest) and is_padded(manifest):
+            return PaddedGraph(graph, manifest, self.engines.spec.padded_sequences if self.engines else None)
+        return graph
+
+    def _open_file(self, threads: int | None) -> Graph:
         if self.engines and self.gpu:
             from twostroke.runtime.backends.tensorrt.graph import TensorRTGraph
 

@@ -49,6 +49,7 @@ def tests() -> Iterator[Test]:
     yield "attention with a softcap", partial(_test_cached, _Layer(2, 1, 96, 0.2, 270, 3.0, joined=1), True)
     yield "attention with the widest heads", partial(_test_cached, _Layer(1, 1, 256, 0.1), True)
     yield "an encoder's attention", partial(_test_uncached, _Layer(3, 3, 16, 0.5, causal=0))
+    yield "attention in a two-sided window", partial(_test_uncached, _Layer(2, 2, 16, 0.5, window=9, causal=0))
     yield "attention without a cache", partial(_test_uncached, _Layer(4, 2, 128, 0.1, window=40, joined=1))
     yield "attention with sinks", partial(_test_cached, _Layer(6, 2, 32, 0.3, softcap=3.0, sinks=1), True)
     yield "attention with sinks and no cache", partial(_test_uncached, _Layer(3, 1, 16, 0.5, sinks=1))
@@ -122,9 +123,10 @@ def _attend(layer: _Layer, sequence: _Sequence, rotates: bool) -> Array:
         scores = layer.softcap * np.tanh(scores / layer.softcap)
     highest = scores.max(-1, keepdims=True)
     weights = np.exp(scores - highest)
+    distance = np.subtract.outer(np.arange(length), np.arange(length))
+    weights *= abs(distance) < (layer.window or length)
     if layer.causal:
-        distance = np.subtract.outer(np.arange(length), np.arange(length))
-        weights *= (distance >= 0) & (distance < (layer.window or length))
+        weights *= distance >= 0
     total = weights.sum(-1, keepdims=True)
     for sinks in _sinks(layer):
         total += np.exp(sinks[:, None, None] - highest)

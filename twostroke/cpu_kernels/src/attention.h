@@ -206,7 +206,7 @@ class Attention {
       const int64_t head = task.head * group + member, position = batch.cached(task.sequence) + token;
       read_query(batch, start + token, head, queries[lane]);
       many.first[lane / LANES][lane % LANES] = first_key(position);
-      many.last[lane / LANES][lane % LANES] = causal_ ? position : fresh - 1;
+      many.last[lane / LANES][lane % LANES] = causal_ ? position : std::min(fresh, window_ ? position + window_ : fresh) - 1;
       many.sinks[lane / LANES][lane % LANES] = batch.sink(head);
       outs[lane] = batch.out + ((start + token) * heads_ + head) * size_;
       for (int i = 0; i < size_; i += 16) prefetch(outs[lane] + i);

@@ -11,6 +11,7 @@ from twostroke.exporter.attention import Operands
 from twostroke.exporter.lowering import paged_attention
 from twostroke.exporter.lowering.cache_io import attention_nodes
 from twostroke.exporter.lowering.dense_attention import Padding, group_query_attention
+from twostroke.exporter.lowering.two_sided_window import WindowBiases
 from twostroke.exporter.ops import Ops, replace
 
 
@@ -24,6 +25,7 @@ def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], target: Target) -
         return
 
     padding = Padding(Ops(graph), offsets)
+    biases = WindowBiases()
     for node, index in attention_nodes(graph):
         layer, ops = layers[index], Ops(graph, node)
         operands = Operands.of(node, layer)
@@ -41,7 +43,8 @@ def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], target: Target) -
             raise UnsupportedModelError("only the tensorrt target has sinks in attention that is not causal")
         elif layer.kv_heads == layer.heads and not layer.softcap:
             attributes |= {"mask_filter_value": -3e38}  # the default, -10000, is within reach of real scores
-            output = ops.node("MultiHeadAttention", [*heads, None, padding.lengths], attributes, "com.microsoft")[0]
+            masks = [padding.lengths, *biases.for_layer(ops, layer, heads[0], node.outputs[0].dtype)]
+            output = ops.node("MultiHeadAttention", [*heads, None, *masks], attributes, "com.microsoft")[0]
         else:
             raise UnsupportedModelError(
                 "only the tensorrt target has grouped or softcapped attention that is not causal"

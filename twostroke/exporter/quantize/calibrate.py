@@ -19,11 +19,11 @@ from transformers.pytorch_utils import Conv1D
 
 from twostroke.exporter.banks.calls import count_experts, is_bank, routed_rows
 from twostroke.exporter.eager import computing_in_fp32
-from twostroke.exporter.encoder import probe_encoder
+from twostroke.exporter.encoder import calibration_positions
 from twostroke.exporter.positions import add_offset
 from twostroke.exporter.probe import probe_decoder
 from twostroke.exporter.quantize.samples import LONGEST_SAMPLE, Sample, choose_samples
-from twostroke.exporter.source import head_of, readable_tokens
+from twostroke.exporter.source import readable_tokens
 
 _LOGITS_EVERY = 4  # tokens, while calibrating
 
@@ -139,9 +139,7 @@ def _positions(model: PreTrainedModel) -> tuple[range, int]:
         # A model that counts its tokens would not follow the jumps that a longer range needs.
         tokens = min(length.tokens, LONGEST_SAMPLE) if numbering.counted_in else length.tokens
         return range(tokens), numbering.offset
-    _, padding, tokens = probe_encoder(model, head_of(type(model)))
-    first = 0 if padding is None else padding + 1
-    return range(first, first + tokens), 0
+    return calibration_positions(model), 0
 
 
 def _answer(model: PreTrainedModel, sample: Sample) -> torch.Tensor:

@@ -50,7 +50,8 @@ struct Tile {
     __device__ __forceinline__ int2 visible(const TwostrokeAttention& call, int row) const {
         const int position = place.cached + unsigned(first_row + min(row, rows - 1)) / unsigned(group_of(call));
         const int first = call.window ? max(0, position - call.window + 1) : 0;
-        return {first, call.causal ? position + 1 : place.cached + tokens};
+        const int ahead = place.cached + tokens - position;  // the token itself, and those after it
+        return {first, position + (call.causal ? 1 : call.window ? min(call.window, ahead) : ahead)};
     }
 
     // Likewise, for all its rows together.

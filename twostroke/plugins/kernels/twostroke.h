@@ -32,7 +32,7 @@ typedef struct {
     void* workspace;                // of twostroke_attention_workspace bytes, in any state
     int32_t dtype, tokens, sequences, heads, kv_heads, head_size, page_size, table_width;
     int32_t causal;
-    int32_t window;  // how many keys a token sees, its own included; 0 for all
+    int32_t window;  // how many keys a token sees, its own included, on each side unless causal; 0 for all
     float scale;
     float softcap;  // 0 for none
 } TwostrokeAttention;

@@ -25,6 +25,7 @@ Shape = tuple[int, ...]
 _LEAST_PAGES = 2  # the filler page, and one to use
 # The builder may allocate past and present at the usual shapes, to time its layers. No layer's time depends on them.
 _USUAL_PAGES = 16
+_MOST_SCORES = 16 * 512**2  # for each attention head of a padded encoder
 
 
 class EngineSpec(msgspec.Struct, frozen=True):
@@ -51,6 +52,11 @@ class EngineSpec(msgspec.Struct, frozen=True):
     @property
     def max_tokens(self) -> int:
         return self.limits.step_tokens + self.max_batch
+
+    @property
+    def padded_sequences(self) -> int:
+        """The most in one run of a padded encoder. TensorRT sets memory aside for so many of the greatest length."""
+        return min(max(_MOST_SCORES // self.max_length**2, 1), self.max_batch)
 
     @property
     def engines(self) -> dict[str, tuple[str, list[bool]]]:
@@ -115,6 +121,8 @@ class EngineSpec(msgspec.Struct, frozen=True):
             return {
                 "tokens": (1, tokens, tokens),
                 "sequences + 1": (2, min(self.max_batch, 16) + 1, self.max_batch + 1),
+                "sequences": (1, self.padded_sequences, self.padded_sequences),
+                "length": (1, min(self.max_length, 64), self.max_length),
             }
         leading, sizes = {spec.shape[0] for spec in manifest.inputs.values() if spec.shape}, {}
         for name, axis in manifest.axes.items():
