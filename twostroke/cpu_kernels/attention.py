@@ -11,11 +11,12 @@ from twostroke.cpu_kernels.nodes import constant, only_reader, producer, substit
 _MAX_HEAD_SIZE = 256
 _PAST = slice(3, 5)  # among GroupQueryAttention's inputs
 _SINKS = 11
+_BIAS = 5  # among MultiHeadAttention's
 
 # The inputs, by position, and the attributes that the kernel stands for. A node with any other stays onnxruntime's.
 _INPUTS = {
     "GroupQueryAttention": {*range(10), _SINKS, 16},  # up to RoPE's positions, and last the queries' lengths
-    "MultiHeadAttention": {0, 1, 2, 4},  # the last is the keys' lengths
+    "MultiHeadAttention": {0, 1, 2, 4, _BIAS},  # 4 is the keys' lengths
 }
 _ATTRIBUTES = {"num_heads", "kv_num_heads", "scale", "local_window_size", "softcap", "do_rotary", "mask_filter_value"}
 
@@ -69,11 +70,14 @@ def _match(node: ir.Node) -> _Match | None:
     head_size = shape[-1] // heads if isinstance(shape[-1], int) else 0
     if not 0 < head_size <= _MAX_HEAD_SIZE or head_size % (32 if _rope_tables(node) else 16):
         return None
+    window = _window(node)
+    if window is None:
+        return None
     attributes = {
         "heads": heads,
         "kv_heads": settings.get_int("kv_num_heads", heads),
         "head_size": head_size,
-        "window": max(settings.get_int("local_window_size", 0), 0) or _two_sided_window(node),
+        "window": window,
         "causal": int(node.op_type == "GroupQueryAttention"),
         "joined": int(node.inputs[1] is None),
         "sinks": len(_sinks(node)),
@@ -101,12 +105,12 @@ def _source(value: ir.Value | None, op_type: str) -> ir.Value | None:
     return node.inputs[0] if node else None
 
 
-def _two_sided_window(node: ir.Node) -> int:
-    """MultiHeadAttention takes it as a bias, which is Where(Less(distances, window), ...). 0 if it has none."""
-    if node.op_type != "MultiHeadAttention" or len(node.inputs) <= 5:
+def _window(node: ir.Node) -> int | None:
+    """0 for none. A two-sided one is the bias Where(Less(distances, window), ...). None if it has any other bias."""
+    if node.op_type == "GroupQueryAttention":
+        return max(node.attributes.get_int("local_window_size", 0), 0)
+    if len(node.inputs) <= _BIAS:
         return 0
-    is_near = producer(_source(node.inputs[5], "Where"), "Less")
+    is_near = producer(_source(node.inputs[_BIAS], "Where"), "Less")
     window = constant(is_near.inputs[1]) if is_near else None
-    if window is None:
-        raise ValueError("its attention has a bias that no export writes")
-    return int(window.numpy())
+    return None if window is None else int(window.numpy())

@@ -147,6 +147,12 @@ class Attention {
 
   int64_t first_key(int64_t position) const { return window_ ? std::max<int64_t>(position + 1 - window_, 0) : 0; }
 
+  // Attention that is not causal has no cache, so `fresh` is then the sequence's length.
+  int64_t last_key(int64_t position, int64_t fresh) const {
+    if (causal_) return position;
+    return (window_ ? std::min(position + window_, fresh) : fresh) - 1;
+  }
+
   static int64_t span_end(int64_t key) { return key / SPAN * SPAN + SPAN; }
 
   PagedHead paged_head(const Batch& batch, int sequence, int64_t head) const {
@@ -206,7 +212,7 @@ class Attention {
       const int64_t head = task.head * group + member, position = batch.cached(task.sequence) + token;
       read_query(batch, start + token, head, queries[lane]);
       many.first[lane / LANES][lane % LANES] = first_key(position);
-      many.last[lane / LANES][lane % LANES] = causal_ ? position : std::min(fresh, window_ ? position + window_ : fresh) - 1;
+      many.last[lane / LANES][lane % LANES] = last_key(position, fresh);
       many.sinks[lane / LANES][lane % LANES] = batch.sink(head);
       outs[lane] = batch.out + ((start + token) * heads_ + head) * size_;
       for (int i = 0; i < size_; i += 16) prefetch(outs[lane] + i);
