@@ -1,5 +1,6 @@
 """Encoders that do not fit the packed path, and two-sided windows and mean heads, which do."""
 
+import copy
 import re
 import shutil
 from collections import Counter
@@ -37,6 +38,12 @@ def tiny(model_type, head=""):
     return tiny_encoder(model_type, head, vocab_size=320)
 
 
+def plain_tokenizer():
+    tokenizer = copy.deepcopy(tiny_tokenizer())
+    tokenizer.chat_template = None
+    return tokenizer
+
+
 def export(model, folder, target="cpu", **options):
     return export_model(model, folder, target, progress=False, **{"tokenizer": False} | options)
 
@@ -67,7 +74,7 @@ def served_operators(path):
 
 @pytest.fixture(scope="module")
 def mpnet(tmp_path_factory):
-    return export(tiny("mpnet"), tmp_path_factory.mktemp("padded") / "mpnet", tokenizer=tiny_tokenizer())
+    return export(tiny("mpnet"), tmp_path_factory.mktemp("padded") / "mpnet", tokenizer=plain_tokenizer())
 
 
 def test_a_padded_batch_is_its_rows_alone_up_to_the_last_position(mpnet):
@@ -134,7 +141,7 @@ def test_heads_and_16_bits(tmp_path, model_type, head, target, dtype, tolerance)
 @full
 def test_deberta_v3s_attention_past_where_its_buckets_widen(tmp_path):
     source = tiny_encoder("deberta-v2", SEQUENCE, **DEBERTA_V3, max_position_embeddings=512, vocab_size=320)
-    model = on_the_cpu(export(source, tmp_path, tokenizer=tiny_tokenizer()))
+    model = on_the_cpu(export(source, tmp_path, tokenizer=plain_tokenizer()))
     assert_each_row_is_torchs_alone(model, source, [*ROWS, tokens(512), tokens(500), tokens(130)])
     pair = ("the fox", "the quick brown dog")
     assert_close(model.predict([pair, ("a", "b")])[0], model.encode([pair]).logits[0])
