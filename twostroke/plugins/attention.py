@@ -1,14 +1,11 @@
 """The attention plugins, without sinks and with them. cpp/attention.h is their twin."""
 
-import math
-import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from twostroke.errors import TwostrokeError
-from twostroke.plugins.binding import DTYPES, Attention, Kernels
+from twostroke.plugins.binding import Attention, Kernels
 from twostroke.plugins.operation import Launch, Operation, Shape
 
 # Inputs. Without a cache, a node has the first four and one output. Sinks, if it has them, follow its last.
@@ -63,10 +60,8 @@ class AttentionOperation(Operation):
             call.page_table = launch.inputs[PAGE_TABLE]
             call.page_size = shapes[PAST_KEY][1]
             call.table_width = shapes[PAGE_TABLE][1]
-            size = math.prod(shapes[PAST_KEY]) * (4 if launch.dtype == DTYPES["fp32"] else 2)
-            for past, present in zip(launch.inputs[PAST_KEY : PAST_VALUE + 1], launch.outputs[1:], strict=True):
-                if past != present:
-                    _copy_cache(present, past, size, launch.stream)
+            launch.carry_over(PAST_KEY, output=1)
+            launch.carry_over(PAST_VALUE, output=2)
         kernels.launch(call, launch.stream)
 
 
@@ -75,12 +70,3 @@ class SinkAttentionOperation(AttentionOperation):
 
     name = "TwostrokeSinkAttention"
     has_sinks: ClassVar = True
-
-
-def _copy_cache(present: int, past: int, size: int, stream: int) -> None:
-    from cuda.bindings import driver
-
-    warnings.warn("the plugin's past and present are at two addresses, so each step copies the cache.", stacklevel=1)
-    (status,) = driver.cuMemcpyDtoDAsync(present, past, size, stream)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise TwostrokeError(f"cuMemcpyDtoDAsync failed: {status.name}.")

@@ -18,8 +18,6 @@ inline uint4 load_once(const uint4* global) {
 
 inline uint32_t mask_and_flip(uint32_t bits, uint32_t mask, uint32_t flips) { return (bits & mask) ^ flips; }
 
-inline float half_to_float(Fp16 value) { return std::bit_cast<_Float16>(value.bits); }
-
 // The kernels only multiply, or subtract small integers. Both are exact in fp32, so this rounds once too.
 template <class T>
 uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {

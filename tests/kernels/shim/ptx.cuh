@@ -57,6 +57,8 @@ uint32_t pack(float low, float high) {
     return narrow<T>(high) << 16 | narrow<T>(low);
 }
 
+inline float half_to_float(Fp16 value) { return std::bit_cast<_Float16>(value.bits); }
+
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
 // Launches here are synchronous.

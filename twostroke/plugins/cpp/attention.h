@@ -67,23 +67,10 @@ struct AnyAttentionOperation {
             call.page_table = launch.indices(kPageTable);
             call.page_size = launch.size(kPastKey, 1);
             call.table_width = launch.size(kPageTable, 1);
-            if (const int error = copy_caches(launch)) return error;
+            if (const int error = launch.carry_over(kPastKey, 1)) return error;
+            if (const int error = launch.carry_over(kPastValue, 2)) return error;
         }
         return twostroke_attention(&call, launch.stream);
-    }
-
-    // A caller that binds past and present to one address pays for no copy.
-    static int copy_caches(const Launch& launch) {
-        size_t bytes = launch.dtype == TWOSTROKE_FP32 ? 4 : 2;
-        for (int axis = 0; axis < 4; ++axis) bytes *= launch.size(kPastKey, axis);
-        for (int i = 0; i < 2; ++i) {
-            const void* const past = launch.inputs[kPastKey + i];
-            void* const present = launch.outputs[1 + i];
-            if (past == present) continue;
-            const int error = cudaMemcpyAsync(present, past, bytes, cudaMemcpyDeviceToDevice, launch.stream);
-            if (error) return error;
-        }
-        return 0;
     }
 };
 

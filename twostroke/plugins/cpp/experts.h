@@ -39,7 +39,9 @@ struct ExpertsOperation {
         outputs[0].d[2] = inputs[kHidden].d[1];
     }
 
-    int32_t inner(int64_t gate_up_rows) const { return activation == TWOSTROKE_RELU2 ? gate_up_rows : gate_up_rows / 2; }
+    int32_t inner(int64_t gate_up_rows) const {
+        return activation == TWOSTROKE_RELU2 ? gate_up_rows : gate_up_rows / 2;
+    }
 
     size_t workspace_bytes(int32_t dtype, const nvinfer1::DynamicPluginTensorDesc* inputs) const {
         const nvinfer1::Dims& chosen = inputs[kChosen].max;

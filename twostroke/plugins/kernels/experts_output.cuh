@@ -1,20 +1,10 @@
 // From a unit's two sums to the product's output: the bias, the activation, and one rounding.
 #pragma once
 
+#include "elements.cuh"
 #include "experts_weights.cuh"
 
 namespace twostroke {
-
-template <class T>
-__device__ __forceinline__ float bias_value(T stored) {
-    if constexpr (std::is_same_v<T, Fp16>) {
-        return half_to_float(stored);
-    } else if constexpr (std::is_same_v<T, Bf16>) {
-        return __uint_as_float(uint32_t{stored.bits} << 16);
-    } else {
-        return stored;
-    }
-}
 
 __device__ __forceinline__ float activate(const ExpertProduct& product, float gate, float up) {
     // fminf and fmaxf would turn NaN into the limit.
@@ -44,7 +34,7 @@ struct UnitOutput {
         if (!product.bias || !exists) return;
 #pragma unroll
         for (int side = 0; side < 2; ++side) {
-            bias[side] = bias_value(static_cast<const T*>(product.bias)[weight_row(product, tile.expert, unit, side)]);
+            bias[side] = to_float(static_cast<const T*>(product.bias)[weight_row(product, tile.expert, unit, side)]);
         }
     }
 

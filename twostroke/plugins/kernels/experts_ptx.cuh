@@ -37,10 +37,4 @@ __device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, u
     return result;
 }
 
-__device__ __forceinline__ float half_to_float(Fp16 value) {
-    float result;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
-    return result;
-}
-
 }  // namespace twostroke

@@ -81,6 +81,12 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
     return pair;
 }
 
+__device__ __forceinline__ float half_to_float(Fp16 value) {
+    float result;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+    return result;
+}
+
 // Good to 2 units in the last place.
 __device__ __forceinline__ float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -1,10 +1,9 @@
-// What the kernels of the recurrent layers share: the checks of a call's batch, and elements as fp32.
+// What the kernels of the recurrent layers share: the checks of a call's batch.
 #pragma once
 
-#include <experts_ptx.cuh>
 #include <initializer_list>
-#include <ptx.cuh>
 
+#include "elements.cuh"
 #include "twostroke.h"
 
 namespace twostroke {
@@ -22,19 +21,6 @@ int check_batch(const Call& call) {
         if (!is_aligned(table, 4)) return kBadPointer;
     }
     return 0;
-}
-
-__device__ __forceinline__ float to_float(float stored) { return stored; }
-__device__ __forceinline__ float to_float(Fp16 stored) { return half_to_float(stored); }
-__device__ __forceinline__ float to_float(Bf16 stored) { return __uint_as_float(uint32_t{stored.bits} << 16); }
-
-template <class T>
-__device__ __forceinline__ T from_float(float value) {
-    if constexpr (std::is_same_v<T, float>) {
-        return value;
-    } else {
-        return {static_cast<uint16_t>(pack<T>(value, 0))};
-    }
 }
 
 }  // namespace twostroke

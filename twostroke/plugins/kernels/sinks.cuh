@@ -2,16 +2,11 @@
 // kernel that divides a row by its sum adds it.
 #pragma once
 
-#include <experts_ptx.cuh>
-
+#include "elements.cuh"
 #include "softmax.cuh"
 #include "tiles.cuh"
 
 namespace twostroke {
-
-__device__ __forceinline__ float sink_value(float stored) { return stored; }
-__device__ __forceinline__ float sink_value(Fp16 stored) { return half_to_float(stored); }
-__device__ __forceinline__ float sink_value(Bf16 stored) { return __uint_as_float(uint32_t{stored.bits} << 16); }
 
 // What a sequence's row must add to its sum of weights, given the `max` that those are relative to. A sink is neither
 // scaled nor capped. One far above every score weighs infinity, which rightly makes the row 0.
@@ -19,7 +14,7 @@ template <class T>
 __device__ __forceinline__ float sink_weight(const TwostrokeAttention& call, int kv_head, unsigned row, float max) {
     if (!call.sinks) return 0;
     const unsigned group = group_of(call);
-    const float sink = sink_value(static_cast<const T*>(call.sinks)[kv_head * group + row % group]);
+    const float sink = to_float(static_cast<const T*>(call.sinks)[kv_head * group + row % group]);
     return fast_exp2(sink * kLog2E - max * score_factor(call.scale, call.softcap));
 }
 

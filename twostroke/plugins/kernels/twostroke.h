@@ -18,6 +18,7 @@ enum { TWOSTROKE_FP32 = 0, TWOSTROKE_FP16 = 1, TWOSTROKE_BF16 = 2 };
 
 // Attention for the new tokens of several sequences, packed end to end. paged_attention.onnxtxt is its definition.
 // Without caches, each sequence attends to its own packed keys and values, and the two tables are not read.
+// A page that lies wholly before the first new token's window is never read, and neither is its entry in the table.
 typedef struct {
     const void* query;              // [tokens, heads, head_size]
     const void* key;                // [tokens, kv_heads, head_size]
