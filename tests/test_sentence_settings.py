@@ -27,7 +27,8 @@ from twostroke import RequestError, TwostrokeError, UnsupportedModelError
 from twostroke.bundle.manifest import Activation, Pooling, PoolingMode
 from twostroke.exporter.sentence_files import read_sentence_files
 from twostroke.parity import check
-from twostroke.runtime.pooling import ACTIVATIONS, pool
+from twostroke.runtime.activations import ACTIVATIONS
+from twostroke.runtime.pooling import pool
 
 MODEL, TEXT, POOLING = "config_sentence_transformers.json", "sentence_bert_config.json", "1_Pooling/config.json"
 PROMPTS = {"prompts": {"query": "Ask: ", "glued": "Ab", "all": LONG, "none": None}, "default_prompt_name": "query"}
@@ -95,7 +96,7 @@ def test_embed_is_sentence_transformers(tmp_path, changes):
 def test_a_prompt_that_takes_every_token_pools_as_in_sentence_transformers():
     modes, states = get_args(PoolingMode), torch.arange(1.0, 13).reshape(1, 3, 4)
     expected = modules.Pooling(4, modes, include_prompt=False)({"token_embeddings": states, "prompt_length": 3})
-    found = pool(Pooling(modes, normalize=False), 4, states.numpy(), [3])
+    found = pool(Pooling(modes), {}, states.numpy(), [3])
     np.testing.assert_array_equal(found, expected["sentence_embedding"].numpy())
 
 
@@ -204,13 +205,12 @@ def test_an_activation_of_the_models_own_is_refused_and_never_imported(tmp_path,
 
 
 @pytest.mark.full
-def test_a_plain_model_with_a_chat_template_encodes_but_does_not_embed(tmp_path):
+def test_a_plain_model_embeds_through_its_chat_template_and_encodes_without_it(tmp_path):
     source = save_plain(tmp_path / "source")
     (source / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
     model = exported(source, tmp_path)
     assert model.encode("Fox").token_ids == [tokenizer().encode("Fox")]
-    with pytest.raises(RequestError, match="chat template"):
-        model.embed("Fox")
+    assert_close(model.embed(TEXTS), SentenceTransformer(str(source)).encode(TEXTS))
 
 
 @pytest.mark.parametrize(
@@ -225,12 +225,17 @@ def test_a_plain_model_with_a_chat_template_encodes_but_does_not_embed(tmp_path)
         ({TEXT: {"processing_kwargs": {"text": {"add_special_tokens": False}}}}, "add_special_tokens"),
         ({TEXT: {"processing_kwargs": {"common": {"truncation": "only_second"}}}}, "only_second"),
         ({TEXT: {"modality_config": {"message": {}}}}, "modality_config"),
+        ({TEXT: {"modality_config": {"image": {}}}}, "modality_config's image"),
+        ({TEXT: {"transformer_task": "text-generation"}}, "text-generation"),
         ({TEXT: {"transformer_task": "fill-mask"}}, "fill-mask"),
         ({TEXT: {"tokenizer_name_or_path": "other"}}, "tokenizer_name_or_path"),
         ({TEXT: {"query_length": 8}}, "query_length"),
-        ({"2_Normalize/config.json": {"module_input_name": "token_embeddings"}}, "module_input_name"),
+        ({"2_Normalize/config.json": {"novelty": 1}}, "novelty"),
         ({MODEL: {"model_type": "SparseEncoder"}}, "SparseEncoder"),
-        ({"modules.json": lambda m: [m[0], m[2], m[1]]}, "Transformer, Normalize, Pooling"),
+        ({"modules.json": lambda m: [m[1], m[0], m[2]]}, "Pooling, Transformer, Normalize"),
+        ({"modules.json": lambda m: [m[0], m[2]]}, "none of them writes sentence_embedding"),
+        ({"modules.json": lambda m: [*m[:2], m[2] | {"name": "1"}]}, "the same name"),
+        ({"modules.json": lambda m: [*m[:2], m[2] | {"type": "sentence_transformers.models.Router"}]}, "Router"),
         ({"modules.json": lambda m: [m[0] | {"type": "own.Transformer"}, *m[1:]]}, "own.Transformer"),
         ({"modules.json": lambda m: [m[0] | {"path": "../plain"}, *m[1:]]}, "leads out"),
         ({MODEL: {"default_prompt_name": "absent"}}, "absent"),

@@ -147,6 +147,7 @@ def _with_unmerged_reference(bundle: Bundle, source: object, say: Progress) -> M
 
 
 def _check(bundle: Bundle, source: object, say: Progress) -> str:
+    from twostroke.checker.answers import compare_answers
     from twostroke.checker.comparison import Comparison
     from twostroke.checker.text import compare_text
 
@@ -163,6 +164,8 @@ def _check(bundle: Bundle, source: object, say: Progress) -> str:
     text = compare_text(bundle)
     if text.differences:
         raise UnsupportedModelError(f"{refusal}: its saved tokenizer does not give transformers' answers. {text}.")
+    if difference := compare_answers(bundle):
+        raise UnsupportedModelError(f"{refusal}: {difference}.")
     return report.headline()
 
 

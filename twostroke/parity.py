@@ -9,6 +9,7 @@ import msgspec
 from twostroke.bundle import names
 from twostroke.bundle.integrity import changed_files, pinned
 from twostroke.bundle.manifest import DecoderManifest, Manifest, ModuleManifest
+from twostroke.checker.answers import compare_answers
 from twostroke.checker.comparison import Comparison
 from twostroke.checker.figures import Figures, compare
 from twostroke.checker.page import render
@@ -52,13 +53,15 @@ def check(
         comparison = Comparison(placement, against, prompts)
         result = comparison.report()
         text = compare_text(bundle, against, prompts)
+        answers = compare_answers(bundle, against)
         changed = changed_files(bundle, sha256_of)
     result = msgspec.structs.replace(
         result,
-        passed=result.passed and not changed and not text.differences,
+        passed=result.passed and not changed and not text.differences and not answers,
         weights_intact=names.WEIGHTS not in changed,
         changed_files=tuple(changed),
         text=text,
+        answers_difference=answers,
     )
     try:
         if report is not None:

@@ -10,6 +10,7 @@ _NO_RECIPE = "its bundle is from a release that did not keep the settings for th
 
 
 class _Pooling(msgspec.Struct):
+    normalize: bool
     length: int | None = None
     prefix: str = ""
     lowercase: bool = False
@@ -46,6 +47,8 @@ def migrate(fields: dict[str, Any]) -> dict[str, Any]:
     new["state"] = _state(old)
     if old.encoding is not None:
         new["encoding"] = fields["encoding"] | {"recipe": _recipe(old.encoding.pooling, old.max_length)}
+        if old.encoding.pooling is not None and old.encoding.pooling.normalize:
+            new["encoding"]["pooling"] = fields["encoding"]["pooling"] | {"after": [{"type": "Normalize"}]}
     return new
 
 

@@ -20,7 +20,21 @@ StateKind = Literal["paged", "slot"]  # an entry for each token, or one for each
 Scheme = Literal["int8", "int4"]
 Head = Literal["sequence", "token", "span"]
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
-Activation = Literal["Identity", "Sigmoid", "LogSigmoid", "Softmax", "LogSoftmax", "Tanh", "ReLU", "Softplus"]
+Activation = Literal[  # by its name in torch.nn, with its default arguments
+    "Identity",
+    "Sigmoid",
+    "LogSigmoid",
+    "Softmax",
+    "LogSoftmax",
+    "Tanh",
+    "ReLU",
+    "LeakyReLU",
+    "ELU",
+    "GELU",
+    "SiLU",
+    "Mish",
+    "Softplus",
+]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 T = TypeVar("T")
 Size = TypeVar("Size", int, str)  # of an axis, or its name
@@ -71,17 +85,54 @@ class StateTensor(msgspec.Struct, frozen=True):
         return (slots, *self.entry)
 
 
+class Dense(msgspec.Struct, frozen=True, tag=True):
+    """activation(linear(x)). A residual adds x, which goes through a matrix of its own if the widths differ."""
+
+    name: str  # what its tensors' names start with, in the file of pooling weights
+    inputs: Count
+    outputs: Count
+    bias: bool
+    activation: Activation
+    residual: bool
+
+
+class LayerNorm(msgspec.Struct, frozen=True, tag=True):
+    name: str  # as Dense's
+    width: Count
+
+
+class Normalize(msgspec.Struct, frozen=True, tag=True):
+    """Scales a vector to length 1."""
+
+
+PoolingLayer = Dense | LayerNorm | Normalize
+
+
 class Pooling(msgspec.Struct, frozen=True):
     """How a sentence-transformers model makes one vector of a text."""
 
     modes: Annotated[tuple[PoolingMode, ...], msgspec.Meta(min_length=1)]  # their vectors are joined
-    normalize: bool
+    before: tuple[PoolingLayer, ...] = ()  # on each token's vector
+    after: tuple[PoolingLayer, ...] = ()  # on the joined vector
     width: Count | None = None  # it cuts the vector to this many numbers
+    scores: bool = False  # the vector is a cross-encoder's scores, and no embedding
 
 
 class SavedPrompt(msgspec.Struct, frozen=True):
     text: str  # goes before a text, or before the first of a pair
     unpooled: int  # how many of the first tokens pooling then leaves out
+
+
+class ChatFormat(msgspec.Struct, frozen=True):
+    """How an encoder's inputs go through its chat template."""
+
+    templates: dict[str, str] = {}
+    special_tokens: dict[str, str] = {}
+    arguments: dict[str, Any] = {}  # apply_chat_template's
+    in_parts: bool = False  # whether a text becomes a list of one text part
+    keeps_suffix: bool = True  # whether a chat that is cut still ends with what the template writes last
+    in_encode: bool = True  # whether `encode` puts texts and pairs through it too
+    refusals: dict[Literal["text", "pair", "chat"], str] = {}  # why it cannot take that kind of input
 
 
 class Recipe(msgspec.Struct, frozen=True):
@@ -92,9 +143,10 @@ class Recipe(msgspec.Struct, frozen=True):
     prompts: dict[str, SavedPrompt] = {}
     default_prompt_name: str | None = None
     lowercase: bool = False  # before tokenizing. Export leaves it off, and makes it part of the tokenizer.
-    activation: Activation = "Identity"  # of a sequence head's logits, by its name in torch.nn
+    activation: Activation = "Identity"  # of `predict`'s scores
     refusal: str | None = None  # why `embed` and `predict` cannot give sentence-transformers' answer, if they cannot
     default_pooling: PoolingMode = "mean"  # for `embed`, if the model names none
+    chat: ChatFormat | None = None  # set if inputs go through the chat template
 
 
 class Encoding(msgspec.Struct, frozen=True):
@@ -105,6 +157,11 @@ class Encoding(msgspec.Struct, frozen=True):
     pooling: Pooling | None
     truncation_side: Literal["left", "right"]
     recipe: Recipe
+
+    @property
+    def scores(self) -> bool:
+        """Whether it gives each input a score for each label."""
+        return self.head == "sequence" or (self.pooling is not None and self.pooling.scores)
 
 
 class TensorSpec(msgspec.Struct, frozen=True):

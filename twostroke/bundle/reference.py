@@ -74,6 +74,34 @@ class Calls:
             return cls(side("inputs"), side("outputs"), arrays["torch_errors"])
 
 
+@dataclass(frozen=True)
+class AnswerCases:
+    """Made-up outputs of an encoder's graph, and the vectors or scores that torch made of them."""
+
+    outputs: list[NDArray[np.float32]]  # for each input, [tokens, width] hidden states or [labels] logits
+    unpooled: NDArray[np.int64]  # [inputs]
+    answers: NDArray[np.float32]  # [inputs, width]
+
+    def save(self, file: Path) -> None:
+        outputs = {f"outputs.{index}": each for index, each in enumerate(self.outputs)}
+        save_tensors(file, {"unpooled": self.unpooled, "answers": self.answers, **outputs})
+
+    @classmethod
+    def load(cls, file: Path) -> "AnswerCases":
+        with _reading(file) as arrays:
+            outputs = [arrays[f"outputs.{index}"] for index in range(len(arrays["answers"]))]
+            return cls(outputs, arrays["unpooled"], arrays["answers"])
+
+
+def save_tensors(file: Path, tensors: dict[str, Any]) -> None:
+    np.savez(file, **tensors)
+
+
+def load_tensors(file: Path) -> Tensors:
+    with _reading(file) as arrays:
+        return dict(arrays)
+
+
 def scale_of(tensor: NDArray[Any]) -> float:
     """Its largest magnitude, leaving out values that only mask."""
     values = np.asarray(tensor, np.float64 if tensor.dtype.kind != "f" else None)

@@ -45,6 +45,7 @@ class Report(Figures, frozen=True, kw_only=True):
     weights_intact: bool = True
     changed_files: tuple[str, ...] = ()
     text: TextReport = TextReport()
+    answers_difference: str | None = None  # in what `embed` and `predict` do after the graph
     first_divergence: Divergence | None
     error_by_step: list[float]  # the largest relative error
     error_by_layer: dict[str, float]  # by block, at the first divergence or else at the first step; needs `against`
@@ -72,6 +73,7 @@ class Report(Figures, frozen=True, kw_only=True):
             "files": bool(self.changed_files)
             and f"{', '.join(self.changed_files)} changed since the export. Copy the bundle again, or export it again.",
             "text": bool(self.text.cases) and str(self.text),
+            "answers": self.answers_difference,
             "shape": self.shape_mismatch,
             "absolute error": f"max {self.max_abs_error:.2e}, mean {self.mean_abs_error:.2e}",
             "relative error": f"max {self.max_rel_error:.2e}, mean {self.mean_rel_error:.2e}",

@@ -18,7 +18,7 @@ Floats = NDArray[np.float32]
 def record_unmerged(bundle: Bundle, source: object) -> Manifest:
     """Replaces the outputs that export recorded from the merged model, which need no longer be in memory."""
     from twostroke.exporter.eager import record_calls, record_reference
-    from twostroke.exporter.encoder import run_unpacked
+    from twostroke.exporter.encoder_outputs import run_unpacked
     from twostroke.exporter.source import TORCH_DTYPES, quiet
 
     manifest = bundle.manifest

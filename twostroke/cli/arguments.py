@@ -12,6 +12,7 @@ from twostroke.bundle.manifest import DType, Scheme
 from twostroke.bundle.targets import TARGETS
 from twostroke.cli import commands, serve
 from twostroke.cli.embed import embed
+from twostroke.cli.predict import predict
 from twostroke.runtime.backends.tensorrt.spec import AttentionKind, Layout
 from twostroke.runtime.options import Options
 from twostroke.runtime.placement import BACKENDS
@@ -85,6 +86,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
     embedding.add_argument("--texts-file", type=Path, metavar="FILE", help="UTF-8 text, one text a line")
     embedding.add_argument("--prompt-name", metavar="NAME", help="one of the model's saved prompts, such as query")
     _add_threads(embedding)
+
+    scoring = command("predict", predict, "print a reranker's, classifier's or reward model's scores, as a JSON list")
+    runs_a_bundle(scoring, json=False)
+    scoring.add_argument("texts", nargs="*", metavar="TEXT", help="a query, then its documents")
+    scoring.add_argument("--inputs-file", type=Path, metavar="FILE", help="JSON lines: texts, pairs or chats")
+    scoring.add_argument("--prompt-name", metavar="NAME", help="one of the model's saved prompts")
+    scoring.add_argument("--raw-scores", action="store_true", help="leave out the activation, as for a reward")
+    _add_threads(scoring)
 
     server = command("serve", serve.serve, "answer OpenAI's API over HTTP; a model's name is its folder's")
     runs_a_bundle(server, json=False, several=True)

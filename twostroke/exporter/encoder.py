@@ -16,13 +16,14 @@ from twostroke.exporter.cases import sample_tokens
 from twostroke.exporter.eager import record_calls
 from twostroke.exporter.encoder_outputs import EncoderTrace, run_unpacked, takes
 from twostroke.exporter.graphs import Job, prepare
+from twostroke.exporter.loading.kinds import head_of, readable_tokens
 from twostroke.exporter.lower import lower_encoder
 from twostroke.exporter.ops import describe
 from twostroke.exporter.packed_encoder import MisfitError
 from twostroke.exporter.padded_probe import probe_padded
 from twostroke.exporter.sentence_files import SentenceFiles
 from twostroke.exporter.sentence_recipe import make_recipe
-from twostroke.exporter.source import head_of, readable_tokens
+from twostroke.exporter.sequence_head import edge_cases
 from twostroke.exporter.text_files import TextModel
 
 _LONG_CASE = 512
@@ -106,6 +107,8 @@ def _record(model: PreTrainedModel, text: TextModel | None, encoding: Encoding, 
         return Tokens(ids.tolist(), np.sort(random.integers(encoding.token_types or 1, size=len(ids))).tolist())
 
     batches = [[sequence(7), sequence(40, natural=True), sequence(1)], [sequence(1)]]
+    if encoding.head == "sequence":
+        batches += edge_cases(model, list(sequence(3).ids), vocab_size)
     if trace.layers:
         past_windows = [layer.window + 40 for layer in trace.layers if layer.window and layer.window <= _LONGEST_CASE]
         batches.append([sequence(max([_LONG_CASE, *past_windows]), natural=True)])

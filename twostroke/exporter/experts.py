@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from twostroke.exporter.banks import calls
 from twostroke.exporter.banks.bank import Bank
 from twostroke.exporter.banks.reading import read_bank
-from twostroke.exporter.source import readable_tokens
+from twostroke.exporter.loading.kinds import readable_tokens
 
 OPAQUE_EXPERTS = "Experts"
 _TOKENS = 8

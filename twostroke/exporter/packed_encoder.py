@@ -1,8 +1,8 @@
 """Traces an encoder so that its graph takes packed tokens.
 
 Each token is traced as a sequence of its own, and only attention knows which belong together. A head that reads "the
-first token" then gives a row for every token, of which each sequence's first is kept. A head that reads the tokens'
-mean is handed that mean, as a sequence of one token.
+first token" then gives a row for every token, of which each sequence's first is kept. So is the last, for a
+head that reads that. A head that reads the tokens' mean is handed that mean, as a sequence of one token.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,11 +23,12 @@ from twostroke.exporter.eager import computing_in_fp32
 from twostroke.exporter.encoder_outputs import EncoderTrace, as_rows, outputs_of, takes
 from twostroke.exporter.graphs import Job
 from twostroke.exporter.length import Length
+from twostroke.exporter.loading.kinds import head_of
 from twostroke.exporter.probe import Probe
-from twostroke.exporter.source import head_of
+from twostroke.exporter.sequence_head import LastToken, find_last_token, last_rows, score_each_token
 from twostroke.exporter.trace import Opaque, trace_packed
 
-Reads = Literal["first", "mean"]  # which of a text's tokens its classifier reads
+Reads = Literal["first", "mean"] | LastToken  # which of a text's tokens its classifier reads
 
 
 class MisfitError(UnsupportedModelError):
@@ -47,6 +48,8 @@ class _Encoder(Opaque):
     def __init__(self, model: PreTrainedModel, fit: PackedFit) -> None:
         super().__init__(model, fit.layers)
         self._head_reads = fit.head_reads
+        if isinstance(fit.head_reads, LastToken):
+            score_each_token(self.model, fit.head_reads)
 
     def forward(
         self,
@@ -61,6 +64,8 @@ class _Encoder(Opaque):
             outputs = as_rows(outputs_of(self.model, input_ids.long()[:, None], types, position_ids.long()[:, None]))
         if self._head_reads == "first":
             outputs[names.LOGITS] = outputs[names.LOGITS][offsets[:-1].long()]
+        elif isinstance(self._head_reads, LastToken):
+            outputs[names.LOGITS] = outputs[names.LOGITS][last_rows(self._head_reads, input_ids, offsets)]
         return tuple(outputs.values())
 
 
@@ -91,9 +96,7 @@ def probe_packed(model: PreTrainedModel) -> PackedFit:
         outputs = list(outputs_of(twin, probe.tokens[None]))
         head_reads = None
         if head_of(type(model)) == "sequence":
-            if any(layer.causal for layer in layers):
-                raise UnsupportedModelError("it classifies by its last token, and only heads on the first are supported")
-            head_reads = _what_the_head_reads(twin, probe.tokens[None])
+            head_reads = find_last_token(model) or _what_the_head_reads(twin, probe.tokens[None])
     length = Length(probe.length.tokens - (0 if padding is None else padding + 1), probe.length.reason)
     return PackedFit(layers, padding, length, head_reads, outputs)
 
@@ -139,7 +142,7 @@ def _what_the_head_reads(twin: PreTrainedModel, ids: torch.Tensor) -> Reads:
             of_the_mean = None
     if of_the_mean is not None and relative_error(of_the_mean, expected) < 1e-4:
         return "mean"
-    raise MisfitError("its head reads neither the first token nor the tokens' mean")
+    raise MisfitError("its head reads neither the first token, the last, nor the tokens' mean")
 
 
 @contextmanager
@@ -156,7 +159,9 @@ def _head_reading(model: PreTrainedModel, pool: Callable[[torch.Tensor], torch.T
 def _means(offsets: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
     """[tokens, 1, width] to [sequences, 1, width]."""
     rows = hidden[:, 0].float()
-    numbers = torch.ones_like(rows[:, 0]).cumsum(0)  # from 1. The trace refuses arange, as a sign of counting positions.
+    numbers = torch.ones_like(rows[:, 0]).cumsum(
+        0
+    )  # from 1. The trace refuses arange, as a sign of counting.
     starts = offsets[:-1, None].float()
     ends = offsets[1:, None].float()
     shares = ((starts < numbers) & (numbers <= ends)).float() / (ends - starts)  # [sequences, tokens]

@@ -15,7 +15,7 @@ from twostroke.errors import UnsupportedModelError, summary
 from twostroke.exporter.eager import computing_in_fp32
 from twostroke.exporter.encoder_outputs import outputs_of, takes
 from twostroke.exporter.length import Length, stated_length
-from twostroke.exporter.source import head_of, readable_tokens
+from twostroke.exporter.loading.kinds import head_of, readable_tokens
 
 _TOKENS = 21
 _RAGGED = (_TOKENS, 12, 7, 1)
@@ -73,7 +73,9 @@ def _run(
     try:
         return outputs_of(twin, ids, places=places, mask=mask if takes(twin, "attention_mask") else None)
     except Exception as error:
-        raise UnsupportedModelError(f"it fails on a batch of token ids ({list(ids.shape)}: {summary(error)})") from error
+        raise UnsupportedModelError(
+            f"it fails on a batch of token ids ({list(ids.shape)}: {summary(error)})"
+        ) from error
 
 
 def _agree(found: Outputs, expected: Outputs) -> bool:

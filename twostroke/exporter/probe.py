@@ -17,9 +17,9 @@ from twostroke.exporter.attention import Mask, read_call, read_mask, swap_attent
 from twostroke.exporter.constants import EndlessConstants
 from twostroke.exporter.eager import computing_in_fp32, first_tensor, logits_of
 from twostroke.exporter.length import Length, stated_length
+from twostroke.exporter.loading.kinds import readable_tokens
 from twostroke.exporter.positions import Numbering, find_padding
 from twostroke.exporter.recurrent import Convolution, Scan, swap_mixers
-from twostroke.exporter.source import readable_tokens
 
 _TOKENS, _TAIL = 11, 3
 

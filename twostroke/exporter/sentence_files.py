@@ -1,18 +1,25 @@
 """Reads the files that sentence-transformers saves beside a model. A setting that we do not follow is refused."""
 
-import json
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, get_args
 
 import msgspec
-from transformers.utils.hub import cached_file
 
 from twostroke.bundle.manifest import Count, Pooling
-from twostroke.errors import TwostrokeError, UnsupportedModelError, summary
+from twostroke.bundle.reference import Tensors
+from twostroke.errors import UnsupportedModelError
+from twostroke.exporter.sentence_modules import (
+    CAUSAL_LOGITS,
+    SCORES,
+    SENTENCE_EMBEDDING,
+    TOKEN_EMBEDDINGS,
+    LogitScore,
+    list_modules,
+    read_modules,
+)
+from twostroke.exporter.settings_file import SettingsFile
 
 Kind = Literal["SentenceTransformer", "CrossEncoder"]
-T = TypeVar("T")
 
 STOCK_PROMPTS = {"query": "", "document": ""}  # every SentenceTransformer has these names
 
@@ -21,17 +28,10 @@ _TRANSFORMER_FILES = [  # the first that holds anything counts
     f"sentence_{name}_config.json"
     for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 ]
-_POOLING_FLAGS = {  # how older files name the modes, in the order in which their vectors are joined
-    "pooling_mode_cls_token": "cls",
-    "pooling_mode_max_tokens": "max",
-    "pooling_mode_mean_tokens": "mean",
-    "pooling_mode_mean_sqrt_len_tokens": "mean_sqrt_len_tokens",
-    "pooling_mode_weightedmean_tokens": "weightedmean",
-    "pooling_mode_lasttoken": "lasttoken",
-}
-_TASKS = {  # the Transformer module's task, the model's output that it takes, and the name that it gives it
-    "SentenceTransformer": ("feature-extraction", "last_hidden_state", "token_embeddings"),
-    "CrossEncoder": ("sequence-classification", "logits", "scores"),
+_TASKS = {  # the Transformer module's task: the model's output that it takes, and the name that it gives it
+    "feature-extraction": ("last_hidden_state", TOKEN_EMBEDDINGS),
+    "sequence-classification": ("logits", SCORES),
+    "text-generation": ("logits", CAUSAL_LOGITS),
 }
 # sentence-transformers replaces these with its caller's.
 _HUB_ARGUMENTS = {"trust_remote_code", "subfolder", "token", "cache_dir", "revision", "local_files_only"}
@@ -42,7 +42,18 @@ _TOKENIZER_ARGUMENTS = {
     *("do_lower_case", "strip_accents", "keep_accents", "tokenize_chinese_chars", "add_prefix_space", "trim_offsets"),
     *("add_bos_token", "add_eos_token", "split_special_tokens", "clean_up_tokenization_spaces", "fix_mistral_regex"),
     *("bos_token", "eos_token", "cls_token", "sep_token", "unk_token", "pad_token", "mask_token"),
+    "chat_template",
 }
+_CALL_ARGUMENTS = ("padding", "truncation", "max_length", "return_tensors")  # of the tokenizer, wherever they are saved
+
+
+@dataclass(frozen=True)
+class SavedChat:
+    """How inputs go through the chat template. The defaults are those of a model that has a template and no files."""
+
+    message_format: Literal["flat", "structured", "auto"] = "auto"
+    arguments: dict[str, Any] = field(default_factory=dict)  # apply_chat_template's
+    keeps_suffix: bool = True
 
 
 @dataclass(frozen=True)
@@ -55,21 +66,16 @@ class SentenceFiles:
     saved_tokenizer: dict[str, Any] = field(default_factory=dict)  # its tokenizer_config.json
     lowercase: bool = False
     tokenizer_arguments: dict[str, Any] = field(default_factory=dict)
+    pads_to_length: bool = False  # even a text that is alone
+    chat: SavedChat | None = None
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
     pooling: Pooling | None = None
+    pooling_weights: Tensors = field(default_factory=dict)
     include_prompt: bool = True
+    logit_score: LogitScore | None = None
     activation: str | None = None  # a class's name, which is never imported
     unknown_because: str | None = None  # set if the model may have settings that are not here
-
-
-class UnreachableFilesError(TwostrokeError):
-    """The hub did not say whether the model has such files."""
-
-
-class _Module(msgspec.Struct):
-    type: str
-    path: str
 
 
 class _Model(msgspec.Struct):
@@ -80,6 +86,8 @@ class _Model(msgspec.Struct):
 
 
 class _Transformer(msgspec.Struct):
+    transformer_task: str = "feature-extraction"
+    modality_config: dict[str, dict[str, Any]] | None = None
     max_seq_length: Count | None = None
     do_lower_case: bool | None = None
     processor_kwargs: dict[str, Any] = {}
@@ -87,12 +95,16 @@ class _Transformer(msgspec.Struct):
     config_kwargs: dict[str, Any] = {}
     processing_kwargs: dict[str, dict[str, Any]] | None = None
 
+    @property
+    def takes_chats(self) -> bool:
+        return "message" in (self.modality_config or {})
+
 
 def saved_kind(name: str) -> str | None:
     """The sentence-transformers class that saved the model, if one did."""
-    if _File(name, "modules.json").content is None:
+    if SettingsFile(name, "modules.json").content is None:
         return None
-    return str(_File(name, _MODEL_FILE).settings().get("model_type", "SentenceTransformer"))
+    return str(SettingsFile(name, _MODEL_FILE).settings().get("model_type", "SentenceTransformer"))
 
 
 def read_sentence_files(name: str) -> SentenceFiles:
@@ -100,56 +112,54 @@ def read_sentence_files(name: str) -> SentenceFiles:
     saved_as = saved_kind(name)
     if saved_as is None:
         return SentenceFiles()
-    if saved_as not in _TASKS:
+    if saved_as not in get_args(Kind):
         raise UnsupportedModelError(
             f"{name} is a {saved_as} of sentence-transformers. Only a SentenceTransformer or a CrossEncoder exports."
         )
     kind: Kind = "CrossEncoder" if saved_as == "CrossEncoder" else "SentenceTransformer"
-    first, *later = _read_modules(name, kind)
+    first, *later = list_modules(name)
     if kind == "SentenceTransformer" and not later:
-        return SentenceFiles(subfolder=first, unknown_because="its modules.json has no Pooling module")
+        return SentenceFiles(subfolder=first.path, unknown_because="its modules.json has no Pooling module")
 
-    model = _read_model(_File(name, _MODEL_FILE), kind)
-    transformer = _read_transformer(name, first, kind)
-    pooling = None
-    include_prompt = True
-    if later:
-        pooling, include_prompt = _read_pooling(name, later, model.truncate_dim)
+    model = _read_model(SettingsFile(name, _MODEL_FILE), kind)
+    file = _transformer_file(name, first.path)
+    transformer = _read_transformer(file, kind)
+    _, given = _TASKS[transformer.transformer_task]
+    modules = read_modules(name, later, given, SCORES if kind == "CrossEncoder" else SENTENCE_EMBEDDING)
+    pooling = modules.pooling
+    if pooling is not None and kind == "SentenceTransformer":
+        pooling = msgspec.structs.replace(pooling, width=model.truncate_dim)
+    call = _call_arguments(file, transformer)
+    length = transformer.processor_kwargs.get("model_max_length", transformer.max_seq_length)
+    if call.get("max_length") is not None:
+        length = call["max_length"]
+    unpassed = {*_HUB_ARGUMENTS, "model_max_length"}
     return SentenceFiles(
         kind=kind,
-        subfolder=first,
-        length=transformer.max_seq_length,
-        saved_tokenizer=_File(name, first, "tokenizer_config.json").settings(),
+        subfolder=first.path,
+        length=file.convert({"max_seq_length": length}, _Transformer).max_seq_length,
+        saved_tokenizer=SettingsFile(name, first.path, "tokenizer_config.json").settings(),
         lowercase=bool(transformer.do_lower_case),
-        tokenizer_arguments=transformer.processor_kwargs,
+        tokenizer_arguments={key: value for key, value in transformer.processor_kwargs.items() if key not in unpassed},
+        pads_to_length=call.get("padding") == "max_length",
+        chat=_chat_format(file, transformer),
         prompts={key: text or "" for key, text in model.prompts.items()},
         default_prompt_name=model.default_prompt_name,
         pooling=pooling,
-        include_prompt=include_prompt,
+        pooling_weights=modules.weights,
+        include_prompt=modules.include_prompt,
+        logit_score=modules.logit_score,
         activation=model.activation_fn,
     )
 
 
-def _read_modules(name: str, kind: Kind) -> list[str]:
-    """The folders of the Transformer module, then of Pooling and Normalize if there are such."""
-    file = _File(name, "modules.json")
-    modules = file.convert(file.content, list[_Module])
-    classes = []
-    for module in modules:
-        is_stock = module.type.startswith("sentence_transformers.")
-        classes.append(module.type.rpartition(".")[2] if is_stock else module.type)
-        if PurePosixPath(module.path).is_absolute() or ".." in PurePosixPath(module.path).parts:
-            raise file.damaged(f"the path {module.path} leads out of the model's folder")
-    supported = ["Transformer"] if kind == "CrossEncoder" else ["Transformer", "Pooling", "Normalize"]
-    if not classes or classes != supported[: len(classes)]:
-        raise UnsupportedModelError(
-            f"{name} has the sentence-transformers modules {', '.join(classes) or '(none)'}, and a {kind} exports "
-            f"only with {', '.join(supported)}, in that order. Wrap it in a torch module for export_module."
-        )
-    return [module.path for module in modules]
+def classifier_files(name: str) -> SentenceFiles:
+    """For a classifier in memory. The settings of a cross-encoder that scores in another way are not its own."""
+    files = read_sentence_files(name)
+    return SentenceFiles() if files.pooling or files.logit_score else files
 
 
-def _read_model(file: "_File", kind: Kind) -> _Model:
+def _read_model(file: SettingsFile, kind: Kind) -> _Model:
     settings = file.settings()
     idle = {"__version__", "requirements", "model_type", "similarity_fn_name", "keep_in_fp32_modules"}
     file.allow_only(settings, {*idle, *_Model.__struct_fields__})
@@ -161,94 +171,70 @@ def _read_model(file: "_File", kind: Kind) -> _Model:
     return model
 
 
-def _read_transformer(name: str, folder: str, kind: Kind) -> _Transformer:
-    """With the length that counts in max_seq_length, wherever it was saved."""
+def _transformer_file(name: str, folder: str) -> SettingsFile:
     for file_name in _TRANSFORMER_FILES:
-        file = _File(name, folder, file_name)
+        file = SettingsFile(name, folder, file_name)
         if file.content:
             break
+    return file
+
+
+def _read_transformer(file: SettingsFile, kind: Kind) -> _Transformer:
     settings = file.settings()
     for old, new in ("tokenizer_args", "processor"), ("model_args", "model"), ("config_args", "config"):
         if old in settings:
             settings[f"{new}_kwargs"] = settings.pop(old)
-    task, output, output_name = _TASKS[kind]
-    settings.setdefault("transformer_task", "feature-extraction")
+    transformer = file.convert(settings, _Transformer)
+    task = transformer.transformer_task
+    if task not in (_TASKS if kind == "CrossEncoder" else ["feature-extraction"]):
+        raise file.unsupported("transformer_task", task)
+    output, output_name = _TASKS[task]
     file.allow_only(
         settings,
         {"unpad_inputs", "backend", *_Transformer.__struct_fields__},
-        transformer_task=[task],
-        modality_config=[{"text": {"method": "forward", "method_output_name": output}}],
         module_output_name=[output_name],
         **{key: [None] for key in ("query_length", "document_length", "query_expansion", "tokenizer_name_or_path")},
     )
-    transformer = file.convert(settings, _Transformer)
+    if transformer.modality_config is not None:
+        text = {"method": "forward", "method_output_name": output}
+        message = [text, *(text | {"format": each} for each in ("flat", "structured", "auto"))]
+        file.allow_only(transformer.modality_config, set(), "modality_config's ", text=[text], message=message)
+        if "text" not in transformer.modality_config:
+            raise file.unsupported("modality_config", transformer.modality_config)
     file.allow_only(transformer.model_kwargs, _HUB_ARGUMENTS | _IDLE_MODEL_ARGUMENTS, "the model argument ")
     file.allow_only(transformer.config_kwargs, _HUB_ARGUMENTS | _IDLE_MODEL_ARGUMENTS, "the config argument ")
     file.allow_only(transformer.processor_kwargs, _HUB_ARGUMENTS | _TOKENIZER_ARGUMENTS, "the tokenizer argument ")
-    arguments = {key: value for key, value in transformer.processor_kwargs.items() if key not in _HUB_ARGUMENTS}
+    return transformer
 
+
+def _call_arguments(file: SettingsFile, transformer: _Transformer) -> dict[str, Any]:
+    """Those that the tokenizer is called with. Which group wins differs between a text and a chat."""
     groups = transformer.processing_kwargs or {}
-    file.allow_only(groups, {"text", "common"}, "processing_kwargs' ", audio=[{}], image=[{}], video=[{}])
-    call = groups.get("text", {}) | groups.get("common", {})
-    usual: dict[str, list[Any]] = {"truncation": [True, "longest_first"], "padding": [True, "longest", "max_length"]}
+    free = {"text", "common", "chat_template"}
+    file.allow_only(groups, free, "processing_kwargs' ", audio=[{}], image=[{}], video=[{}])
+    text = groups.get("text", {})
+    common = groups.get("common", {})
+    call = text | common
+    if transformer.takes_chats:
+        of_chats = {key: value for key, value in groups.get("chat_template", {}).items() if key in _CALL_ARGUMENTS}
+        call = common | text | of_chats
+    usual: dict[str, list[Any]] = {
+        "truncation": [True, "longest_first"],
+        "padding": [True, "longest", "max_length"],
+        "logits_to_keep": [1],
+    }
     file.allow_only(call, {"max_length"}, "processing_kwargs' ", **usual)
-
-    length = arguments.pop("model_max_length", transformer.max_seq_length)
-    if call.get("max_length") is not None:
-        length = call["max_length"]
-    return file.convert(settings | {"max_seq_length": length, "processor_kwargs": arguments}, _Transformer)
+    return call
 
 
-def _read_pooling(name: str, folders: list[str], width: int | None) -> tuple[Pooling, bool]:
-    """From the folders of Pooling and Normalize. Also whether the prompt's tokens are pooled."""
-    for folder in folders[1:]:
-        file = _File(name, folder, "config.json")
-        vector = "sentence_embedding"
-        file.allow_only(file.settings(), set(), module_input_name=[vector], module_output_name=[vector, None])
-    file = _File(name, folders[0], "config.json")
-    settings = file.settings()
-    if not settings:
-        raise file.damaged("it is missing or empty")
-    known = {"embedding_dimension", "word_embedding_dimension", "pooling_mode", "include_prompt", *_POOLING_FLAGS}
-    file.allow_only(settings, known)
-    flagged = [mode for flag, mode in _POOLING_FLAGS.items() if settings.get(flag)]
-    modes = settings.get("pooling_mode") or flagged or "mean"
-    fields = {"modes": [modes] if isinstance(modes, str) else modes, "normalize": len(folders) > 1, "width": width}
-    return file.convert(fields, Pooling), bool(settings.get("include_prompt", True))
-
-
-class _File:
-    """One JSON file. Its content is None if the model lacks it."""
-
-    def __init__(self, model: str, *path: str) -> None:
-        relative = str(PurePosixPath(*path))
-        self._name = f"{relative} of {model}"
-        try:
-            found = cached_file(model, relative, _raise_exceptions_for_missing_entries=False)
-        except OSError as error:
-            raise UnreachableFilesError(f"cannot load {model}: {summary(error)}.") from error
-        try:
-            self.content: Any = json.loads(Path(found).read_text(encoding="utf-8-sig")) if found else None
-        except (OSError, ValueError) as error:
-            raise self.damaged(summary(error)) from error
-
-    def settings(self) -> dict[str, Any]:
-        return self.convert(self.content or {}, dict[str, Any])
-
-    def convert(self, value: object, shape: type[T]) -> T:
-        try:
-            return msgspec.convert(value, shape)
-        except msgspec.ValidationError as error:
-            raise self.damaged(summary(error)) from error
-
-    def allow_only(self, settings: dict[str, Any], free: set[str], noun: str = "", /, **fixed: list[Any]) -> None:
-        """The settings that are `free` may have any value, and those that are `fixed` one of the listed ones."""
-        for key, value in settings.items():
-            if key not in free and value not in fixed.get(key, []):
-                raise UnsupportedModelError(
-                    f"{self._name} sets {noun}{key} to {value!r:.200}, which is not supported. "
-                    "If the model can do without it, export a copy that lacks the setting."
-                )
-
-    def damaged(self, cause: str) -> TwostrokeError:
-        return TwostrokeError(f"cannot read {self._name}: {cause}. Repair it, or save the model again.")
+def _chat_format(file: SettingsFile, transformer: _Transformer) -> SavedChat | None:
+    if not transformer.takes_chats:
+        return None
+    saved = (transformer.processing_kwargs or {}).get("chat_template", {})
+    arguments = {key: value for key, value in saved.items() if key not in _CALL_ARGUMENTS}
+    keeps_suffix = bool(arguments.pop("restore_suffix", True))
+    for key in "tokenize", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs":
+        if key in arguments:
+            raise file.unsupported(f"processing_kwargs' {key}", arguments[key])
+    message_format = (transformer.modality_config or {})["message"].get("format", "auto")
+    return SavedChat(message_format, arguments, keeps_suffix)

@@ -1,40 +1,37 @@
 """Settles what sentence-transformers does around a model, from its files, its config and its tokenizer."""
 
-from typing import get_args
-
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from twostroke.bundle.manifest import Activation, Recipe, SavedPrompt
+from twostroke.bundle.manifest import Activation, Dense, Recipe, SavedPrompt
 from twostroke.errors import UnsupportedModelError
+from twostroke.exporter.loading.kinds import head_of
+from twostroke.exporter.logit_score import LogitScoreForSequenceClassification
 from twostroke.exporter.sentence_files import STOCK_PROMPTS, SentenceFiles
-from twostroke.exporter.source import head_of
+from twostroke.exporter.sentence_modules import activation_named
 from twostroke.exporter.text_files import TextModel
-
-_TORCH_MODULES = ("torch.nn", "torch.nn.modules", "torch.nn.modules.activation", "torch.nn.modules.linear")
-_ACTIVATIONS: dict[str, Activation] = {
-    f"{module}.{name}": name for module in _TORCH_MODULES for name in get_args(Activation)
-}
 
 
 def make_recipe(files: SentenceFiles, model: PreTrainedModel, text: TextModel | None, max_length: int) -> Recipe:
     """`max_length` is the most tokens that the bundle holds."""
-    is_classifier = head_of(type(model)) == "sequence"
+    is_classifier = head_of(type(model)) == "sequence" or files.kind == "CrossEncoder"
     length = _length(files, model, text, max_length)
     saved = files.prompts if is_classifier else STOCK_PROMPTS | files.prompts
     prompts = {}
     for name, prompt in saved.items():
-        unpooled = _prompt_tokens(prompt, text.original, length) if text and not files.include_prompt else 0
+        unpooled = 0
+        if text and not files.include_prompt and files.chat is None:  # in a chat, the prompt is always pooled
+            unpooled = _prompt_tokens(prompt, text.original, length)
         prompts[name] = SavedPrompt(prompt, unpooled)
 
     refusal = files.unknown_because
-    if files.kind is None and text and text.chat_templates:
-        refusal = "sentence-transformers would put its texts through its tokenizer's chat template"
+    if files.pads_to_length and text and text.original and _reads_padding(model, text.original, max_length):
+        refusal = 'its processing_kwargs set padding to "max_length", and that padding changes its answers'
     older_marks = ("sentence_transformers", "sbert_ce_default_activation_function")
     is_cross_encoder = files.kind == "CrossEncoder" or any(hasattr(model.config, mark) for mark in older_marks)
     return Recipe(
         length=length,
-        encode_cuts=files.pooling is not None or (is_classifier and is_cross_encoder and length < max_length),
+        encode_cuts=(is_cross_encoder and length < max_length) if is_classifier else files.pooling is not None,
         prompts=prompts,
         default_prompt_name=files.default_prompt_name,
         activation=_activation(files, model.config) if is_classifier else "Identity",
@@ -55,9 +52,20 @@ def _length(files: SentenceFiles, model: PreTrainedModel, text: TextModel | None
     bounds = [text.max_length if text else claimed, max(claimed, max_length), *filter(None, [saved])]
     length = files.length or int(min(bounds))
     # A table of positions ends where the bundle does, and sentence-transformers fails past it.
+    return min(length, max_length if _has_position_table(model, max_length) else 2**31)
+
+
+def _has_position_table(model: PreTrainedModel, max_length: int) -> bool:
     tables = [each for each in model.modules() if isinstance(each, torch.nn.Embedding)]
-    has_positions = any(each is not model.get_input_embeddings() and len(each.weight) >= max_length for each in tables)
-    return min(length, max_length if has_positions else 2**31)
+    return any(each is not model.get_input_embeddings() and len(each.weight) >= max_length for each in tables)
+
+
+def _reads_padding(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, max_length: int) -> bool:
+    """On the left, padding moves the positions. On the right, a head that does not know it may take it for the text."""
+    if tokenizer.padding_side == "left" or isinstance(model, LogitScoreForSequenceClassification):
+        return _has_position_table(model, max_length)
+    known = getattr(model.config.get_text_config(), "pad_token_id", None)
+    return head_of(type(model)) == "sequence" and known != tokenizer.pad_token_id
 
 
 def _prompt_tokens(prompt: str, tokenizer: PreTrainedTokenizerBase | None, length: int) -> int:
@@ -77,10 +85,11 @@ def _activation(files: SentenceFiles, config: PreTrainedConfig) -> Activation:
     oldest = getattr(config, "sbert_ce_default_activation_function", None)
     name = files.activation or in_config.get("activation_fn", oldest)
     if name is None:
-        return "Sigmoid" if config.num_labels == 1 else "Identity"
-    if str(name) not in _ACTIVATIONS:
-        raise UnsupportedModelError(
-            f"its activation_fn is {name}, and only torch.nn's {', '.join(get_args(Activation))} are supported. "
-            "Save it with torch.nn.Identity, and apply your own to the scores"
-        )
-    return _ACTIVATIONS[name]
+        return "Sigmoid" if _labels(files, config) == 1 else "Identity"
+    return activation_named(name, "its activation_fn")
+
+
+def _labels(files: SentenceFiles, config: PreTrainedConfig) -> int:
+    layers = files.pooling.after if files.pooling else ()
+    widths = [layer.outputs for layer in layers if isinstance(layer, Dense)]
+    return widths[-1] if widths else int(config.num_labels)

@@ -27,10 +27,10 @@ from twostroke.exporter.loading.kinds import check_kind, head_of, not_for_text, 
 from twostroke.exporter.loading.merge import has_adapters, merge_adapters, settle_adapters, without_peft_wrapper
 from twostroke.exporter.loading.quantized import check_is_dequantized
 from twostroke.exporter.loading.sentence_objects import SentenceObject, is_sentence_object, read_sentence_object
-from twostroke.exporter.sentence_files import SentenceFiles, UnreachableFilesError, read_sentence_files, saved_kind
+from twostroke.exporter.logit_score import LogitScoreForSequenceClassification
+from twostroke.exporter.sentence_files import SentenceFiles, classifier_files, read_sentence_files, saved_kind
+from twostroke.exporter.settings_file import UnreachableFilesError
 from twostroke.progress import Progress
-
-__all__ = ["head_of", "readable_tokens"]
 
 Source: TypeAlias = str | os.PathLike[str] | PreTrainedModel | SavedAdapter | SentenceObject
 
@@ -64,6 +64,7 @@ def load_model(
     """
     source = recognise(source)
     wanted = TORCH_DTYPES[dtype]
+    logit_score = None if headless else sentence_files_of(source).logit_score
     if isinstance(source, SentenceObject):
         source = source.model
     if isinstance(source, str | os.PathLike) and fairseq.is_fairseq(Path(location(source))):
@@ -81,6 +82,8 @@ def load_model(
     model.set_attn_implementation("eager")
     model.set_experts_implementation("eager")
     model.eval().requires_grad_(False)
+    if logit_score:
+        return LogitScoreForSequenceClassification(model, logit_score).eval()
     return model
 
 
@@ -160,7 +163,9 @@ def _inherited_files(name: str, source: PreTrainedModel) -> SentenceFiles:
         if is_body:
             raise
         return SentenceFiles(unknown_because=f"export could not reach {name} for its sentence-transformers settings")
-    if (kind == "CrossEncoder" and head) or (kind != "CrossEncoder" and is_body):
+    if kind == "CrossEncoder" and head:
+        return classifier_files(name)
+    if kind != "CrossEncoder" and is_body:
         return read_sentence_files(name)
     if kind and not head:
         return SentenceFiles(unknown_because=f"it is not the {kind} that was saved as {name}")

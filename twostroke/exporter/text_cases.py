@@ -1,6 +1,6 @@
 """Records what the real tokenizer gives for the texts, ids and chats on which a bundle is compared with it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -108,6 +108,13 @@ def _chats(original: PreTrainedTokenizerBase, chat: ChatEncoder) -> Iterator[Cha
     ]
     if isinstance(original.chat_template, dict):
         chats += [([_QUESTION], reply | {"chat_template": name}) for name in original.chat_template]
+    return record_chats(original, chat, chats)
+
+
+def record_chats(
+    original: PreTrainedTokenizerBase, chat: ChatEncoder, chats: Iterable[tuple[list[Any], dict[str, Any]]]
+) -> Iterator[ChatCase]:
+    """From messages and apply_chat_template's arguments. One that the template does not take is left out."""
     for messages, arguments in chats:
         # transformers sets a template no limits, so ours tries it first.
         try:

@@ -17,7 +17,8 @@ from twostroke.bundle.manifest import TextSettings
 from twostroke.errors import TwostrokeError, UnsupportedModelError
 from twostroke.exporter.fairseq import folder as fairseq
 from twostroke.exporter.fairseq.modeling import FairseqForCausalLM
-from twostroke.exporter.source import Source, location, readable_tokens, sentence_files_of
+from twostroke.exporter.loading.kinds import readable_tokens
+from twostroke.exporter.source import Source, location, sentence_files_of
 from twostroke.exporter.text_cases import added_tokens, record_cases, text_around
 from twostroke.exporter.tokenizer_source import (
     ANOTHER_TOKENIZER,

@@ -10,9 +10,10 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedT
 
 from twostroke.errors import TwostrokeError, summary
 from twostroke.exporter.loading.adapter_files import SavedAdapter
+from twostroke.exporter.loading.kinds import readable_tokens
 from twostroke.exporter.loading.sentence_objects import SentenceObject
 from twostroke.exporter.sentence_files import SentenceFiles
-from twostroke.exporter.source import Source, readable_tokens, sentence_files_of, source_name
+from twostroke.exporter.source import Source, sentence_files_of, source_name
 
 T = TypeVar("T", bound=Tokenizer | PreTrainedTokenizerBase)
 

@@ -26,6 +26,7 @@ from twostroke.exporter.module import write_module
 from twostroke.exporter.module_shapes import StatedAxes
 from twostroke.exporter.quantize.calibrate import Calibration, calibrate
 from twostroke.exporter.quantize.rewrite import quantize_trace
+from twostroke.exporter.sentence_answers import complete_encoder
 from twostroke.exporter.source import Source, load_model, location, narrow_dtype, quiet, sentence_files_of
 from twostroke.exporter.text_files import generation_defaults, load_text_model
 from twostroke.exporter.tokenizer_source import check_borrowed_tokenizer
@@ -78,6 +79,7 @@ def write_model_bundle(
                 manifest, traced = write_decoder(model, text, job)
             else:
                 manifest, traced = write_encoder(model, text, files, job)
+                manifest = complete_encoder(manifest, files, text, folder)
         if isinstance(source, str | SavedAdapter) and not Path(location(source)).exists():
             manifest = msgspec.structs.replace(manifest, hub_id=location(source))
         if text:

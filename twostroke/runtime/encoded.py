@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import EncoderManifest
+from twostroke.runtime.answers import Answers
 from twostroke.runtime.encoder_inputs import Input
-from twostroke.runtime.pooling import Floats, pool
+from twostroke.runtime.pooling import Floats
 
 
 class Encoded:
@@ -20,10 +21,12 @@ class Encoded:
         inputs: list[Input],
         rows: dict[str, list[Floats]],
         layers: dict[int, str],
+        answers: Answers,
     ) -> None:
         self.token_ids = [list(each.tokens.ids) for each in inputs]
         self.offsets = [each.offsets for each in inputs]  # each token's span of characters, for an input that was text
         self._unpooled = [each.unpooled for each in inputs]
+        self._answers = answers
         self._encoding, self._outputs, self._rows, self._layers = manifest.encoding, manifest.outputs, rows, layers
 
     @cached_property
@@ -44,16 +47,16 @@ class Encoded:
     @cached_property
     def embeddings(self) -> Floats | None:
         """[inputs, width]"""
-        if (pooling := self._encoding.pooling) is None:
+        if self._encoding.pooling is None or self._encoding.scores:
             return None
-        return pool(pooling, self._width(names.LAST_HIDDEN_STATE), self._rows[names.LAST_HIDDEN_STATE], self._unpooled)
+        return self._raw_answers()
 
     @cached_property
     def logits(self) -> Floats | None:
         """[inputs, labels], [inputs, tokens, labels], or for spans [inputs, tokens, 2], padded so as never to win."""
+        if self._encoding.scores:
+            return self._raw_answers()
         match self._encoding.head:
-            case "sequence":
-                return np.array(self._rows[names.LOGITS], np.float32).reshape(-1, self._width(names.LOGITS))
             case "token":
                 return self._padded(names.LOGITS)
             case "span":
@@ -67,6 +70,9 @@ class Encoded:
     @property
     def end_logits(self) -> Floats | None:
         return self.logits[..., 1] if self.logits is not None and self._encoding.head == "span" else None
+
+    def _raw_answers(self) -> Floats:
+        return self._answers.of(self._rows[self._answers.output], self._unpooled, raw=True)
 
     def _padded(self, name: str, fill: float = 0) -> Floats:
         padded = np.full((*self.attention_mask.shape, self._width(name)), fill, np.float32)

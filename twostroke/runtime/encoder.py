@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, EncoderManifest, Pooling, Recipe
+from twostroke.bundle.manifest import Bundle, EncoderManifest
 from twostroke.bundle.packing import is_padded, pack
 from twostroke.errors import RequestError, brief
+from twostroke.runtime.answers import Answers
 from twostroke.runtime.batch import ENCODER_TOKENS, Limits
 from twostroke.runtime.encoded import Encoded
 from twostroke.runtime.encoder_inputs import Input, InputReader
 from twostroke.runtime.graph import Graph
 from twostroke.runtime.module import Stateless
-from twostroke.runtime.pooling import ACTIVATIONS, Floats, pool
+from twostroke.runtime.pooling import Floats
 from twostroke.runtime.prompts import as_many, for_each, is_integer, is_sequence, plain
 
 # `embed` and `predict` tokenize about this many at a time: enough to find neighbours in length, and a few megabytes.
@@ -29,6 +30,7 @@ class Encoder(Stateless):
         self._encoding = self._manifest.encoding
         self._limits = limits
         self._inputs = InputReader(bundle, self._encoding, limits.max_length)
+        self._answers = Answers(bundle)
         self.tokenizer = self._inputs.tokenizer
         self.max_length = limits.max_length
         self.labels = self._encoding.labels
@@ -39,28 +41,25 @@ class Encoder(Stateless):
         Args:
             prompt_name: Which of the model's saved prompts goes before each text. The default is the model's own.
         """
+        if self._encoding.scores:
+            raise RequestError("this model has a sequence head, and makes no embeddings. Use predict.")
         if self._encoding.head:
-            method = "predict" if self._encoding.head == "sequence" else "encode"
-            raise RequestError(f"this model has a {self._encoding.head} head, and makes no embeddings. Use {method}.")
-        recipe = self._need_recipe("embed")
+            raise RequestError(f"this model has a {self._encoding.head} head, and makes no embeddings. Use encode.")
+        self._need_recipe("embed")
         self._inputs.prompt(prompt_name)  # a wrong name is no text's fault
-        pooling = self._encoding.pooling or Pooling((recipe.default_pooling,), normalize=False)
-        hidden_size = self._width(names.LAST_HIDDEN_STATE)
         items, is_single = _as_list(texts)
-        width = len(pooling.modes) * hidden_size
-        vectors = np.empty((len(items), min(pooling.width or width, width)), np.float32)
-        for places, inputs, states in self._stream(items, prompt_name, names.LAST_HIDDEN_STATE):
-            vectors[places] = pool(pooling, hidden_size, states, [each.unpooled for each in inputs])
+        vectors = self._answers.gather(len(items), self._stream(items, prompt_name, self._answers.output))
         return vectors[0] if is_single else vectors
 
-    def predict(self, pairs: Any, prompt_name: str | None = None) -> Floats:
+    def predict(self, pairs: Any, prompt_name: str | None = None, *, raw_scores: bool = False) -> Floats:
         """CrossEncoder.predict's scores: [pairs] for a model with one label, and otherwise [pairs, labels].
 
         One pair that is not in a list gives its scores without the first axis. `prompt_name` is as for `embed`.
+        A chat may stand in place of a pair. `raw_scores` leaves out the activation, as a reward model needs.
         """
-        if self._encoding.head != "sequence":
+        if not self._encoding.scores:
             raise RequestError("this model has no head that classifies a sequence, so it scores no pairs. Use encode.")
-        recipe = self._need_recipe("predict")
+        self._need_recipe("predict")
         self._inputs.prompt(prompt_name)
         items, is_single = _as_list(pairs)
         if not is_single and items and isinstance(items[0], str):
@@ -71,9 +70,7 @@ class Encoder(Stateless):
                 )
             items = [items]
             is_single = True
-        scores = np.empty((len(items), self._width(names.LOGITS)), np.float32)
-        for places, _, logits in self._stream(items, prompt_name, names.LOGITS):
-            scores[places] = ACTIVATIONS[recipe.activation](np.stack(logits))
+        scores = self._answers.gather(len(items), self._stream(items, prompt_name, self._answers.output), raw_scores)
         found = scores[:, 0] if scores.shape[1] == 1 else scores
         return found[0] if is_single else found
 
@@ -105,13 +102,11 @@ class Encoder(Stateless):
             for name, outputs in self._run([read[index] for index in batch], wanted).items():
                 for index, own in zip(batch, outputs, strict=True):
                     rows[name][index] = own
-        return Encoded(manifest, read, rows, {n: states[n] for n in layers})
+        return Encoded(manifest, read, rows, {n: states[n] for n in layers}, self._answers)
 
-    def _need_recipe(self, method: str) -> Recipe:
-        recipe = self._encoding.recipe
-        if recipe.refusal:
-            raise RequestError(f"this model cannot {method}, because {recipe.refusal}. Use encode.")
-        return recipe
+    def _need_recipe(self, method: str) -> None:
+        if refusal := self._encoding.recipe.refusal:
+            raise RequestError(f"this model cannot {method}, because {refusal}. Use encode.")
 
     def _stream(
         self, items: list[Any], prompt_name: str | None, output: str
@@ -161,9 +156,6 @@ class Encoder(Stateless):
             by_token = name != names.LOGITS or self._encoding.head != "sequence"
             outputs[name] = np.split(packed, feed[names.QUERY_OFFSETS][1:-1]) if by_token else list(packed)
         return outputs
-
-    def _width(self, output: str) -> int:
-        return int(self._manifest.outputs[output].shape[-1])
 
 
 def _as_list(inputs: Any) -> tuple[list[Any], bool]:

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple, NoReturn
 from twostroke.bundle.manifest import Bundle, Encoding, SavedPrompt
 from twostroke.bundle.packing import Tokens
 from twostroke.errors import ContextLengthError, RequestError, brief
+from twostroke.runtime.encoder_chats import ChatReader
 from twostroke.runtime.prompts import PromptReader, is_sequence
 from twostroke.text.codec import Offsets
+from twostroke.text.saved_chat import is_chat
 
 NO_PROMPT = SavedPrompt("", 0)
 
@@ -24,6 +26,9 @@ class InputReader:
         self._encoding = encoding
         self._max_length = max_length
         self._recipe = encoding.recipe
+        self._chats = None
+        if encoding.recipe.chat is not None:
+            self._chats = ChatReader(self._read, encoding.recipe.chat, encoding.truncation_side)
 
     def prompt(self, name: str | None) -> SavedPrompt:
         """The model's prompt of that name, or its default one."""
@@ -42,10 +47,13 @@ class InputReader:
         has_own_length = self._encoding.pooling is not None or self._encoding.head == "sequence"
         limit = min(recipe.length, self._max_length) if has_own_length else self._max_length
         remedy = "Shorten it, or pass truncate=True."
-        if (texts := _texts(item)) is None:
+        texts = _texts(item)
+        if texts is None and not is_chat(item):
             return self._from_ids(item, limit if truncate else None, remedy)
         if truncate is None:
             truncate = recipe.encode_cuts and recipe.length == limit
+        if texts is None or (recipe.chat is not None and recipe.chat.in_encode):
+            return self._from_chat(texts or item, self.prompt(None), limit if truncate else None, remedy)
         return self._from_texts(texts, self.prompt(None), limit if truncate else None, remedy, with_offsets=True)
 
     def as_saved(self, item: Any, prompt_name: str | None) -> Input:
@@ -53,7 +61,10 @@ class InputReader:
         if isinstance(item, Input):
             return item
         remedy = "Shorten it."
-        if (texts := _texts(item)) is not None:
+        texts = _texts(item)
+        if is_chat(item) or (texts is not None and self._chats is not None):
+            return self._from_chat(texts or item, self.prompt(prompt_name), self._recipe.length, remedy)
+        if texts is not None:
             return self._from_texts(texts, self.prompt(prompt_name), self._recipe.length, remedy, with_offsets=False)
         if prompt_name is not None:
             raise RequestError(f"a prompt goes before a text, not before {brief(item)}. Leave prompt_name out.")
@@ -76,6 +87,16 @@ class InputReader:
             self._refuse_length(f"{len(item):,}", remedy)
         ids = self._read.token_ids(item)
         return self._checked(Input(Tokens(ids, [0] * len(ids)), 0, None), remedy)
+
+    def _from_chat(self, item: Any, prompt: SavedPrompt, limit: int | None, remedy: str) -> Input:
+        """Takes a chat, or a list of one or two texts."""
+        if self._chats is None:
+            raise RequestError("this model takes no chats: it has no chat template, or was saved for text. Give text.")
+        if limit is not None and limit <= self._max_length:
+            ids = self._chats.cut_ids(item, prompt.text, limit)
+        else:
+            ids = self._chats.ids(item, prompt.text, self._max_length)
+        return self._from_ids(ids, None, remedy)
 
     def _from_texts(
         self, texts: list[str], prompt: SavedPrompt, limit: int | None, remedy: str, with_offsets: bool

@@ -1,24 +1,57 @@
-"""From an encoder's outputs to what sentence-transformers gives: a text's vector, or a pair's scores."""
+"""sentence-transformers' Pooling, and the layers around it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from twostroke.bundle.manifest import Activation, Pooling, PoolingMode
+from twostroke.bundle.manifest import Dense, LayerNorm, Pooling, PoolingLayer, PoolingMode
+from twostroke.bundle.reference import Tensors
+from twostroke.runtime.activations import ACTIVATIONS
 
 Floats = NDArray[np.float32]
 
 
-def pool(pooling: Pooling, hidden_size: int, states: Sequence[Floats], unpooled: Sequence[int]) -> Floats:
-    """[texts, width], from each text's [tokens, hidden_size] and the number of its first tokens to leave out."""
-    vectors = np.empty((len(states), len(pooling.modes) * hidden_size), np.float32)
-    for vector, rows, start in zip(vectors, states, unpooled, strict=True):
-        vector[:] = np.concatenate([_pool_one(mode, rows, start) for mode in pooling.modes])
-    if pooling.normalize:
-        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-    return vectors[:, : pooling.width]
+def pool(pooling: Pooling, weights: Tensors, states: Sequence[Floats], unpooled: Sequence[int]) -> Floats:
+    """[texts, width], from each text's [tokens, hidden_size] and the number of its first tokens to leave out.
+
+    The layers that come after the pooling are left to `apply_layers`.
+    """
+    vectors = []
+    for rows, start in zip(states, unpooled, strict=True):
+        rows = apply_layers(pooling.before, weights, rows)
+        vectors.append(np.concatenate([_pool_one(mode, rows, start) for mode in pooling.modes]))
+    return np.array(vectors, np.float32)
+
+
+def apply_layers(layers: Sequence[PoolingLayer], weights: Tensors, vectors: Floats) -> Floats:
+    """To [rows, width]."""
+    for layer in layers:
+        if isinstance(layer, Dense):
+            vectors = _dense(layer, weights, vectors)
+        elif isinstance(layer, LayerNorm):
+            centred = vectors - vectors.mean(axis=1, keepdims=True)
+            scaled = centred / np.sqrt(vectors.var(axis=1, keepdims=True) + 1e-5)
+            vectors = scaled * weights[f"{layer.name}.norm.weight"] + weights[f"{layer.name}.norm.bias"]
+        else:
+            vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return vectors
+
+
+def width_after(layers: Sequence[PoolingLayer], width: int) -> int:
+    widths = [layer.outputs for layer in layers if isinstance(layer, Dense)]
+    return widths[-1] if widths else width
+
+
+def _dense(layer: Dense, weights: Tensors, vectors: Floats) -> Floats:
+    products = vectors @ weights[f"{layer.name}.linear.weight"].T
+    if layer.bias:
+        products += weights[f"{layer.name}.linear.bias"]
+    outputs: Floats = ACTIVATIONS[layer.activation](products)
+    if layer.residual:
+        outputs += vectors if layer.inputs == layer.outputs else vectors @ weights[f"{layer.name}.residual.weight"].T
+    return outputs
 
 
 def _pool_one(mode: PoolingMode, rows: Floats, start: int) -> Any:
@@ -38,23 +71,3 @@ def _pool_one(mode: PoolingMode, rows: Floats, start: int) -> Any:
             return kept.sum(axis=0) / len(kept) ** 0.5
         case "weightedmean":
             return np.average(kept, axis=0, weights=np.arange(start + 1, len(rows) + 1))
-
-
-def _log_sigmoid(logits: Floats) -> Any:
-    return -np.logaddexp(0, -logits)
-
-
-def _log_softmax(logits: Floats) -> Any:
-    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-
-
-ACTIVATIONS: dict[Activation, Callable[[Floats], Any]] = {  # of [pairs, labels]
-    "Identity": lambda logits: logits,
-    "Sigmoid": lambda logits: np.exp(_log_sigmoid(logits)),
-    "LogSigmoid": _log_sigmoid,
-    "Softmax": lambda logits: np.exp(_log_softmax(logits)),
-    "LogSoftmax": _log_softmax,
-    "Tanh": np.tanh,
-    "ReLU": lambda logits: np.maximum(logits, 0),
-    "Softplus": lambda logits: np.logaddexp(0, logits),
-}

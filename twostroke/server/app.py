@@ -16,7 +16,7 @@ from twostroke.server.errors import ApiError
 from twostroke.server.exchange import Endpoint, Handler, Service
 from twostroke.server.guard import Guard
 from twostroke.server.responses import respond
-from twostroke.server.retrieval import embed, rerank
+from twostroke.server.retrieval import embed, predict, rerank
 from twostroke.server.settings import Settings
 
 HANDLERS: dict[str, Handler] = {
@@ -25,6 +25,7 @@ HANDLERS: dict[str, Handler] = {
     "/v1/responses": respond,
     "/v1/embeddings": embed,
     "/v1/rerank": rerank,
+    "/v1/predict": predict,
 }
 
 

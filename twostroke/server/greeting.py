@@ -4,7 +4,7 @@ import ipaddress
 import json
 import shlex
 
-from twostroke.bundle.manifest import Bundle, DecoderManifest, EncoderManifest
+from twostroke.bundle.manifest import Bundle, DecoderManifest, EncoderManifest, Encoding
 from twostroke.server.models import bundles_by_name
 from twostroke.server.settings import Settings
 
@@ -33,6 +33,12 @@ def _example(bundle: Bundle) -> tuple[str, dict[str, object]]:
             return "chat/completions", {"messages": [{"role": "user", "content": question}], "max_tokens": 64}
         case DecoderManifest():
             return "completions", {"prompt": "A two-stroke engine is"}
-        case EncoderManifest(encoding=encoding) if encoding.head:
+        case EncoderManifest(encoding=encoding) if encoding.scores and _takes_no_pairs(encoding):
+            return "predict", {"input": [[{"role": "user", "content": question}]]}
+        case EncoderManifest(encoding=encoding) if encoding.head or encoding.scores:
             return "rerank", {"query": question, "documents": ["Tea is a drink.", "It fires at every turn."]}
     return "embeddings", {"input": question}
+
+
+def _takes_no_pairs(encoding: Encoding) -> bool:
+    return encoding.recipe.chat is not None and "pair" in encoding.recipe.chat.refusals

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +33,7 @@ class ServedEncoder:
         self.encoder = encoder
         self.embed = Batcher(encoder.embed)
         self.predict = Batcher(encoder.predict)
+        self.predict_raw = Batcher(partial(encoder.predict, raw_scores=True))
 
 
 Served = ServedDecoder | ServedEncoder

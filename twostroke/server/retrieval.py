@@ -1,4 +1,4 @@
-"""/v1/embeddings, and /v1/rerank in the form that Cohere and Jina share."""
+"""/v1/embeddings, /v1/rerank in the form that Cohere and Jina share, and /v1/predict."""
 
 import asyncio
 import base64
@@ -33,6 +33,14 @@ class RerankRequest(ModelRequest, kw_only=True):
     documents: Annotated[list[str | _Document], Meta(min_length=1, max_length=MAX_INPUTS)]
     top_n: Count | None = None
     return_documents: bool = True
+    prompt_name: str | None = None
+
+
+class PredictRequest(ModelRequest, kw_only=True):
+    # Each is a text, a pair of texts or a chat.
+    input: Annotated[list[str | list[str | dict[str, Any]]], Meta(min_length=1, max_length=MAX_INPUTS)]
+    prompt_name: str | None = None
+    raw_scores: bool = False
 
 
 async def embed(call: Call, body: Json) -> Json:
@@ -65,7 +73,8 @@ async def rerank(call: Call, body: Json) -> Json:
     most = call.service.settings.max_body_bytes
     if len(request.query) * len(texts) > most:  # it is read again with each
         raise ApiError(f"the query times the documents is over {most:,} characters. Shorten the query.", "query", 413)
-    inputs = await asyncio.to_thread(served.encoder.read, [(request.query, text) for text in texts])
+    pairs = [(request.query, text) for text in texts]
+    inputs = await asyncio.to_thread(served.encoder.read, pairs, request.prompt_name)
     scores = await served.predict(inputs)
     results = []
     for index in np.argsort(-scores, kind="stable")[: request.top_n].tolist():
@@ -74,6 +83,16 @@ async def rerank(call: Call, body: Json) -> Json:
             result["document"] = {"text": texts[index]}
         results.append(result)
     return {"id": new_id("rerank-"), "model": served.name, "results": results, "usage": _usage(call, served, inputs)}
+
+
+async def predict(call: Call, body: Json) -> Json:
+    request = parse(body, PredictRequest)
+    served = call.service.models.find(request.model, ServedEncoder)
+    served.encoder.predict([])  # it refuses a model that gives no scores, before anything is tokenized
+    inputs = await asyncio.to_thread(served.encoder.read, request.input, request.prompt_name)
+    scores = await (served.predict_raw if request.raw_scores else served.predict)(inputs)
+    data = [{"index": index, "scores": row} for index, row in enumerate(scores.reshape(len(inputs), -1).tolist())]
+    return {"object": "list", "model": served.name, "data": data, "usage": _usage(call, served, inputs)}
 
 
 def _check_token_ids(served: ServedEncoder, items: list[Prompt]) -> None:

@@ -9,7 +9,7 @@ from datetime import datetime
 from functools import lru_cache, partial
 from typing import Any
 
-from twostroke.bundle.manifest import DecoderManifest, TransformerManifest
+from twostroke.bundle.manifest import DecoderManifest, EncoderManifest, TransformerManifest
 from twostroke.errors import RequestError, brief
 from twostroke.text import messages as message_forms
 from twostroke.text.codec import Codec
@@ -65,6 +65,9 @@ class ChatEncoder:
     def of(cls, manifest: TransformerManifest, codec: Codec) -> "ChatEncoder":
         if isinstance(manifest, DecoderManifest):
             return cls(codec, manifest.chat_templates, manifest.special_tokens)
+        if isinstance(manifest, EncoderManifest) and manifest.encoding.recipe.chat is not None:
+            chat = manifest.encoding.recipe.chat
+            return cls(codec, chat.templates, chat.special_tokens)
         return cls(codec, {}, {})
 
     def argument_names(self, arguments: Mapping[str, Any]) -> set[str]:

@@ -63,7 +63,7 @@ class Codec:
             # Of a pair, the text with more tokens may keep one more than the other, so it must stay the longer.
             needed = limit
             for index in self._shortest_first(texts):
-                kept[index] = self._shortened(texts[index], needed, side)
+                kept[index] = self.shortened(texts[index], needed, side)
                 needed = max(limit, self._count(kept[index]))
         encoding = self._encode(self._cutter(limit, side), kept[0], kept[1] if len(kept) > 1 else None, True)
         offsets = encoding.offsets
@@ -136,7 +136,7 @@ class Codec:
                 return [behind, 1 - behind]
             totals[behind] += count
 
-    def _shortened(self, text: str, tokens: int, side: Side) -> str:
+    def shortened(self, text: str, tokens: int, side: Side) -> str:
         """As much of the text as has well over this many tokens, or all of it."""
         wanted = tokens + _CUT_ERROR
         size = least = 0

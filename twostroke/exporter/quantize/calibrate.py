@@ -20,10 +20,10 @@ from transformers.pytorch_utils import Conv1D
 from twostroke.exporter.banks.calls import count_experts, is_bank, routed_rows
 from twostroke.exporter.eager import computing_in_fp32
 from twostroke.exporter.encoder import calibration_positions
+from twostroke.exporter.loading.kinds import readable_tokens
 from twostroke.exporter.positions import add_offset
 from twostroke.exporter.probe import probe_decoder
 from twostroke.exporter.quantize.samples import LONGEST_SAMPLE, Sample, choose_samples
-from twostroke.exporter.source import readable_tokens
 
 _LOGITS_EVERY = 4  # tokens, while calibrating
 
