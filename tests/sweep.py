@@ -16,6 +16,7 @@ import re
 import sys
 import tempfile
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from unittest import mock
@@ -36,13 +37,7 @@ from twostroke.exporter.probe import probe_decoder
 from twostroke.exporter.source import load_model, quiet
 
 ROOT = Path(__file__).parent.parent
-DOCS = ROOT / "docs" / "models.md"
-SAVED = ROOT / "build" / "sweep.json"
 MARK = "<!-- `make sweep` writes what follows. -->\n"
-TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-
-LEAST_MATCHED = 145
-MOST_NOT_TRIED = 8
 
 VERDICTS = ("WRONG", "matched", "refused", "not tried")
 FOOTNOTES = {
@@ -51,9 +46,23 @@ FOOTNOTES = {
 }
 
 
+class Sweep(msgspec.Struct, frozen=True):
+    """What differs between this sweep and that of the encoders."""
+
+    kind: str  # of the types, in words
+    types: list[str]
+    judge: Callable  # gives a type's name and its Result
+    usage: str
+    docs: Path
+    saved: Path
+    least_matched: int
+    most_not_tried: int
+
+
 class Outcome(msgspec.Struct, frozen=True):
     verdict: str
     detail: str = ""
+    batching: str = ""  # an encoder's
 
 
 class Result(msgspec.Struct, frozen=True):
@@ -75,10 +84,10 @@ def judge(model_type):
             torch_logits(model, list(range(3, 11)))
         except Exception as error:
             return model_type, Result(Outcome("not tried", summary(error)))
-        cpu = judge_target(model, "cpu")
+        cpu = judge_target(model, "cpu", compare)
         if cpu.verdict != "matched":
             return model_type, Result(cpu)
-        return model_type, Result(cpu, judge_target(model, "tensorrt"), usual_checkpoint(model_type))
+        return model_type, Result(cpu, judge_target(model, "tensorrt", compare), usual_checkpoint(model_type))
 
 
 @cache
@@ -87,18 +96,21 @@ def set_up_worker():
     gc.freeze()  # every export collects garbage, and would go through all of torch and transformers each time
 
 
-def judge_target(model, target):
+def judge_target(model, target, compare):
     """The tensorrt graphs run on onnxruntime, through the function bodies that define the plugins."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             path = export_model(model, Path(folder, "bundle"), target, dtype="fp32", tokenizer=False, progress=False)
             with twostroke.load(path, backend="onnxruntime", device="cpu", threads=1) as loaded:
-                verdict = "matched" if matches(loaded, model) else "WRONG"
-                return Outcome(verdict, loaded.bundle.manifest.max_length_reason or "")
+                return compare(loaded, model)
         except twostroke.UnsupportedModelError as error:
             return Outcome("refused", summary(error))
         except Exception as error:  # whatever cannot be served must be refused by name
             return Outcome("WRONG", f"{type(error).__name__}: {summary(error)}")
+
+
+def compare(loaded, model):
+    return Outcome("matched" if matches(loaded, model) else "WRONG", loaded.bundle.manifest.max_length_reason or "")
 
 
 def matches(loaded, model):
@@ -157,6 +169,8 @@ def cells(result):
     """The first two of its row in the table."""
     cpu = result.cpu
     first = cpu.verdict.capitalize()
+    if cpu.batching:
+        first += f" ({cpu.batching})"
     if cpu.detail and cpu.verdict != "not tried":
         first += f"{' up to a limit' * (cpu.verdict == 'matched')}: {feature(cpu.detail)}"
     if result.tensorrt is None:
@@ -166,7 +180,7 @@ def cells(result):
     return first, result.tensorrt.verdict.capitalize()
 
 
-def table(results):
+def table(sweep, results):
     rows = defaultdict(list)
     for model_type, result in sorted(results.items()):
         mark = FOOTNOTES[result.usually][0] if result.usually else ""
@@ -175,7 +189,7 @@ def table(results):
     wrong = sum(result.is_wrong for result in results.values())
     on_both = sum(bool(result.tensorrt) and result.tensorrt.verdict == "matched" for result in results.values())
     lines = [
-        f"Of the {len(results)} causal types in transformers {transformers.__version__}, "
+        f"Of the {len(results)} {sweep.kind} types in transformers {transformers.__version__}, "
         f"**{count['matched']} matched**, {count['refused']} were refused and {wrong} were wrong.",
         f"{count['not tried']} were not tried, because their tiny model does not run in torch on token ids alone.",
         f"The `tensorrt` graphs of {on_both} matched too.",
@@ -185,61 +199,75 @@ def table(results):
     ]
     for (_, cpu, tensorrt), types in sorted(rows.items(), key=lambda row: (row[0][0], -len(row[1]))):
         lines.append(f"| {cpu} | {tensorrt} | {', '.join(types)} |")
-    for mark, note in FOOTNOTES.values():
-        lines += ["", f"{mark} {note}"]
+    for usually, (mark, note) in FOOTNOTES.items():
+        if any(result.usually == usually for result in results.values()):
+            lines += ["", f"{mark} {note}"]
     return "\n".join(lines) + "\n"
 
 
-def missed_targets(results):
+def missed_targets(sweep, results):
     count = Counter(result.cpu.verdict for result in results.values())
     missed = []
-    if count["matched"] < LEAST_MATCHED:
-        missed.append(f"{count['matched']} matched, and the target is at least {LEAST_MATCHED}")
-    if count["not tried"] > MOST_NOT_TRIED:
-        missed.append(f"{count['not tried']} were not tried, and the target is at most {MOST_NOT_TRIED}")
+    if count["matched"] < sweep.least_matched:
+        missed.append(f"{count['matched']} matched, and the target is at least {sweep.least_matched}")
+    if count["not tried"] > sweep.most_not_tried:
+        missed.append(f"{count['not tried']} were not tried, and the target is at most {sweep.most_not_tried}")
     return missed
 
 
-def saved_results():
-    if not SAVED.exists():
+def saved_results(sweep):
+    if not sweep.saved.exists():
         return {}
-    saved = msgspec.json.decode(SAVED.read_bytes(), type=dict[str, Result])
+    saved = msgspec.json.decode(sweep.saved.read_bytes(), type=dict[str, Result])
     return {name: result for name, result in saved.items() if result.transformers_version == transformers.__version__}
 
 
-def save(results):
-    SAVED.parent.mkdir(exist_ok=True)
-    draft = SAVED.with_suffix(".part")
+def save(sweep, results):
+    sweep.saved.parent.mkdir(exist_ok=True)
+    draft = sweep.saved.with_suffix(".part")
     draft.write_bytes(msgspec.json.format(msgspec.json.encode(results)))
-    draft.replace(SAVED)
+    draft.replace(sweep.saved)
 
 
-def main(arguments):
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def main(sweep, arguments):
+    parser = argparse.ArgumentParser(description=sweep.usage, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*", metavar="TYPE")
     parser.add_argument("--resume", action="store_true")
     parser.add_argument("--jobs", type=int, default=-1, help="processes. The default is one for each core.")
     options = parser.parse_args(arguments)
-    if unknown := set(options.types) - set(TYPES):
-        parser.error(f"transformers has no causal type {', '.join(sorted(unknown))}")
+    if unknown := set(options.types) - set(sweep.types):
+        parser.error(f"transformers has no {sweep.kind} type {', '.join(sorted(unknown))}")
 
-    results = saved_results() if options.types or options.resume else {}
-    chosen = options.types or [each for each in TYPES if each not in results]
+    results = saved_results(sweep) if options.types or options.resume else {}
+    chosen = options.types or [each for each in sweep.types if each not in results]
     parallel = joblib.Parallel(n_jobs=options.jobs, batch_size=1, return_as="generator_unordered")
-    for model_type, result in parallel(map(joblib.delayed(judge), chosen)):
-        outcomes = [f"{each.verdict} {each.detail}".strip() for each in (result.cpu, result.tensorrt) if each]
+    for model_type, result in parallel(map(joblib.delayed(sweep.judge), chosen)):
+        outcomes = [
+            " ".join(filter(None, msgspec.structs.astuple(each))) for each in (result.cpu, result.tensorrt) if each
+        ]
         print(model_type, *outcomes, f"usually: {result.usually}" if result.usually else "", sep="\t", flush=True)
         results[model_type] = result
-        save(results)
+        save(sweep, results)
 
     failures = [f"{model_type} is wrong" for model_type, result in results.items() if result.is_wrong]
-    if set(results) == set(TYPES):
-        DOCS.write_text(DOCS.read_text().partition(MARK)[0] + MARK + "\n" + table(results))
-        failures += missed_targets(results)
+    if set(results) == set(sweep.types):
+        sweep.docs.write_text(sweep.docs.read_text().partition(MARK)[0] + MARK + "\n" + table(sweep, results))
+        failures += missed_targets(sweep, results)
     return "\n".join(failures) or None
 
+
+DECODERS = Sweep(
+    kind="causal",
+    types=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    judge=judge,
+    usage=__doc__,
+    docs=ROOT / "docs" / "models.md",
+    saved=ROOT / "build" / "sweep.json",
+    least_matched=145,
+    most_not_tried=8,
+)
 
 if __name__ == "__main__":
     from tests import sweep  # under its own name, so that a worker imports it once and does not get a copy for each job
 
-    sys.exit(sweep.main(sys.argv[1:]))
+    sys.exit(sweep.main(sweep.DECODERS, sys.argv[1:]))
