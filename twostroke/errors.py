@@ -1,9 +1,15 @@
 """Every expected failure. A message gives the cause and the way out."""
 
 import importlib.util
+import re
 import reprlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+
+TEXT_ONLY = "A bundle reads only text: send a caption or a transcript, or run the model with transformers or vLLM."
+_ONE_ADAPTER = (
+    "A request cannot choose an adapter. Export each adapter to a bundle of its own, and choose among the bundles."
+)
 
 
 class TwostrokeError(Exception):
@@ -47,6 +53,16 @@ def brief(value: object) -> str:
 def some_of(names: Sequence[str]) -> str:
     """The first few, to list in an error."""
     return ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
+
+
+def way_out_for(name: str) -> str | None:
+    """What to do instead, if a request's option, field or part is named for media or an adapter."""
+    words = set(re.findall("[a-z]+", name))
+    if words & {"image", "images", "pixel", "audio", "video", "videos", "file"}:
+        return TEXT_ONLY
+    if words & {"lora", "adapter", "adapters"}:
+        return _ONE_ADAPTER
+    return None
 
 
 def require_package(package: str, reason: str) -> None:

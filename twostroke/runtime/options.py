@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta
 
-from twostroke.errors import RequestError, brief
+from twostroke.errors import RequestError, brief, way_out_for
 
 Natural = Annotated[int, Meta(ge=0)]
 Count = Annotated[int, Meta(ge=1)]
@@ -127,7 +127,7 @@ def unknown_option(name: str, chat_arguments: Collection[str] = ()) -> RequestEr
     close = difflib.get_close_matches(name, known, n=1)
     hint = f"Did you mean {close[0]}?" if close else f"The options are {', '.join(known)}."
     nor = ", and the chat template has no such variable" if chat_arguments else ""
-    return RequestError(f"there is no generation option {name}{nor}. {hint}")
+    return RequestError(f"there is no generation option {name}{nor}. {way_out_for(name) or hint}")
 
 
 def resolve(defaults: dict[str, Any], given: dict[str, Any], vocab_size: int) -> Options:

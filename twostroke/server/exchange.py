@@ -12,6 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from twostroke.errors import way_out_for
 from twostroke.server.errors import ApiError, as_api_error, log
 from twostroke.server.guard import TENANT
 from twostroke.server.metrics import Metrics
@@ -30,6 +31,8 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),
 ]
 _FIELD = re.compile(r"(?:unknown|required) field `(.*?)`", re.DOTALL)
+_CHOICE = re.compile(r"Invalid enum value '(.*)'")
+_PART_TYPE = re.compile(r"(content|output)\[\d+\]\.type$")
 _PATH = re.compile(r"`\$\.?([^`]*)`$")
 
 
@@ -157,7 +160,11 @@ def parse(value: object, shape: type[T], where: str = "") -> T:
     param = ".".join(filter(None, [where, path and path[1], field and field[1]]))[:200]
     reason = text.partition(" - at ")[0][:200]
     if reason.startswith("Object contains unknown field"):
-        raise ApiError(f"the field {param} is not supported. Leave it out.", param, code="unsupported_parameter")
+        way_out = way_out_for(param.rpartition(".")[2]) or "Leave it out."
+        raise ApiError(f"the field {param} is not supported. {way_out}", param, code="unsupported_parameter")
+    part_type = _CHOICE.match(reason) if _PART_TYPE.search(param) else None
+    if part_type and way_out_for(part_type[1]):
+        raise ApiError(f"{param} is {part_type[1]}. {way_out_for(part_type[1])}", param)
     raise ApiError(f"{param or 'the body'} is not valid: {reason}.", param or None)
 
 

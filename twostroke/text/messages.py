@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from twostroke.errors import RequestError, brief
+from twostroke.errors import TEXT_ONLY, RequestError, brief
 from twostroke.text.template import LimitError
 from twostroke.text.values import plain_data
 
@@ -117,7 +117,7 @@ def _check_content(message: Message) -> None:
         kind = part.get("type") if isinstance(part, dict) else None
         is_media = isinstance(kind, str) and any(word in _MEDIA for word in kind.split("_"))
         if is_media and (not is_result or kind == "image_url"):
-            raise RequestError(f"a message has a part of type {kind!r}, and this model takes only text.")
+            raise RequestError(f"a message has a part of type {kind!r}. {TEXT_ONLY}")
         is_other_text = isinstance(kind, str) and kind.endswith("text") and not _is_text(part)
         if not is_result and (kind is None or is_other_text):
             raise RequestError('each part of a message\'s content is {"type": "text", "text": ...}.')
