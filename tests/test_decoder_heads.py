@@ -8,7 +8,7 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer.modules import Normalize, Pooling, Transformer
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForSequenceClassification
 
 import twostroke
 from tests.helpers import assert_close
@@ -27,6 +27,8 @@ from tests.sentence_models import (
     save_modules,
 )
 from tests.server.running import serving
+from tests.test_adapters import lora, trained
+from tests.untouched import untouched
 from twostroke import RequestError, UnsupportedModelError
 from twostroke.export import export_model
 from twostroke.exporter import sequence_head
@@ -177,6 +179,34 @@ def test_one_tokens_logit_may_be_the_score_and_the_model_may_be_quantized(tmp_pa
     edit(source, {"1_LogitScore/config.json": {"true_token_id": 264}})
     with pytest.raises(UnsupportedModelError, match="reads token 264"):
         exported(source, tmp_path, force=True)
+
+
+@pytest.mark.full
+def test_a_language_model_that_was_saved_plain_reranks_as_a_cross_encoder_object(tmp_path):
+    reranker = CrossEncoder(str(save_decoder(tmp_path / "plain", template=CHAT_TEMPLATE)), device="cpu")
+    before = reranker.predict(PAIRS)
+    reranker.add_adapter(lora())
+    expected = trained(reranker).predict(PAIRS)
+    assert np.abs(expected - before).max() > 1e-2
+    with untouched(reranker):
+        assert_close(exported(reranker, tmp_path).predict(PAIRS), expected)
+    reranker.save(str(tmp_path / "adapter"), create_model_card=False)
+    assert check(tmp_path / "bundle", against=tmp_path / "adapter").passed
+
+
+@pytest.mark.full
+def test_a_hybrid_of_convolutions_and_attention_embeds(tmp_path):
+    embedder = SentenceTransformer(str(save_decoder(tmp_path / "plain", model_type="lfm2")), device="cpu")
+    assert_close(exported(embedder, tmp_path).embed(TEXTS), embedder.encode(TEXTS, batch_size=1))
+
+
+@pytest.mark.parametrize(
+    ("auto", "model_type", "layer"),
+    [(AutoModelForSequenceClassification, "qwen3_5_text", "linear_attn"), (AutoModel, "mamba2", "mixer")],
+)
+def test_a_recurrent_layer_is_refused_by_name(tmp_path, auto, model_type, layer):
+    with pytest.raises(UnsupportedModelError, match=rf"recurrent layer \(.*0\.{layer}\).* sentence-transformers"):
+        exported(decoder(auto, model_type), tmp_path, tokenizer=False)
 
 
 IN_PARTS = CHAT_TEMPLATE.replace("m.content", "m.content[0].text")

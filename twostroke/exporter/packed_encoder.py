@@ -25,6 +25,7 @@ from twostroke.exporter.graphs import Job
 from twostroke.exporter.length import Length
 from twostroke.exporter.loading.kinds import head_of
 from twostroke.exporter.probe import Probe
+from twostroke.exporter.recurrent import first_scan
 from twostroke.exporter.sequence_head import LastToken, find_last_token, last_rows, score_each_token
 from twostroke.exporter.trace import Opaque, trace_packed
 
@@ -86,6 +87,12 @@ def probe_packed(model: PreTrainedModel) -> PackedFit:
         outputs = outputs_of(twin, ids[None], places=None if places is None else places[None])
         return as_rows(outputs)[names.LAST_HIDDEN_STATE]
 
+    if layer := first_scan(model):  # no misfit: a padded trace would unroll its loop, for minutes and for one length
+        raise UnsupportedModelError(
+            f"it has a recurrent layer ({layer}), which only a bundle that generates can run. Embed or classify with "
+            "sentence-transformers or transformers. If its score is a next token's logit, export the plain language "
+            "model and use `forward`"
+        )
     if not takes(model, "position_ids") and not takes(model, "kwargs"):
         raise MisfitError("it takes no position_ids")
     with computing_in_fp32(model) as twin:
@@ -159,9 +166,7 @@ def _head_reading(model: PreTrainedModel, pool: Callable[[torch.Tensor], torch.T
 def _means(offsets: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
     """[tokens, 1, width] to [sequences, 1, width]."""
     rows = hidden[:, 0].float()
-    numbers = torch.ones_like(rows[:, 0]).cumsum(
-        0
-    )  # from 1. The trace refuses arange, as a sign of counting.
+    numbers = torch.ones_like(rows[:, 0]).cumsum(0)  # from 1. The trace refuses arange, as a sign of counting.
     starts = offsets[:-1, None].float()
     ends = offsets[1:, None].float()
     shares = ((starts < numbers) & (numbers <= ends)).float() / (ends - starts)  # [sequences, tokens]

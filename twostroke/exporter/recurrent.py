@@ -57,6 +57,15 @@ def swap_mixers(model: torch.nn.Module, mixers: Mixers) -> None:
                 function.forward = _as_method(partial(_LAYERS[function.kernel_layer_name], mixers), function)
 
 
+def first_scan(model: torch.nn.Module) -> str | None:
+    """The path of the first layer that is linear attention or a state-space layer."""
+    for path, module in model.named_modules():
+        for function in getattr(module, "_kernel_funcs", {}).values():
+            if _LAYERS.get(function.kernel_layer_name) not in (None, _causal_convolution):
+                return path
+    return None
+
+
 class OpaqueMixers:
     """One node for each operation. `layer` numbers the nodes, and `entry` is the shape of a sequence's state."""
 
