@@ -2,8 +2,11 @@
 
 import copy
 import json
+import shutil
 import sys
+from unittest import mock
 
+import huggingface_hub
 import numpy as np
 import peft
 import pytest
@@ -245,6 +248,34 @@ def test_a_moved_base(adapter, tmp_path, cli):
         export_model(moved, tmp_path / "bundle", "cpu", base=moved)
     with pytest.raises(TwostrokeError, match="holds an adapter too"):
         export_model(adapter, tmp_path / "bundle", "cpu", base=adapter)
+
+
+@pytest.fixture
+def on_the_hub(adapter, tmp_path, monkeypatch):
+    """Both are in the hub's cache, and the hub is not asked."""
+    setting(base_model_name_or_path="someone/base")(adapter)
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    for name in "base", "adapter":
+        repository = tmp_path / f"cache/models--someone--{name}"
+        shutil.copytree(tmp_path / name, repository / "snapshots" / ("0" * 40))
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text("0" * 40)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    return "someone/adapter"
+
+
+def test_an_adapter_and_its_base_by_their_hub_ids(on_the_hub, adapter, tmp_path):
+    assert_merges(on_the_hub, logits(load_model(recognise(adapter, tmp_path / "base"), "fp32")))
+    assert source_tokenizer(recognise(on_the_hub)).get_vocab() == tiny_tokenizer().get_vocab()
+
+
+def test_a_failure_of_the_hub_is_not_taken_for_an_adapter_without_a_tokenizer(on_the_hub, monkeypatch):
+    source = recognise(on_the_hub)
+    failure = huggingface_hub.errors.HfHubHTTPError("503 Service Unavailable", response=mock.Mock(headers={}))
+    monkeypatch.setattr(transformers.utils.hub, "hf_hub_download", mock.Mock(side_effect=failure))
+    with pytest.raises(TwostrokeError, match="cannot load someone/adapter"):
+        source.has_tokenizer()
 
 
 def without(part):

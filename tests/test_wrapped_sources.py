@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Dropout
+from sentence_transformers.sentence_transformer.modules import WeightedLayerPooling
 
 from tests.families import family
 from tests.helpers import assert_close, tokens, torch_logits
@@ -121,8 +121,8 @@ def test_a_cross_encoder_with_settings_that_were_never_saved(tmp_path):
 
 
 def test_a_refusal_names_the_object(embedder, tmp_path):
-    embedder.append(Dropout())
-    with pytest.raises(UnsupportedModelError, match=r"^the SentenceTransformer has .*Dropout"):
+    embedder.append(WeightedLayerPooling(32))
+    with pytest.raises(UnsupportedModelError, match=r"^the SentenceTransformer has .*WeightedLayerPooling"):
         export_model(embedder, tmp_path / "bundle", "cpu")
     with pytest.raises(TwostrokeError, match="or a CrossEncoder, not a Linear"):
         export_model(torch.nn.Linear(2, 2), tmp_path / "bundle", "cpu")

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from twostroke.bundle.manifest import Activation, Count, Dense, LayerNorm, Normalize, Pooling, PoolingLayer
 from twostroke.bundle.reference import Tensors
 from twostroke.errors import TwostrokeError, UnsupportedModelError, summary
-from twostroke.exporter.settings_file import SettingsFile, find_file
+from twostroke.exporter.loading.files import find_file
+from twostroke.exporter.settings_file import SettingsFile
 
 # The names under which modules hand each other their outputs.
 TOKEN_EMBEDDINGS = "token_embeddings"

@@ -1,29 +1,16 @@
 """A JSON file of settings beside a model, in a folder or on the hub."""
 
 import json
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
 import msgspec
-from transformers.utils.hub import cached_file
 
 from twostroke.errors import TwostrokeError, UnsupportedModelError, summary
+from twostroke.exporter.loading.files import find_file
 
 T = TypeVar("T")
 S = TypeVar("S", bound=msgspec.Struct)
-
-
-class UnreachableFilesError(TwostrokeError):
-    """The hub did not say whether the model has such files."""
-
-
-def find_file(model: str, relative: str) -> str | None:
-    """Where to read one of the model's files, if it has that one."""
-    try:
-        found: str | None = cached_file(model, relative, _raise_exceptions_for_missing_entries=False)
-    except OSError as error:
-        raise UnreachableFilesError(f"cannot load {model}: {summary(error)}.") from error
-    return found
 
 
 class SettingsFile:
@@ -34,7 +21,7 @@ class SettingsFile:
         self._name = f"{relative} of {model}"
         found = find_file(model, relative)
         try:
-            self.content: Any = json.loads(Path(found).read_text(encoding="utf-8-sig")) if found else None
+            self.content: Any = json.loads(found.read_text(encoding="utf-8-sig")) if found else None
         except (OSError, ValueError) as error:
             raise self.damaged(summary(error)) from error
 

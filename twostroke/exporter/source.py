@@ -22,14 +22,13 @@ from twostroke.exporter.loading.adapter import read_adapted, trained_model
 from twostroke.exporter.loading.adapter_files import SavedAdapter, find_adapter
 from twostroke.exporter.loading.checkpoint import read_config, read_model
 from twostroke.exporter.loading.compiled import has_compiled_parts, uncompile_parts, uncompiled
-from twostroke.exporter.loading.files import folder_or_hub_id
+from twostroke.exporter.loading.files import UnreachableFilesError, folder_or_hub_id
 from twostroke.exporter.loading.kinds import check_kind, head_of, not_for_text, readable_tokens, task_of
 from twostroke.exporter.loading.merge import has_adapters, merge_adapters, settle_adapters, without_peft_wrapper
 from twostroke.exporter.loading.quantized import check_is_dequantized
 from twostroke.exporter.loading.sentence_objects import SentenceObject, is_sentence_object, read_sentence_object
 from twostroke.exporter.logit_score import LogitScoreForSequenceClassification
 from twostroke.exporter.sentence_files import SentenceFiles, classifier_files, read_sentence_files, saved_kind
-from twostroke.exporter.settings_file import UnreachableFilesError
 from twostroke.progress import Progress
 
 Source: TypeAlias = str | os.PathLike[str] | PreTrainedModel | SavedAdapter | SentenceObject

@@ -67,9 +67,8 @@ def _peft_config(adapter: SavedAdapter) -> Any:
 
     kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[adapter.settings["peft_type"]]
     known = {field.name for field in dataclasses.fields(kind)} - {"runtime_config"}
-    if unknown := [
-        name for name, value in adapter.settings.items() if value and name not in {*known, "runtime_config"}
-    ]:
+    unknown = [name for name, value in adapter.settings.items() if value and name not in {*known, "runtime_config"}]
+    if unknown:
         raise UnsupportedModelError(
             f"the adapter {adapter.name} sets {some_of(unknown)}, which peft {peft.__version__} would ignore. "
             "Upgrade peft. If the adapter can do without it, remove it from adapter_config.json."

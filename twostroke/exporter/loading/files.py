@@ -12,6 +12,10 @@ from transformers.utils.hub import cached_file
 from twostroke.errors import TwostrokeError, UnsupportedModelError, summary
 
 
+class UnreachableFilesError(TwostrokeError):
+    """The hub did not say whether the model has such files."""
+
+
 def folder_or_hub_id(given: str | os.PathLike[str]) -> str:
     """A folder that exists, or what can only be a hub id."""
     path = Path(given).expanduser()
@@ -35,15 +39,12 @@ def check_is_not_gguf(files: list[Path]) -> None:
 
 
 def find_file(name: str, file: str, subfolder: str = "") -> Path | None:
-    """Downloads it if the model is on the hub."""
+    """Downloads it if the model is on the hub. Offline, the cache is all that there is."""
     with reading(name):
-        found = cached_file(
-            name,
-            file,
-            subfolder=subfolder,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,  # offline, the cache is all that there is
-        )
+        try:
+            found = cached_file(name, file, subfolder=subfolder, _raise_exceptions_for_missing_entries=False)
+        except OSError as error:
+            raise UnreachableFilesError(f"cannot load {name}: {summary(error)}.") from error
     return Path(found) if found else None
 
 
