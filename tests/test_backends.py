@@ -66,13 +66,16 @@ BACKENDS = {
     "dense-hybrid": ("qwen3_5_text", "cpu"),
     "dense-hybrid-both-graphs": ("qwen3_5_text", "cpu"),
     "paged-hybrid": ("qwen3_5_text", "tensorrt"),
-    "cuda-hybrid": ("qwen3_5_text", "cuda", "fp16"),
+    # Not qwen3_5_text: fp16 moves some of its logits by 3% in torch itself.
+    "cuda-hybrid": ("lfm2", "cuda", "fp16"),
+    "cuda-recurrent": ("mamba2", "cuda", "fp16"),
     "tensorrt-split": ("gemma2", "tensorrt"),
     "tensorrt-shared": ("llama", "tensorrt"),
 }
+SLOW = ("dense-hybrid-both-graphs", "paged-hybrid", "cuda-hybrid", "cuda-recurrent")
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=[pytest.param(kind, marks=[pytest.mark.full] * (kind in SLOW)) for kind in BACKENDS])
 def driver(request, exported):
     kind, limits = request.param, Limits(ROWS, LENGTH)
     bundle, gpu, engines = Bundle.open(exported(*BACKENDS[kind])), None, None

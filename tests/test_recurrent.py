@@ -170,7 +170,7 @@ def test_cache_bytes_bounds_the_states_too(exported):
     Hybrid("mamba2", None).assert_generates(model, PROMPTS, 12)
 
 
-@pytest.mark.parametrize("target", ["cpu", "tensorrt"])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("tensorrt", marks=pytest.mark.full)])
 def test_the_manifest_lists_the_state(exported, target):
     assert_state_is_the_graphs(exported("qwen3_5_text", target))
 
