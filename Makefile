@@ -11,7 +11,7 @@ TEXTS := MODEL PROMPT TARGET OUT PORT SM TENSORRT_ROOT PYTHON_VERSION REPORT
 $(foreach name,$(TEXTS),$(eval override $(name) := $$(value $(name))))
 export $(TEXTS)
 
-.PHONY: plugins gpu-wheels gpu-check export serve test test-full lint sweep soak serve-proof bench
+.PHONY: plugins gpu-wheels gpu-check export serve test test-full lint sweep sweep-encoders soak serve-proof bench
 
 export: .venv/has-export $(if $(filter tensorrt,$(TARGET)),.venv/tensorrt)
 	@set -e; out="$${OUT:-bundles/$$(basename -- "$$MODEL")}"; \
@@ -64,6 +64,9 @@ lint: .venv/has-dev
 sweep: .venv/has-dev
 	$(BIN)/python -m tests.sweep
 
+sweep-encoders: .venv/has-dev
+	$(BIN)/python -m tests.sweep_encoders
+
 soak: .venv/has-dev
 	$(BIN)/python -m tests.server.soak
 
@@ -77,6 +80,7 @@ bench: .venv/has-bench
 	$(BIN)/python -m benchmarks.http_serving
 	$(BIN)/python -m benchmarks.callers
 	$(BIN)/python -m benchmarks.encoders
+	$(BIN)/python -m benchmarks.hybrids
 	$(BIN)/python -m benchmarks.quality
 
 .venv/has-%: pyproject.toml constraints.txt
