@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
 VOCAB, WINDOW, LENGTH = 131, 12, 160
 
@@ -59,6 +59,8 @@ _SETTINGS = {
     "dory": {"initializer_range": 1.0},  # it divides its scales by this
     "dots1": {"n_routed_experts": 6, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note_vision_encoder": {"pyramid_num_routed": [-1, 4], "adapter_in_dim": 128, "adapter_out_dim": 128},
+    "emu3": {"vocabulary_map": {}},
+    "emu3_vqgan": {"base_channels": 32, "codebook_size": 16},
     "falcon_h1": {"mamba_d_ssm": 256},
     "gemma3n_text": {**_SHARED_KV, "intermediate_size": 48, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
@@ -107,17 +109,28 @@ def tiny_config(config_class, **overrides):
         kinds = list(dict.fromkeys(getattr(defaults, "layer_types", None) or []))
         if "layer_types" in fields and len(kinds) > 1:
             settings |= {"layer_types": kinds, "num_hidden_layers": len(kinds)}
-        settings |= copy.deepcopy(_SETTINGS.get(config_class.model_type, {})) | overrides
+    settings |= copy.deepcopy(_SETTINGS.get(config_class.model_type, {}))
+    if "text_config" not in settings:
+        settings |= overrides
     return config_class(**settings)
 
 
 def tiny_model(model_type, seed=0, **overrides):
+    return _built(AutoModelForCausalLM, model_type, seed, overrides)
+
+
+def tiny_multimodal(model_type):
+    """With its towers, as its checkpoints are saved."""
+    return _built(AutoModelForImageTextToText, model_type, 0, {})
+
+
+def _built(auto_class, model_type, seed, overrides):
     config = tiny_config(CONFIG_MAPPING[model_type], **overrides)
     with torch.device("meta"):
-        size = AutoModelForCausalLM.from_config(config).num_parameters()
+        size = auto_class.from_config(config).num_parameters()
     assert size < 100e6, f"{model_type} still has {size:,} parameters"
     torch.manual_seed(seed)
-    return randomised(AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval())
+    return randomised(auto_class.from_config(config, dtype=torch.float32).eval())
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ import inspect
 from typing import Any
 
 import transformers
-from transformers import AutoModel, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
 from twostroke.bundle.manifest import Head
 from twostroke.errors import UnsupportedModelError
@@ -43,9 +43,16 @@ def auto_class(config: PreTrainedConfig, headless: bool) -> Any:
     if heads := [head for kind in saved_as if (head := head_of(kind))]:
         return getattr(transformers, f"AutoModel{_HEADS[heads[0]]}")
     if saved_as:
-        return AutoModelForCausalLM if any(kind.can_generate() for kind in saved_as) else AutoModel
+        return _generating_class(config) if any(kind.can_generate() for kind in saved_as) else AutoModel
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    return AutoModel if is_encoder else AutoModelForCausalLM
+    return AutoModel if is_encoder else _generating_class(config)
+
+
+def _generating_class(config: PreTrainedConfig) -> Any:
+    """A multimodal type with no class for text alone is loaded whole. Its towers never run, and are not exported."""
+    has_text_class = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    is_multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if is_multimodal and not has_text_class else AutoModelForCausalLM
 
 
 def check_saved_kind(config: PreTrainedConfig) -> None:
