@@ -12,12 +12,13 @@ The table is written, and the targets are checked, whenever every type has a sav
 
 import argparse
 import gc
+import multiprocessing
 import re
 import sys
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from functools import cache
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from unittest import mock
 
@@ -26,11 +27,15 @@ import msgspec
 import numpy as np
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 import twostroke
 from tests.helpers import torch_logits
-from tests.tiny import VOCAB, tiny_model
+from tests.shortcuts import list_translations_once, tracing_once
+from tests.tiny import VOCAB, tiny_model, tiny_multimodal
 from twostroke.errors import summary
 from twostroke.export import export_model
 from twostroke.exporter.probe import probe_decoder
@@ -77,8 +82,7 @@ class Result(msgspec.Struct, frozen=True):
 
 
 def judge(model_type):
-    set_up_worker()
-    with quiet():
+    with quiet(), tracing_once():
         try:
             model = tiny_model(model_type)
             torch_logits(model, list(range(3, 11)))
@@ -88,12 +92,6 @@ def judge(model_type):
         if cpu.verdict != "matched":
             return model_type, Result(cpu)
         return model_type, Result(cpu, judge_target(model, "tensorrt", compare), usual_checkpoint(model_type))
-
-
-@cache
-def set_up_worker():
-    torch.set_num_threads(1)
-    gc.freeze()  # every export collects garbage, and would go through all of torch and transformers each time
 
 
 def judge_target(model, target, compare):
@@ -154,7 +152,20 @@ def usual_checkpoint(model_type):
             probe_decoder(load_model(tiny_model(model_type, is_decoder=False), "fp32"))
         except twostroke.UnsupportedModelError:
             return "refused"
-    return None
+    return "refused" if is_refused_with_its_towers(model_type) else None
+
+
+def is_refused_with_its_towers(model_type):
+    """A multimodal checkpoint is saved whole, and under other names than those of its text model."""
+    if model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return False
+    with tempfile.TemporaryDirectory() as folder:
+        tiny_multimodal(model_type).save_pretrained(folder)
+        try:
+            probe_decoder(load_model(folder, "fp32"))
+        except twostroke.TwostrokeError:
+            return True
+    return False
 
 
 def feature(refusal):
@@ -229,19 +240,37 @@ def save(sweep, results):
     draft.replace(sweep.saved)
 
 
+def judge_all(judge, model_types, jobs):
+    """Yields each type and its result, as they come. The workers are forked, so that torch is imported once."""
+    torch.set_num_threads(1)
+    list_translations_once()
+    gc.set_threshold(100_000)  # tracing makes millions of short-lived objects
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"))
+    try:
+        for judged in as_completed([pool.submit(run_in_worker, judge, each) for each in model_types]):
+            yield judged.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def run_in_worker(judge, model_type):
+    gc.collect()
+    gc.freeze()  # every export collects garbage, and would go through all that has been imported so far
+    return judge(model_type)
+
+
 def main(sweep, arguments):
     parser = argparse.ArgumentParser(description=sweep.usage, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*", metavar="TYPE")
     parser.add_argument("--resume", action="store_true")
-    parser.add_argument("--jobs", type=int, default=-1, help="processes. The default is one for each core.")
+    parser.add_argument("--jobs", type=int, default=joblib.cpu_count(), help="processes (default: %(default)s)")
     options = parser.parse_args(arguments)
     if unknown := set(options.types) - set(sweep.types):
         parser.error(f"transformers has no {sweep.kind} type {', '.join(sorted(unknown))}")
 
     results = saved_results(sweep) if options.types or options.resume else {}
     chosen = options.types or [each for each in sweep.types if each not in results]
-    parallel = joblib.Parallel(n_jobs=options.jobs, batch_size=1, return_as="generator_unordered")
-    for model_type, result in parallel(map(joblib.delayed(sweep.judge), chosen)):
+    for model_type, result in judge_all(sweep.judge, chosen, options.jobs):
         outcomes = [
             " ".join(filter(None, msgspec.structs.astuple(each))) for each in (result.cpu, result.tensorrt) if each
         ]
@@ -268,6 +297,4 @@ DECODERS = Sweep(
 )
 
 if __name__ == "__main__":
-    from tests import sweep  # under its own name, so that a worker imports it once and does not get a copy for each job
-
-    sys.exit(sweep.main(sweep.DECODERS, sys.argv[1:]))
+    sys.exit(main(DECODERS, sys.argv[1:]))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from tests.sweep import ROOT, Outcome, Result, Sweep, judge_target, main, set_up_worker
+from tests.sweep import ROOT, Outcome, Result, Sweep, judge_target, main
 from tests.tiny import VOCAB
 from tests.tiny_encoders import tiny_encoder
 from twostroke.bundle.packing import is_padded
@@ -21,7 +21,6 @@ LENGTHS = (33, 30, 29, 29, 4, 2, 1)  # near enough to share padded batches
 
 
 def judge(model_type):
-    set_up_worker()
     with quiet():
         try:
             model = tiny_encoder(model_type)
@@ -70,6 +69,4 @@ ENCODERS = Sweep(
 )
 
 if __name__ == "__main__":
-    from tests import sweep_encoders  # under its own name, as in tests.sweep
-
-    sys.exit(main(sweep_encoders.ENCODERS, sys.argv[1:]))
+    sys.exit(main(ENCODERS, sys.argv[1:]))
