@@ -53,7 +53,9 @@ def test_the_form_is_learned_and_copies_no_weight(name, activation):
 
 def test_the_layout_is_learned_whatever_the_module_declares():
     module = first_bank(tiny_model("gpt_oss"))
-    module._apply_gate = lambda both: torch.nn.functional.silu(both[..., 48:].clamp(max=3)) * both[..., :48].clamp(-3, 3)
+    module._apply_gate = lambda both: (
+        torch.nn.functional.silu(both[..., 48:].clamp(max=3)) * both[..., :48].clamp(-3, 3)
+    )
     bank = read_bank("bank", module)
     assert bank.activation == Activation("swish", limit=3.0)
     assert torch.equal(bank.gate, module.gate_up_proj[..., 48:].mT)
@@ -133,7 +135,9 @@ def test_it_gives_torchs_logits_with_the_kernels_and_without(tmp_path, monkeypat
 def test_quantized(tmp_path, name, target, dtype, scheme):
     source = FORMS[name](experts=3 if name == "dense" else 2, inner=64)
     path = exported(source, tmp_path, target, dtype=dtype, quantize=scheme, max_loss=9)
-    bits = [node.attributes.get_int("bits") or node.attributes.get_int("expert_weight_bits") for node in bank_nodes(path)]
+    bits = [
+        node.attributes.get_int("bits") or node.attributes.get_int("expert_weight_bits") for node in bank_nodes(path)
+    ]
     assert bits == [int(scheme[-1])] * 2
     found = twostroke.load(path, "onnxruntime", device="cpu").forward(tokens(100))
     kl = text_losses(tokens(100), found, torch_logits(source, tokens(100))).mean

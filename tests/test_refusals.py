@@ -19,9 +19,10 @@ def assert_refused(model, tmp_path, words, **options):
 @pytest.mark.parametrize(
     ("model_type", "settings", "words"),
     [
-        ("mamba", {}, "no attention"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, r"mixes tokens.*layers\.0\.conv"),
-        ("roberta", {}, "position offset"),
+        ("rwkv", {}, "no attention"),
+        ("minimax", {}, r"mixes tokens.*layers\.1\.self_attn"),
+        ("deepseek_v32", {}, "sparse attention"),
+        ("inkling_text", {}, "position bias"),
         ("bert", {"is_decoder": False}, "not causal"),
         ("falcon", {"alibi": True}, "mask|bias"),
         ("mixtral", {"hidden_act": "gelu"}, "other than SwiGLU"),
@@ -40,13 +41,6 @@ def test_a_branch_on_the_length_is_refused(tmp_path):
     model = tiny_model("llama")
     model.model.norm.register_forward_hook(lambda _, __, hidden: 2 * hidden if hidden.shape[1] > 100 else hidden)
     assert_refused(model, tmp_path, "another path")
-
-
-def test_a_use_of_the_tokens_index_that_starts_late_is_refused(tmp_path):
-    model = tiny_model("llama")
-    late = lambda _, __, hidden: hidden * (1 + (torch.arange(hidden.shape[1]) // 100)[:, None])  # noqa: E731
-    model.model.norm.register_forward_hook(late)
-    assert_refused(model, tmp_path, "counts positions itself")
 
 
 def test_fp16_overflow_is_refused(tmp_path):

@@ -40,7 +40,7 @@ class PromptReader:
             self._refuse_length(f"{len(prompt):,}")
         tokens = self.token_ids(prompt)
         if not tokens and start_token is not None:
-            return [start_token]
+            return self.token_ids([start_token])
         if not tokens:
             raise RequestError("the prompt is empty. Give at least one token, or a bos_token_id to start from.")
         return tokens

@@ -39,7 +39,9 @@ def _declared(name: str, module: Any, twin: Any) -> Bank:
     if not module.has_gate:
         ungated = learn_ungated(twin.act_fn, inner)
         if ungated is None:
-            raise UnsupportedModelError(f"the experts in {name} have no gate, and an activation other than squared ReLU")
+            raise UnsupportedModelError(
+                f"the experts in {name} have no gate, and an activation other than squared ReLU"
+            )
         up_bias = module.up_proj_bias if module.has_bias else None
         return Bank(ungated, None, matrices(module.up_proj), down, None, up_bias, down_bias)
 
