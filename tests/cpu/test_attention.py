@@ -28,6 +28,7 @@ LAYERS = {
     "sinks": AttentionLayer(6, 2, 32, 0.3, sinks=True),
     "sinks-in-a-window": AttentionLayer(4, 1, 48, 0.3, window=20, softcap=3.0, sinks=True),
 }
+TWO_SIDED_WINDOW = AttentionLayer(2, 2, 16, 0.5, window=9, causal=False)
 
 
 def sinks_of(layer):
@@ -77,8 +78,9 @@ def reference(layer, rows, rotates=False):
     scores = q @ k.swapaxes(1, 2) * layer.scale
     scores = layer.softcap * np.tanh(scores / layer.softcap) if layer.softcap else scores
     distance = np.subtract.outer(*[np.arange(q.shape[1])] * 2)
+    scores[:, np.abs(distance) >= (layer.window or np.inf)] = -np.inf
     if layer.causal:
-        scores[:, (distance < 0) | (distance >= (layer.window or np.inf))] = -np.inf
+        scores[:, distance < 0] = -np.inf
     if layer.sinks:  # as one more key, whose value is 0
         scores = np.dstack([scores, np.broadcast_to(sinks_of(layer)[:, None], scores.shape[:2])])
         v = np.pad(v, [(0, 0), (0, 1), (0, 0)])
@@ -172,7 +174,16 @@ def test_a_node_that_asks_for_more_than_the_kernel_does_is_left_to_onnxruntime(t
     assert "GroupQueryAttention" in sketch.finish(result).op_types()
 
 
-@pytest.mark.parametrize("layer", [AttentionLayer(3, 3, 32, 0.3, causal=False), LAYERS["window"], LAYERS["sinks"]])
+def test_a_bias_that_is_no_window_is_left_to_onnxruntime(tmp_path):
+    sketch, result = lowered(tmp_path, TWO_SIDED_WINDOW, cached=False)
+    (node,) = (node for node in sketch.graph if node.op_type == "MultiHeadAttention")
+    node.replace_input_with(5, sketch.input("bias", 1, 1, "queries", "keys"))
+    assert "MultiHeadAttention" in sketch.finish(result).op_types()
+
+
+@pytest.mark.parametrize(
+    "layer", [AttentionLayer(3, 3, 32, 0.3, causal=False), TWO_SIDED_WINDOW, LAYERS["window"], LAYERS["sinks"]]
+)
 def test_packed_texts_without_a_cache_stay_apart(tmp_path, layer):
     sequences = [whole(layer, length, length) for length in (1, 70, 7, 33, 1, 2)]
     sequences[2]["k"][0] = np.nan
