@@ -20,6 +20,13 @@ from twostroke.doctor import diagnosis
 
 pytestmark = pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2")
 
+REPLACED = {
+    "GroupQueryAttention": "Attention",
+    "VarlenCausalConvWithState": "Convolution",
+    "GatedDeltaNet": "DeltaRule",
+    "MoE": "Experts",
+}
+
 
 def assert_right(bundle):
     with twostroke.load(bundle) as model:
@@ -27,10 +34,13 @@ def assert_right(bundle):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_every_family_runs_its_attention_and_products_on_the_kernels(exported, name):
-    left = op_types(exported(name) / "prefill.onnx")
-    assert left.count("Attention") == 2
-    assert not {"GroupQueryAttention", "Gemm", "MatMul"}.intersection(left)
+def test_every_family_runs_its_heavy_nodes_on_the_kernels(exported, name):
+    file = exported(name) / "prefill.onnx"
+    written = [node.op_type for node in ir.load(file).graph]
+    left = op_types(file)
+    for theirs, ours in REPLACED.items():
+        assert left.count(ours) == written.count(theirs)
+    assert not {*REPLACED, "Gemm", "MatMul"}.intersection(left)
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
@@ -111,7 +121,7 @@ class WithoutArena(ort.SessionOptions):  # so that each tensor is an allocation 
         self.enable_cpu_mem_arena = self.enable_mem_pattern = False
 
 ort.SessionOptions = WithoutArena
-files = ["tests/cpu/test_linear.py", "tests/cpu/test_attention.py", "tests/cpu/test_recurrent.py"]
+files = [f"tests/cpu/test_{{name}}.py" for name in ("linear", "attention", "recurrent", "experts")]
 sys.exit(pytest.main(["-qxs", *files, "-k", "avx512_vnni or f16c"]))
 """
     settings = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}

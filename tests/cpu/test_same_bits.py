@@ -11,8 +11,6 @@ from twostroke.export import export_model
 
 pytestmark = pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2")
 
-DENSE = [name for name in FAMILIES if name not in ("mixtral", "qwen3_moe")]  # experts run on onnxruntime's kernels
-
 
 def assert_same_bits(path):
     model, ids = twostroke.load(path, threads=2), tokens(90)
@@ -26,7 +24,7 @@ def assert_same_bits(path):
     assert model.generate(ids, prompt_lookup_num_tokens=4, **options) == model.generate(ids, **options)
 
 
-@pytest.mark.parametrize("name", DENSE)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_every_family(exported, name):
     assert_same_bits(exported(name))
 

@@ -126,9 +126,11 @@ def test_the_tests_need_only_numpy_and_onnxruntime(sound):
         (("attention.h", "fma(high, cosine, low * sine)", "fma(high, cosine, -low * sine)"), "RoPE"),
         (("attention.h", "position + 1 - window_", "position - window_"), "window"),
         (("softmax.h", "head_.capped(scores[j])", "scores[j]"), "softcap"),
-        (("attention.h", "causal_ ? position : fresh - 1", "position"), "encoder"),
+        (("attention.h", "if (causal_) return position", "return position"), "encoder"),
+        (("attention.h", "position + window_, fresh", "position + window_ + 1, fresh"), "two-sided window"),
         (("attention.h", "= batch.sink(head)", "= batch.sink(member)"), "sinks"),
         (("softmax.h", "splat(sink)", "splat(-INFINITY)"), "sinks"),
+        (("experts.h", "biases + expert * weights.columns", "biases"), "experts"),
     ],
 )
 def test_a_fault_on_any_path_is_found_and_named(tmp_path, edit, named):

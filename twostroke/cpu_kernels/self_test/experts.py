@@ -11,9 +11,9 @@ from twostroke.cpu_kernels.self_test.harness import Array, Test, compare, normal
 
 _ROUTES = ([2], [0] * 5 + [2] * 14 + [1] * 101)  # a decode step; then short tiles, and several groups of them
 _EXPERTS = 3
-_ALPHA = 1.702
-_BETA = 1.0
-_LIMIT = 1.5
+ALPHA = 1.702
+BETA = 1.0
+LIMIT = 1.5
 
 
 def tests() -> Iterator[Test]:
@@ -26,7 +26,7 @@ def tests() -> Iterator[Test]:
 def _test(activation: int, bits: int, library: Path) -> None:
     width = 64 if bits else 80  # a last panel that is half full
     inner = 32 if bits else 48
-    attributes: dict[str, int | float] = {"activation": activation, "alpha": _ALPHA, "beta": _BETA, "limit": _LIMIT}
+    attributes: dict[str, int | float] = {"activation": activation, "alpha": ALPHA, "beta": BETA, "limit": LIMIT}
     attributes |= {"experts": _EXPERTS, "width": width, "inner": inner, "biased": 1}
     attributes |= {"type": wire.FLOAT, "bits": bits, "block": 32 if bits else 0}
     shapes = {"gate_up": (inner if activation == 2 else 2 * inner, width), "down": (width, inner)}
@@ -45,7 +45,7 @@ def _test(activation: int, bits: int, library: Path) -> None:
     results = run_operator(library, "Experts", attributes, feeds, file)
     for found, route, feed in zip(results, routes, feeds, strict=True):
         sums = np.einsum("ri,roi->ro", feed[0], matrices[0][route]) + biases[0][route]
-        expected = np.einsum("ri,roi->ro", _activated(sums, activation), matrices[1][route]) + biases[1][route]
+        expected = np.einsum("ri,roi->ro", activate(sums, activation), matrices[1][route]) + biases[1][route]
         if bits:  # each product rounds its rows to 8 bits. Linear's tests check those same products exactly.
             compare(found, expected, tolerance=0.02)
         else:
@@ -67,13 +67,14 @@ def _quantized(shape: tuple[int, int], bits: int) -> tuple[Array, list[Array]]:
     return (levels.astype(np.float64) - 2 ** (bits - 1)) * scales.repeat(32, axis=2), [packed, scales]
 
 
-def _activated(sums: Array, activation: int) -> Array:
+def activate(sums: Array, activation: int) -> Array:
+    """The activations are numbered as the kernel has them."""
     gate = sums[:, 0::2]
     up = sums[:, 1::2]
     activated: Array
     if activation == 0:
-        gate = np.minimum(gate, _LIMIT)
-        activated = gate / (1 + np.exp(-_ALPHA * gate)) * (np.clip(up, -_LIMIT, _LIMIT) + _BETA)
+        gate = np.minimum(gate, LIMIT)
+        activated = gate / (1 + np.exp(-ALPHA * gate)) * (np.clip(up, -LIMIT, LIMIT) + BETA)
     elif activation == 1:
         activated = gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2 * up
     else:
