@@ -40,7 +40,9 @@ def test_every_family_runs_its_heavy_nodes_on_the_kernels(exported, name):
     left = op_types(file)
     for theirs, ours in REPLACED.items():
         assert left.count(ours) == written.count(theirs)
-    assert not {*REPLACED, "Gemm", "MatMul"}.intersection(left)
+        assert theirs not in left
+    assert "MatMul" not in left
+    assert left.count("Gemm") == (name == "jamba")  # its time steps come from 8 inputs, and the kernel takes 16 or more
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

@@ -170,6 +170,17 @@ def test_a_state_decays_to_zero_without_becoming_subnormal(tmp_path, instruction
     assert (smallest / 2).view(np.int32) != 0  # this thread has its subnormal numbers back
 
 
+def test_softplus_is_accurate_and_has_the_same_bits_wherever_a_number_lies(tmp_path, instructions):
+    sketch = Sketch(tmp_path)
+    session = sketch.finish(sketch.ops.Softplus(sketch.input("x", "count"))).session()
+    x = np.concatenate([5 * normal(5000), np.float32([0, 1e30, -1e30, np.inf, -np.inf, np.nan])])
+    (together,) = session.run(None, {"x": x})
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(together, np.logaddexp(0, np.float64(x)), rtol=4e-7)
+    alone = [session.run(None, {"x": number})[0] for number in x[:100, None]]
+    np.testing.assert_array_equal(np.concatenate(alone), together[:100])
+
+
 @pytest.mark.parametrize("name", ["conv", "delta-ragged"])
 def test_bad_indices_and_shapes_are_refused_before_anything_is_written(tmp_path, name):
     layer = LAYERS[name](tmp_path)

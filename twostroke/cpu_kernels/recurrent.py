@@ -47,6 +47,12 @@ def fuse_recurrent(graph: ir.Graph) -> None:
         substitute([node], match.op_type, inputs, match.attributes, node.outputs)
 
 
+def fuse_softplus(node: ir.Node) -> None:
+    """So that a decay has the same bits in any chunk."""
+    if node.op_type == "Softplus" and not node.domain and node.outputs[0].dtype == ir.DataType.FLOAT:
+        substitute([node], "Softplus", node.inputs, {}, node.outputs)
+
+
 def _index_input(graph: ir.Graph, name: str) -> ir.Value:
     if all(value.name != name for value in graph.inputs):
         graph.inputs.append(ir.val(name, ir.DataType.INT32, ["sequences"]))

@@ -9,7 +9,7 @@ from twostroke.cpu_kernels.attention import fuse_attention
 from twostroke.cpu_kernels.experts import fuse_experts
 from twostroke.cpu_kernels.linear import fuse_linear
 from twostroke.cpu_kernels.lookup import fuse_lookup
-from twostroke.cpu_kernels.recurrent import fuse_recurrent
+from twostroke.cpu_kernels.recurrent import fuse_recurrent, fuse_softplus
 
 
 def rewritten(graph: bytes) -> bytes:
@@ -19,7 +19,7 @@ def rewritten(graph: bytes) -> bytes:
     model.opset_imports[DOMAIN] = 1
     fuse_attention(model.graph)
     fuse_recurrent(model.graph)
-    for fuse in fuse_linear, fuse_lookup, fuse_experts:
+    for fuse in fuse_linear, fuse_lookup, fuse_experts, fuse_softplus:
         for node in model.graph:
             fuse(node)
     ir.passes.Sequential(common.RemoveUnusedNodesPass(), common.ClearMetadataAndDocStringPass())(model)

@@ -1,4 +1,4 @@
-"""Known answers for Convolution and DeltaRule, from numpy in float64."""
+"""Known answers for Convolution, DeltaRule and Softplus, from numpy in float64."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -47,6 +47,7 @@ def tests() -> Iterator[Test]:
     yield "the delta rule with a decay for each key", partial(_test_delta_rule, DeltaRule(2, 2, 20, 32, 1, 1), True)
     yield "a gated state", partial(_test_delta_rule, DeltaRule(1, 3, 48, 24), False)
     yield "a gated state with a decay for each key", partial(_test_delta_rule, DeltaRule(1, 70, 20, 1, 1), False)
+    yield "softplus", _test_softplus
 
 
 def convolve(layer: Convolution, weight: Array, bias: Array | float, x: Array) -> tuple[Array, Array]:
@@ -105,6 +106,13 @@ def _test_delta_rule(layer: DeltaRule, has_beta: bool, library: Path) -> None:
 
     attributes = layer._asdict() | {"starts": [0, key_width, 2 * key_width], "strides": [width] * 3}
     _test_chunks(library, "DeltaRule", attributes, sequences, [], reference)
+
+
+def _test_softplus(library: Path) -> None:
+    """Each answer is held to its own size, however small."""
+    x = np.linspace(-70, 70, 9001, dtype=np.float32)
+    (found,) = run_operator(library, "Softplus", {}, [[x]])
+    compare(found / np.logaddexp(0, x.astype(np.float64)), np.ones(x.shape))
 
 
 def _test_chunks(

@@ -5,6 +5,7 @@
 #include "experts.h"
 #include "linear.h"
 #include "lookup.h"
+#include "softplus.h"
 
 namespace {
 
@@ -83,6 +84,7 @@ extern "C" __attribute__((visibility("default"))) void* RegisterCustomOps(void* 
       ort::check(ort::CustomOpDomain_Add, made, describe<Attention>("Attention"));
       ort::check(ort::CustomOpDomain_Add, made, describe<Convolution>("Convolution"));
       ort::check(ort::CustomOpDomain_Add, made, describe<DeltaRule>("DeltaRule"));
+      ort::check(ort::CustomOpDomain_Add, made, describe<Softplus>("Softplus"));
       return made;
     }();
     ort::check(ort::AddCustomOpDomain, options, domain);
