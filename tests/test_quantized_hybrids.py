@@ -1,16 +1,22 @@
-"""Quantizing a model with recurrent layers leaves their gates and convolutions as they were."""
+"""Quantizing a model with recurrent layers leaves their gates and convolutions, and any routers, as they were."""
 
 import numpy as np
 import onnx_ir as ir
 import pytest
 
 import twostroke
-from tests.families import family
 from tests.helpers import tokens, torch_logits
+from tests.tiny import tiny_model
 from twostroke.checker.loss import text_losses
 from twostroke.export import export_model
 
 full = pytest.mark.full
+
+# Every token chooses both experts, so no rounding flips a route. A shared expert reads the same rows as the router.
+SETTINGS = {
+    "qwen3_5_moe_text": {"num_experts": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
+    "jamba": {"num_experts": 2, "intermediate_size": 64},
+}
 
 
 def read_as_stored(path):
@@ -21,14 +27,16 @@ def read_as_stored(path):
 @pytest.mark.parametrize(
     ("name", "scheme", "gates"),
     [
-        pytest.param("qwen3_5_text", "int4", {"in_proj_a.weight": 4, "in_proj_b.weight": 4}, marks=full),
+        pytest.param(
+            "qwen3_5_moe_text", "int4", {"in_proj_a.weight": 4, "in_proj_b.weight": 4, "mlp.gate.weight": 2}, marks=full
+        ),
         ("mamba2", "int8", {"in_proj.weight": 8}),  # its last outputs are the time steps
         pytest.param("jamba", "int8", {"dt_proj.weight": 256}, marks=full),
         pytest.param("lfm2", "int4", {}, marks=full),
     ],
 )
 def test_gates_and_convolutions_stay_exact(tmp_path, name, scheme, gates):
-    source = family(name)
+    source = tiny_model(name, **SETTINGS.get(name, {}))
     path = export_model(source, tmp_path, "cpu", quantize=scheme, tokenizer=False, progress=False)
     exact = []
     for part, weight in source.named_parameters():

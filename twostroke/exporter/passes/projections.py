@@ -8,9 +8,10 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
+from twostroke.exporter.experts import OPAQUE_EXPERTS
 from twostroke.exporter.ops import Ops, dims, nodes_of, replace
 from twostroke.exporter.passes.rows import SWAP_LAST_AXES, swap_last_axes, with_tokens_first
-from twostroke.exporter.products import Product, add_product, products_of
+from twostroke.exporter.products import Product, add_product, nearest_products, products_of
 from twostroke.exporter.weights import derive, reader
 
 _STRIP = 64  # rows that stay in the CPU's cache as they are transposed
@@ -57,11 +58,16 @@ def fuse_biases(graph: ir.Graph) -> None:
 
 
 def merge_projections(graph: ir.Graph) -> None:
-    """Products of the same rows, such as Q, K and V, become one product and a Split."""
+    """Products of the same rows, such as Q, K and V, become one product and a Split.
+
+    A router stays apart from a shared expert, since quantization keeps the one exact and rounds the other.
+    """
+    routes = [bank.inputs[1] for bank in nodes_of(graph, OPAQUE_EXPERTS, "twostroke")]
+    routers = {product for _, product in nearest_products(routes)}
     siblings: dict[ir.Value, list[Product]] = defaultdict(list)
     for product in products_of(graph):
         bias_can_join = product.bias is None or _is_own_bias(product.bias, product.matrix)
-        if _is_own(product.matrix) and not product.by_output and bias_can_join:
+        if _is_own(product.matrix) and not product.by_output and bias_can_join and product not in routers:
             siblings[product.rows].append(product)
     for products in siblings.values():
         if len(products) > 1:

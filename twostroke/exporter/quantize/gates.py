@@ -3,13 +3,11 @@
 An error in a decay is multiplied into the state at every token, and these projections are a tiny share of the bytes.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 import onnx_ir as ir
 
 from twostroke.exporter.ops import Ops, dims, nodes_of
-from twostroke.exporter.products import Product, add_product
+from twostroke.exporter.products import Product, add_product, nearest_products
 from twostroke.exporter.recurrent import OPAQUE_SCAN
 from twostroke.exporter.weights import reader
 
@@ -21,39 +19,13 @@ def set_gates_apart(graph: ir.Graph) -> set[ir.Value]:
     """Returns their matrices. A gate that is some columns of a larger product gets a product of its own."""
     gates = [gate for scan in nodes_of(graph, OPAQUE_SCAN, "twostroke") for gate in scan.inputs[_FIRST_GATE:]]
     matrices = set()
-    for value, product in list(_nearest_products(gates)):
+    for value, product in list(nearest_products(gates)):
         width = dims(product.matrix)[0]
         outputs = dims(value)[-1]
         if product.by_output or _NARROW * min(width, outputs) > max(width, outputs):
             continue
         matrices.add(product.matrix if value is product.output else _compute_apart(graph, value, product))
     return matrices
-
-
-def _nearest_products(values: list[ir.Value | None]) -> Iterator[tuple[ir.Value, Product]]:
-    """Each output of a product, or part of one, that reaches those values through plain operators alone."""
-    waiting = list(values)
-    seen = set()
-    while waiting:
-        value = waiting.pop()
-        node = value.producer() if value is not None else None
-        if value is None or node is None or value in seen:
-            continue
-        seen.add(value)
-        product = Product.of(node) or _product_behind_split(node)
-        if product:
-            yield value, product
-        elif not node.domain and node.op_type != "Shape":
-            waiting.extend(node.inputs)
-
-
-def _product_behind_split(node: ir.Node) -> Product | None:
-    if node.op_type != "Split":
-        return None
-    product = Product.of(node.predecessors()[0]) if node.predecessors() else None
-    if product is None or product.output is not node.inputs[0] or product.output.shape is None:
-        return None
-    return product if node.attributes.get_int("axis") in (-1, len(product.output.shape) - 1) else None
 
 
 def _compute_apart(graph: ir.Graph, part: ir.Value, product: Product) -> ir.Value:
