@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import DType, StateTensor
+from twostroke.errors import UnsupportedModelError
 from twostroke.exporter.lowering.cache_io import ONNX_TYPES, add_index_input, add_state_input, add_state_outputs
 from twostroke.exporter.lowering.paged_attention import definition
 from twostroke.exporter.ops import Ops, dims, nodes_of, replace
@@ -13,6 +14,7 @@ from twostroke.exporter.recurrent import OPAQUE_CONVOLUTION, OPAQUE_SCAN
 _DTYPES: dict[ir.DataType | None, DType] = {onnx_type: dtype for dtype, onnx_type in ONNX_TYPES.items()}
 # transformers adds 1e-6 to a head's sum of squares, and onnxruntime 1e-12. They agree on a head this much smaller.
 _NORM_SHRINK = np.float32(1e-3)
+_MOST_KEY_SIZE = 256  # in the plugin's kernels
 
 
 def slot_state(graph: ir.Graph, on_gpu: bool) -> tuple[StateTensor, ...]:
@@ -100,6 +102,11 @@ def _convolution_operands(ops: Ops, node: ir.Node) -> tuple[list[object], dict[s
 def _scan_operands(ops: Ops, node: ir.Node) -> tuple[list[object], dict[str, object]]:
     query, key, value, decay, beta = _padded(node, 5)
     settings = node.attributes
+    key_size = settings["entry"].as_ints()[2]
+    if key_size > _MOST_KEY_SIZE:
+        raise UnsupportedModelError(
+            f"its recurrent layers' key size is {key_size}, and the tensorrt target takes up to {_MOST_KEY_SIZE}"
+        )
     fields: dict[str, object] = {"scale": settings["scale"].as_float(), "normalize": settings["normalize"].as_int()}
     fields["delta"] = int(beta is not None)
     if beta is None:
