@@ -111,6 +111,17 @@ def test_a_host_with_no_compiler_runs_what_was_shipped(ship, host, path, sm):
         assert model.generate(tokens(5), max_new_tokens=4).token_ids == expected
 
 
+@pytest.mark.full
+def test_a_model_with_no_attention_ships_its_kernels_too(machine, host, exported, tmp_path):
+    path = exported("mamba2", "tensorrt")
+    with machine.own_cache():
+        folder = twostroke.build(path, tmp_path / "engines", sm=89, **SMALL)
+    assert [each["sm"] for each in listed_kernels(folder)] == [89]
+    expected = twostroke.load(path, "onnxruntime").generate(tokens(5), max_new_tokens=4).token_ids
+    with host(), twostroke.load(path, engines=folder) as model:
+        assert model.generate(tokens(5), max_new_tokens=4).token_ids == expected
+
+
 def test_other_kernels_are_checked_anew(ship, host, path, capsys):
     folder = ship(sm=89)
     with host():

@@ -33,10 +33,7 @@ class TensorRTBackend:
         try:
             with device.active():
                 self._executor = Executor(self._library, device, engines)
-                has_window = any(tensor.window for tensor in manifest.state)
-                self._staging = Staging(
-                    device, spec.max_tokens, self._max_batch, spec.table_width(manifest), vocab_size, has_window
-                )
+                self._staging = Staging(device, manifest, spec.max_tokens, self._max_batch, spec.table_width(manifest))
                 # Launches take turns at two places for their tokens, each with the event that says they have come.
                 self._landings = [(device.pinned(self._max_batch, np.int32), device.event()) for _ in range(2)]
                 self._tokens_address = device.allocate(4 * self._max_batch)

@@ -15,6 +15,7 @@ from twostroke.bundle.manifest import (
     StatelessManifest,
     StateTensor,
 )
+from twostroke.errors import TwostrokeError
 from twostroke.runtime.batch import ENCODER_TOKENS, Limits
 from twostroke.runtime.capacity import most_slots
 
@@ -25,6 +26,7 @@ Shape = tuple[int, ...]
 _LEAST_PAGES = 2  # the filler page, and one to use
 # The builder may allocate past and present at the usual shapes, to time its layers. No layer's time depends on them.
 _USUAL_PAGES = 16
+_MOST_ELEMENTS = 2**31 - 1  # in one of TensorRT's tensors
 _MOST_SCORES = 16 * 512**2  # for each attention head of a padded encoder
 
 
@@ -74,12 +76,23 @@ class EngineSpec(msgspec.Struct, frozen=True):
         """With the page for filler rows."""
         paged = manifest.state_of_kind("paged")
         widest = _page_size(manifest) * max((tensor.entry_size for tensor in paged), default=1)
-        bounds = [self.max_batch * self.table_width(manifest) + 1, (2**31 - 1) // widest]  # TensorRT's largest tensor
+        bounds = [self.max_batch * self.table_width(manifest) + 1, _MOST_ELEMENTS // widest]
         unbounded = [tensor for tensor in paged if not tensor.window] or paged  # a window's pool may be much smaller
         if self.cache_bytes is not None and paged:
             page_bytes = _page_size(manifest) * sum(tensor.entry_bytes for tensor in unbounded)
             bounds.append(max(self.cache_bytes // page_bytes, _LEAST_PAGES))
         return min(bounds)
+
+    def max_slots(self, manifest: DecoderManifest) -> int:
+        """With the slot for filler rows."""
+        slots = most_slots(self.max_batch) + 1
+        elements = slots * max((tensor.entry_size for tensor in manifest.state_of_kind("slot")), default=0)
+        if elements > _MOST_ELEMENTS:
+            raise TwostrokeError(
+                f"with max_batch={self.max_batch}, one layer's recurrent states have {elements:,} numbers, "
+                f"and TensorRT takes {_MOST_ELEMENTS:,} in a tensor. Lower max_batch."
+            )
+        return slots
 
     def profile(self, manifest: Manifest, decode: bool) -> list[dict[str, Shape]]:
         """The least, the usual and the greatest shapes."""
@@ -96,7 +109,7 @@ class EngineSpec(msgspec.Struct, frozen=True):
         most_pages = self.max_pages(manifest)
         fewest = _pools(manifest, _LEAST_PAGES, _LEAST_PAGES)
         usual_pools = _pools(manifest, min(_USUAL_PAGES, most_pages), _LEAST_PAGES)
-        largest = _pools(manifest, most_pages, most_slots(batch) + 1)
+        largest = _pools(manifest, most_pages, self.max_slots(manifest))
         least = self.shapes(manifest, tokens=1, sequences=1, rows=1, pools=fewest)
         if decode:
             usual = self.shapes(manifest, tokens=batch, sequences=batch, rows=batch, pools=usual_pools)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from twostroke.bundle import names
+from twostroke.bundle.manifest import DecoderManifest
 from twostroke.plugins.binding import ADDEND, CHOICE, MAX_BANNED
 from twostroke.runtime.backends.gpu import Device
 from twostroke.runtime.backends.tensorrt.pool import FILLER_PAGE
@@ -24,12 +25,14 @@ class Staging:
     """One block goes up at every step. The page tables and the penalties' tables go up only where they change."""
 
     def __init__(
-        self, device: Device, max_tokens: int, max_batch: int, table_width: int, vocab_size: int, has_window: bool
+        self, device: Device, manifest: DecoderManifest, max_tokens: int, max_batch: int, table_width: int
     ) -> None:
-        self._device, self._vocab_size = device, vocab_size
+        self._device = device
+        self._vocab_size = manifest.vocab_size
         sizes = {names.INPUT_IDS: max_tokens, names.POSITION_IDS: max_tokens, names.LOGIT_INDICES: max_tokens}
         sizes |= {names.QUERY_OFFSETS: max_batch + 1, names.CACHED_LENGTHS: max_batch, SOURCES: max_batch}
-        sizes |= {names.READ_SLOTS: max_batch, names.WRITE_SLOTS: max_batch}
+        if manifest.state_of_kind("slot"):
+            sizes |= {names.READ_SLOTS: max_batch, names.WRITE_SLOTS: max_batch}
         sizes[CHOICES] = max_batch * CHOICE.itemsize // 4
         starts = np.cumsum([0, *(-(-4 * size // _ALIGNMENT) * _ALIGNMENT for size in sizes.values())]).tolist()
         self._block = device.pinned(starts[-1] // 4, np.int32)
@@ -40,12 +43,12 @@ class Staging:
             self._arrays[name], self.addresses[name] = self._block[start // 4 :][:size], self._block_address + start
         self._choices = self._arrays[CHOICES].view(CHOICE)
 
+        has_window = any(tensor.window for tensor in manifest.state)
         self._tables = {}
         for name in (names.PAGE_TABLE, names.WINDOW_PAGE_TABLE) if has_window else (names.PAGE_TABLE,):
             self._tables[name] = device.pinned((max_batch, table_width), np.int32)
             self.addresses[name] = device.allocate(self._tables[name].nbytes)
-        self.addresses.setdefault(names.WINDOW_PAGE_TABLE, self.addresses[names.PAGE_TABLE])
-        self._seen = device.pinned((max_batch, -(-vocab_size // 32)), np.uint32)
+        self._seen = device.pinned((max_batch, -(-self._vocab_size // 32)), np.uint32)
         self.seen_address = device.allocate(self._seen.nbytes)
         self._bias_counts = device.pinned(max_batch, np.int32)
         self.bias_counts_address = device.allocate(self._bias_counts.nbytes)
@@ -57,7 +60,7 @@ class Staging:
         self._histories: list[tuple[list[int] | None, int]] = [(None, 0)] * max_batch
 
     def write(self, batch: Batch, sequences: int, choices: Sequence[Choice], sources: Sequence[int]) -> None:
-        """Uploads a step. Filler rows, up to `sequences`, each decode token 0 into the filler page."""
+        """Uploads a step. Filler rows, up to `sequences`, each decode token 0 into the filler page and slot."""
         self._device.wait(self._uploaded)  # the last step may not have read these arrays yet
         try:
             self._write_batch(batch, sequences)
@@ -82,12 +85,14 @@ class Staging:
             (names.INPUT_IDS, batch.token_ids, [0] * fillers),
             (names.POSITION_IDS, batch.position_ids, [0] * fillers),
             (names.CACHED_LENGTHS, batch.cached_lengths, [0] * fillers),
-            (names.READ_SLOTS, batch.read_slots + 1, [FILLER_PAGE] * fillers),
-            (names.WRITE_SLOTS, batch.write_slots + 1, [FILLER_PAGE] * fillers),
             (names.QUERY_OFFSETS, batch.query_offsets, range(tokens + 1, tokens + fillers + 1)),
             (names.LOGIT_INDICES, batch.logit_indices, range(tokens, tokens + fillers) or [0]),
         ):
             self._arrays[name][: len(values) + len(padding)] = [*values.tolist(), *padding][: len(self._arrays[name])]
+        if names.READ_SLOTS in self._arrays:
+            for name, slots in (names.READ_SLOTS, batch.read_slots), (names.WRITE_SLOTS, batch.write_slots):
+                self._arrays[name][:real] = slots + 1
+                self._arrays[name][real:sequences] = FILLER_PAGE
 
         self._write_table(names.PAGE_TABLE, batch.page_table, sequences)
         if names.WINDOW_PAGE_TABLE in self._tables:

@@ -87,7 +87,8 @@ def choose_spec(
 
 
 def needs_kernels(bundle: Bundle) -> bool:
-    return bool(spec.attention_layers(bundle.manifest))
+    """A decoder may have no attention, and still has its recurrent layers and the sampler."""
+    return isinstance(bundle.manifest, DecoderManifest) or bool(spec.attention_layers(bundle.manifest))
 
 
 def kernels_digest(bundle: Bundle, gpu: Gpu) -> str | None:
