@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -64,15 +65,21 @@ def computing_in_fp32(model: M) -> Iterator[M]:
     twin = sharing_copy(model)
     for module in list(twin.modules()):
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            if tensor.dtype in _NARROW:
-                if isinstance(module, torch.nn.Embedding) and type(module).forward is torch.nn.Embedding.forward:
-                    module.register_forward_hook(lambda _module, _inputs, rows: rows.float())
-                elif isinstance(tensor, torch.nn.Parameter):
-                    parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
-                else:
-                    setattr(module, name, tensor.float())
+            if tensor.dtype not in _NARROW:
+                continue
+            if name == "weight" and type(module).forward is torch.nn.Embedding.forward and module.max_norm is None:
+                module.forward = partial(_widened_rows, tensor)
+            if isinstance(tensor, torch.nn.Parameter):
+                parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
+            else:
+                setattr(module, name, tensor.float())
     with torch.no_grad():
         yield twin
+
+
+def _widened_rows(table: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
+    """An embedding's forward, which spares widening the whole table. A model may still read that as `weight`."""
+    return torch.nn.functional.embedding(input, table).float()
 
 
 def first_tensor(value: object) -> torch.Tensor | None:
