@@ -148,7 +148,7 @@ class Shapes:
     def frozen_branches(
         self, counts: Callable[[dict[str, int]], bool] | None = None
     ) -> Iterator[tuple[dict[str, int], str]]:
-        """The trace notes what the module asked of each size. These are sizes with another answer, and where it asked."""
+        """The trace notes what the module asked of each size. These are sizes with another answer, and the place."""
         for guard, place in self._guards:
             # Libraries branch on size 1 to save work, and the trials cover that.
             sizes = self._counterexample(guard.xreplace(self._replacements), 2 if "-packages" in place else 1, counts)

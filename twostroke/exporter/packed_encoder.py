@@ -24,6 +24,7 @@ from twostroke.exporter.encoder_outputs import EncoderTrace, as_rows, outputs_of
 from twostroke.exporter.graphs import Job
 from twostroke.exporter.length import Length
 from twostroke.exporter.loading.kinds import head_of
+from twostroke.exporter.lowering.uncached_attention import check_operators
 from twostroke.exporter.probe import Probe
 from twostroke.exporter.recurrent import first_scan
 from twostroke.exporter.sequence_head import LastToken, find_last_token, last_rows, score_each_token
@@ -77,7 +78,7 @@ def trace(model: PreTrainedModel, has_types: bool, job: Job) -> EncoderTrace:
     traceable = _Encoder(model, fit)
     with _findings_as_misfits():
         job.check_layers(fit.layers)
-        _check_operators(fit.layers, job)
+        check_operators(fit.layers, job.target)
         traced = trace_packed(traceable, sizes, fit.outputs, fit.length.tokens, job.target.opset, job.progress)
     return EncoderTrace(traced, fit.layers, fit.padding_position, fit.length)
 
@@ -127,12 +128,6 @@ def _padding_position(probe: Probe, padding_id: int | None) -> int | None:
     raise UnsupportedModelError(f"it has a position offset that is not RoBERTa's (first seen in {module})")
 
 
-def _check_operators(layers: tuple[AttentionLayer, ...], job: Job) -> None:
-    for layer in layers:
-        if job.target.fused_operators and not layer.causal and (layer.kv_heads != layer.heads or layer.softcap):
-            raise UnsupportedModelError("onnxruntime has no grouped or softcapped attention that is not causal")
-
-
 def _what_the_head_reads(twin: PreTrainedModel, ids: torch.Tensor) -> Reads:
     """The twin has the probe's attention, in which a token sees only itself."""
 
@@ -140,14 +135,18 @@ def _what_the_head_reads(twin: PreTrainedModel, ids: torch.Tensor) -> Reads:
         return outputs_of(twin, ids)[names.LOGITS].numpy()
 
     expected = logits(ids)
+
+    def is_unchanged_by(pool: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+        with _head_reading(twin, pool):
+            try:
+                return relative_error(logits(ids), expected) < 1e-4
+            except (IndexError, RuntimeError):  # it pairs the hidden states with something else of each token
+                return False
+
     if relative_error(logits(ids[:, :1]), expected) < 1e-4:
         return "first"
-    with _head_reading(twin, lambda hidden: hidden.mean(1, keepdim=True)):
-        try:
-            of_the_mean = logits(ids)
-        except (IndexError, RuntimeError):  # it pairs the hidden states with something else of each token
-            of_the_mean = None
-    if of_the_mean is not None and relative_error(of_the_mean, expected) < 1e-4:
+    # A head that reads the base model's own pooler is unchanged by anything that it is handed.
+    if is_unchanged_by(lambda hidden: hidden.mean(1, keepdim=True)) and not is_unchanged_by(torch.zeros_like):
         return "mean"
     raise MisfitError("its head reads neither the first token, the last, nor the tokens' mean")
 

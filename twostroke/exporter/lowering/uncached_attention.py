@@ -15,7 +15,17 @@ from twostroke.exporter.lowering.two_sided_window import WindowBiases
 from twostroke.exporter.ops import Ops, replace
 
 
+def check_operators(layers: tuple[AttentionLayer, ...], target: Target) -> None:
+    for layer in layers:
+        is_plain = layer.kv_heads == layer.heads and not layer.softcap and not layer.sinks
+        if target.fused_operators and not layer.causal and not is_plain:
+            raise UnsupportedModelError(
+                "only the tensorrt target has sinks, groups or a softcap in attention that is not causal"
+            )
+
+
 def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], target: Target) -> None:
+    check_operators(layers, target)
     graph = model.graph
     (offsets,) = (value for value in graph.inputs if value.name == names.QUERY_OFFSETS)
     if not target.fused_operators:
@@ -39,16 +49,10 @@ def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], target: Target) -
             inputs |= {"seqlens_k": ops.Sub(padding.lengths, np.int32(1)), "total_sequence_length": longest}
             inputs |= {"head_sink": operands.sinks[0]} if layer.sinks else {}
             output = group_query_attention(ops, inputs, attributes)[0]
-        elif layer.sinks:
-            raise UnsupportedModelError("only the tensorrt target has sinks in attention that is not causal")
-        elif layer.kv_heads == layer.heads and not layer.softcap:
+        else:
             attributes |= {"mask_filter_value": -3e38}  # the default, -10000, is within reach of real scores
             masks = [padding.lengths, *biases.for_layer(ops, layer, heads[0], node.outputs[0].dtype)]
             output = ops.node("MultiHeadAttention", [*heads, None, *masks], attributes, "com.microsoft")[0]
-        else:
-            raise UnsupportedModelError(
-                "only the tensorrt target has grouped or softcapped attention that is not causal"
-            )
         replace(node, padding.unpad(ops, output))
     if target.on_gpu:
         _keep_on_the_host(graph, offsets)
