@@ -7,8 +7,6 @@ from unittest import mock
 import torch
 from torch.onnx._internal._lazy_import import onnxscript_apis
 
-from twostroke.exporter import trace
-
 
 def list_translations_once():
     """For every export, torch's converter parses the source of some 500 translations again."""
@@ -19,17 +17,18 @@ def list_translations_once():
 def tracing_once():
     """Most of an export's time goes into torch's capture and decomposition. A second target reuses the first's.
 
-    A decoder's capture does not depend on the target. A decomposition is reused only if it splits the same operators.
+    A capture depends on the target only through the wrapper that is traced. A decomposition is reused only if it splits
+    the same operators.
     """
-    capture = trace.capture
+    capture = torch.export.export
     decompose = torch.export.ExportedProgram.run_decompositions
-    captured = []
+    captured = {}
     decomposed = {}
 
-    def capture_once(*arguments):
-        if not captured:
-            captured.append(capture(*arguments))
-        return captured[0]
+    def capture_once(module, *arguments, **options):
+        if type(module) not in captured:
+            captured[type(module)] = capture(module, *arguments, **options)
+        return captured[type(module)]
 
     def decompose_once(program, table):
         key = program, frozenset(node.target for node in program.graph.nodes if node.target in table)
@@ -38,7 +37,7 @@ def tracing_once():
         return decomposed[key]
 
     with (
-        mock.patch.object(trace, "capture", capture_once),
+        mock.patch.object(torch.export, "export", capture_once),
         mock.patch.object(torch.export.ExportedProgram, "run_decompositions", decompose_once),
     ):
         yield

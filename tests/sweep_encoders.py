@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from tests.shortcuts import tracing_once
 from tests.sweep import ROOT, Outcome, Result, Sweep, judge_target, main
 from tests.tiny import VOCAB
 from tests.tiny_encoders import tiny_encoder
@@ -21,7 +22,7 @@ LENGTHS = (33, 30, 29, 29, 4, 2, 1)  # near enough to share padded batches
 
 
 def judge(model_type):
-    with quiet():
+    with quiet(), tracing_once():
         try:
             model = tiny_encoder(model_type)
             if not model.config.is_encoder_decoder:
