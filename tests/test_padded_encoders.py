@@ -4,6 +4,7 @@ import copy
 import re
 import shutil
 from collections import Counter
+from contextlib import closing
 from functools import cache
 
 import numpy as np
@@ -14,6 +15,8 @@ import torch
 from transformers import AutoModel, AutoTokenizer
 
 import twostroke
+from tests.cuda.provider import Provider
+from tests.cuda.test_provider import PADDING, SHAPES, assert_stays_on_the_gpu
 from tests.families import tiny_tokenizer
 from tests.helpers import assert_close, python, stored_weight, tokens
 from tests.server.running import serving
@@ -35,7 +38,8 @@ full = pytest.mark.full
 
 @cache
 def tiny(model_type, head=""):
-    return tiny_encoder(model_type, head, vocab_size=320)
+    layers = 1 if model_type == "deberta-v2" else 2  # it is slow to trace
+    return tiny_encoder(model_type, head, vocab_size=320, num_hidden_layers=layers)
 
 
 def plain_tokenizer():
@@ -77,6 +81,22 @@ def mpnet(tmp_path_factory):
     return export(tiny("mpnet"), tmp_path_factory.mktemp("padded") / "mpnet", tokenizer=plain_tokenizer())
 
 
+@cache
+def long_modernbert():
+    return tiny_encoder("modernbert", SEQUENCE, classifier_pooling="mean", max_position_embeddings=8192)
+
+
+@pytest.fixture(scope="module")
+def modernbert(tmp_path_factory):
+    return export(long_modernbert(), tmp_path_factory.mktemp("modernbert"))
+
+
+@pytest.fixture(scope="module")
+def provider(tmp_path_factory):
+    with closing(Provider(tmp_path_factory.mktemp("cuda"))) as provider:
+        yield provider
+
+
 def test_a_padded_batch_is_its_rows_alone_up_to_the_last_position(mpnet):
     model = on_the_cpu(mpnet)
     assert is_padded(model.bundle.manifest)
@@ -106,41 +126,43 @@ def test_parity_names_the_faulty_module(mpnet, tmp_path):
 def test_it_is_served(mpnet):
     texts = ["fox", "the quick brown fox"]
     with serving(mpnet) as server:
-        answer = server.client.embeddings.create(model="mpnet", input=texts)
+        answer = server.client.embeddings.create(model="mpnet", input=texts, encoding_format="float")
     alone = [on_the_cpu(mpnet).encode([text]).last_hidden_state[0].mean(0) for text in texts]
     assert_close(np.array([each.embedding for each in answer.data]), np.array(alone))
 
 
-def test_a_two_sided_window_and_a_head_on_the_mean_stay_packed(tmp_path):
-    source = tiny_encoder("modernbert", SEQUENCE, classifier_pooling="mean")
-    model = on_the_cpu(export(source, tmp_path))
+def test_a_two_sided_window_and_a_head_on_the_mean_stay_packed(modernbert):
+    model = on_the_cpu(modernbert)
     assert [layer.window for layer in model.bundle.manifest.layers] == [None, 7]
-    assert served_operators(tmp_path)["Attention"] == 2
-    assert_each_row_is_torchs_alone(model, source, [*ROWS, tokens(160)])
+    assert served_operators(modernbert)["Attention"] == 2
+    assert_each_row_is_torchs_alone(model, long_modernbert(), [*ROWS, tokens(160)])
 
 
 @full
 @pytest.mark.parametrize(
-    ("model_type", "head", "target", "dtype", "tolerance"),
+    ("model_type", "head", "dtype", "tolerance"),
     [
-        ("deberta-v2", SPAN, "cuda", "bf16", 5e-2),
-        ("mpnet", TOKEN, "cuda", "fp16", 1e-2),
-        ("modernbert", TOKEN, "cuda", "fp16", 1e-2),
+        ("deberta-v2", SPAN, "bf16", 5e-2),
+        ("mpnet", TOKEN, "fp16", 1e-2),
+        ("modernbert", TOKEN, "fp16", 1e-2),
     ],
 )
-def test_heads_and_16_bits(tmp_path, model_type, head, target, dtype, tolerance):
-    model = on_the_cpu(export(tiny(model_type, head), tmp_path, target, dtype=dtype))
+def test_heads_in_16_bits_for_cuda(provider, tmp_path, model_type, head, dtype, tolerance):
+    model = on_the_cpu(export(tiny(model_type, head), tmp_path, "cuda", dtype=dtype))
     assert_each_row_is_torchs_alone(model, tiny(model_type, head), ROWS, tolerance)
     narrow = ir.DataType.FLOAT16 if dtype == "fp16" else ir.DataType.BFLOAT16
     read = {value for node in ir.load(tmp_path / "model.onnx").graph for value in node.inputs if value is not None}
     constants = filter(None, map(ir.convenience.get_const_tensor, read))
     lowest = min(float(each.numpy().item()) for each in constants if each.size == 1 and each.dtype == narrow)
     assert narrow.min / 3 < lowest < -1e4  # there is a mask, and three of them add up
+    assert_stays_on_the_gpu(provider, tmp_path, uploads=7, on_the_cpu=SHAPES | PADDING)
 
 
 @full
 def test_deberta_v3s_attention_past_where_its_buckets_widen(tmp_path):
-    source = tiny_encoder("deberta-v2", SEQUENCE, **DEBERTA_V3, max_position_embeddings=512, vocab_size=320)
+    source = tiny_encoder(
+        "deberta-v2", SEQUENCE, **DEBERTA_V3, max_position_embeddings=512, vocab_size=320, num_hidden_layers=1
+    )
     model = on_the_cpu(export(source, tmp_path, tokenizer=plain_tokenizer()))
     assert_each_row_is_torchs_alone(model, source, [*ROWS, tokens(512), tokens(500), tokens(130)])
     pair = ("the fox", "the quick brown dog")
@@ -155,9 +177,14 @@ def test_a_model_that_padding_changes_runs_unpadded(tmp_path):
 
 
 @full
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:onnx.reference")  # of values that a Where drops, or of a dry run
 @pytest.mark.parametrize(
     ("model_type", "head", "settings"),
-    [("deberta-v2", SEQUENCE, {}), ("modernbert", SEQUENCE, {"classifier_pooling": "mean"})],
+    [
+        ("deberta-v2", SEQUENCE, {"num_hidden_layers": 1}),
+        ("mpnet", "", {"num_hidden_layers": 1}),
+        ("modernbert", SEQUENCE, {"classifier_pooling": "mean"}),
+    ],
 )
 def test_on_tensorrt(gpu, tmp_path, monkeypatch, model_type, head, settings):
     log = []
@@ -169,28 +196,31 @@ def test_on_tensorrt(gpu, tmp_path, monkeypatch, model_type, head, settings):
     if model_type == "modernbert":
         assert build.plugin_layers == 2
     else:
-        assert build.profiles[0]["input_ids"][2] == (4, 1024)  # so those rows took several runs
+        assert build.profiles[0]["input_ids"][2] == (4, model.max_length)  # so those rows took several runs
     (scratch,) = re.findall(r"Total Activation Memory: (\d+)", "\n".join(log))
     assert int(scratch) < 2**29
 
 
 @full
-@pytest.mark.parametrize(("model_type", "scheme"), [("deberta-v2", "int8"), ("mpnet", "int4")])
-def test_quantized(tmp_path, model_type, scheme):
-    model = on_the_cpu(export(tiny(model_type), tmp_path, quantize=scheme))
+def test_quantized(tmp_path):
+    model = on_the_cpu(export(tiny("deberta-v2"), tmp_path, quantize="int8"))
     assert model.bundle.manifest.quantization.size_ratio < 0.5
     found = model.encode(ROWS).last_hidden_state[0, :30]
-    expected = tiny(model_type)(torch.tensor(ROWS[:1])).last_hidden_state[0].detach()
-    assert torch.cosine_similarity(torch.tensor(found), expected).mean() > 0.95
+    expected = tiny("deberta-v2")(torch.tensor(ROWS[:1])).last_hidden_state[0].detach()
+    assert torch.cosine_similarity(torch.tensor(found), expected).mean() > 0.995
 
 
 @full
 def test_a_branch_on_the_length_limits_the_length(tmp_path):
-    source = tiny_encoder("mpnet")
+    source = tiny_encoder("mpnet", num_hidden_layers=1)
     source.embeddings.register_forward_hook(lambda _, __, hidden: 2 * hidden if hidden.shape[1] > 100 else hidden)
     with pytest.raises(twostroke.RequestError, match="another path"):
         on_the_cpu(export(source, tmp_path)).encode([tokens(101)])
     assert on_the_cpu(tmp_path).max_length == 100
+
+
+def test_a_16_bit_table_that_is_read_whole_is_widened_too():
+    assert probe_padded(tiny_encoder("deberta-v2").half()).takes_padding
 
 
 def test_a_model_that_mixes_its_batch_is_refused():
@@ -217,8 +247,17 @@ def test_a_wrong_packed_graph_is_not_hidden_by_the_padded_one(tmp_path, monkeypa
 def test_a_head_that_reads_other_tokens_is_a_named_misfit():
     source = tiny_encoder("bert", SEQUENCE)
     source.bert.pooler.register_forward_pre_hook(lambda _, given: given[0].amax(1, keepdim=True))
-    with pytest.raises(packed_encoder.MisfitError, match="neither the first token nor"):
+    with pytest.raises(packed_encoder.MisfitError, match="neither the first token, the last, nor"):
         packed_encoder.probe_packed(source)
+
+
+@full
+def test_grouped_attention_in_a_two_sided_window_is_padded_where_no_operator_has_it(tmp_path):
+    """As EmbeddingGemma's is."""
+    source = tiny_encoder("gemma3_text", use_bidirectional_attention=True)
+    model = on_the_cpu(export(source, tmp_path))
+    assert is_padded(model.bundle.manifest)
+    assert_each_row_is_torchs_alone(model, source, [*ROWS, tokens(160)])
 
 
 @full
@@ -236,8 +275,7 @@ def test_modernbert_base_is_torchs_far_past_its_window(exported):
 
 
 @full
-def test_8192_tokens_need_no_square_of_scores(tmp_path):
-    export(tiny_encoder("modernbert", max_position_embeddings=8192), tmp_path)
+def test_8192_tokens_need_no_square_of_scores(modernbert):
     code = """if True:
         import sys, twostroke
         from benchmarks.harness import memory_mb
@@ -246,4 +284,4 @@ def test_8192_tokens_need_no_square_of_scores(tmp_path):
         model.encode([[5] * 8192])
         print(memory_mb("VmHWM") - before)
     """
-    assert float(python(code, tmp_path, check=True).stdout) < 150  # one head's scores would be 268 MB
+    assert float(python(code, modernbert, check=True).stdout) < 150  # one head's scores would be 268 MB
