@@ -78,11 +78,15 @@ def test_a_quantized_product_rounds_each_block_of_a_row_to_8_bits_and_nothing_el
         assert_close(session.run(None, {"x": x})[0], (levels * steps).reshape(count, -1) @ matrix, 2e-6)
 
 
-@pytest.mark.parametrize("bits", [32, 8, 4])
+@pytest.mark.parametrize("bits", [32, 16, 8, 4])
 def test_no_row_or_thread_changes_a_bit_of_another_row_and_nan_is_never_lost(tmp_path, bits):
     sketch = Sketch(tmp_path)
-    product(sketch, normal(192, 77)) if bits == 32 else quantized(sketch, bits, 64)
-    x = normal(30, 192)
+    depth = 1344  # five partial sums and a short one
+    if bits >= 16:
+        product(sketch, normal(depth, 77).astype(np.float32 if bits == 32 else ml_dtypes.bfloat16))
+    else:
+        quantized(sketch, bits, 64, depth=depth)
+    x = normal(30, depth)
     x[3] *= 1e6
     x[4, 100], x[5, 7] = np.nan, -np.inf
     (together,), alone = sketch.session(threads=3).run(None, {"x": x}), sketch.session(threads=1)

@@ -1,4 +1,4 @@
-// A causal convolution of each channel by itself, over packed tokens. A state is [channels, history] of the last inputs.
+// A causal convolution of each channel by itself, over packed tokens. A state is the last inputs: [channels, history].
 #pragma once
 
 #include "simd.h"

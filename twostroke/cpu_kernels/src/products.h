@@ -13,6 +13,11 @@ struct Lookahead {
   const char *next, *other;  // one in each plane, taking turns
   int64_t pace;              // bytes for every 64 that the loop itself reads
 
+  INLINE void skip(int64_t bytes) {
+    next += bytes;
+    other += bytes;
+  }
+
   template <int BYTES>
   INLINE void step() {
     UNROLL for (int line = 0; line < BYTES; line += 64) prefetch(next), next = std::exchange(other, next + pace);
@@ -38,7 +43,13 @@ struct FloatProduct {
   template <int ROWS>
   static void multiply(const Weights& weights, const Piece* piece, const char* from, Lookahead ahead, Pair* out) {
     const int64_t plane = weights.plane_bytes();
-    for (const Piece* end = piece + pieces(weights); piece < end;) {
+    const Piece* const end = piece + pieces(weights);
+    if constexpr (ROWS == 1 && PANEL * sizeof(Stored) < 64) {
+      ahead.skip(PARTIAL_BYTES);
+      for (; end - piece >= 2 * PARTIAL; piece += 2 * PARTIAL, from += 2 * PARTIAL_BYTES)
+        add_two_partials(piece, from, plane, ahead, *out);
+    }
+    while (piece < end) {
       Floats sums[ROWS][2] = {};
       for (const Piece* stop = piece + std::min<int64_t>(PARTIAL, end - piece); piece < stop; ++piece) {
         _Pragma("GCC unroll 1") for (int k = 0; k < SPAN; k += 2, from += PANEL * sizeof(Stored)) {
@@ -52,6 +63,29 @@ struct FloatProduct {
       }
       UNROLL for (int row = 0; row < ROWS; ++row) out[row][0] += sums[row][0], out[row][1] += sums[row][1];
     }
+  }
+
+ private:
+  static constexpr int64_t PARTIAL_BYTES = PARTIAL * SPAN / 2 * PANEL * sizeof(Stored);  // in each plane
+
+  // One row has only two sums, and each addition waits for the last. With narrow panels, that is slower than memory.
+  // So two partial sums go side by side, each in its usual order.
+  static INLINE void add_two_partials(const Piece* piece, const char* from, int64_t plane, Lookahead& ahead,
+                                      Pair& out) {
+    Pair sums[2] = {};
+    for (const Piece* stop = piece + PARTIAL; piece < stop; ++piece) {
+      _Pragma("GCC unroll 1") for (int k = 0; k < SPAN; k += 2, from += PANEL * sizeof(Stored)) {
+        ahead.step<4 * PANEL * sizeof(Stored)>();
+        UNROLL for (int odd = 0; odd < 2; ++odd)
+          UNROLL for (int which = 0; which < 2; ++which) {
+            Pair pair;
+            unpack(reinterpret_cast<const Stored*>(from + which * PARTIAL_BYTES + odd * plane), pair[0], pair[1]);
+            accumulate(sums[which], piece[which * PARTIAL].values[0][k + odd], pair);
+          }
+      }
+    }
+    UNROLL for (int which = 0; which < 2; ++which)
+      UNROLL for (int half = 0; half < 2; ++half) out[half] += sums[which][half];
   }
 };
 

@@ -17,8 +17,12 @@ class Mapping {
  public:
   Mapping() = default;
 
-  // Zeros.
-  explicit Mapping(size_t bytes) { map(bytes, PROT_READ | PROT_WRITE, MAP_ANONYMOUS, -1, 0); }
+  // Zeros. A step reads all the weights, and would miss the TLB on every small page. Either advice may be refused.
+  explicit Mapping(size_t bytes) {
+    map(bytes, PROT_READ | PROT_WRITE, MAP_ANONYMOUS, -1, 0);
+    madvise(start_.get(), bytes, MADV_HUGEPAGE);
+    madvise(start_.get(), bytes, POPULATE_WRITE);
+  }
 
   Mapping(const std::string& path, int64_t offset, int64_t bytes) {
     struct File {
@@ -29,15 +33,17 @@ class Mapping {
     require(file.descriptor >= 0 && !fstat(file.descriptor, &status), "the weights file cannot be opened");
     require(offset >= 0 && offset % 4 == 0 && offset <= status.st_size - bytes, "a weight is outside the weights file");
     skipped_ = offset % getpagesize();
-    map(skipped_ + bytes, PROT_READ, 0, file.descriptor, offset - skipped_);
+    map(skipped_ + bytes, PROT_READ, MAP_POPULATE, file.descriptor, offset - skipped_);
   }
 
   template <class T>
   T* as() const { return reinterpret_cast<T*>(start_.get() + skipped_); }
 
  private:
+  static constexpr int POPULATE_WRITE = 23;  // glibc names it from 2.35
+
   void map(size_t bytes, int protection, int flags, int descriptor, int64_t offset) {
-    void* start = mmap(nullptr, bytes, protection, flags | MAP_PRIVATE | MAP_POPULATE, descriptor, offset);
+    void* start = mmap(nullptr, bytes, protection, flags | MAP_PRIVATE, descriptor, offset);
     require(start != MAP_FAILED, "there is no memory left for the weights");
     start_.reset(static_cast<char*>(start), [bytes](char* mapped) { munmap(mapped, bytes); });
   }
