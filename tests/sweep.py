@@ -42,7 +42,7 @@ from twostroke.exporter.probe import probe_decoder
 from twostroke.exporter.source import load_model, quiet
 
 ROOT = Path(__file__).parent.parent
-MARK = "<!-- `make sweep` writes what follows. -->\n"
+MARK = "writes what follows. -->\n"  # ends the comment that stands before a page's table
 
 VERDICTS = ("WRONG", "matched", "refused", "not tried")
 FOOTNOTES = {
