@@ -91,7 +91,8 @@ int launch_runs(const TwostrokeCausalConv& call, void* stream) {
 
 template <class T>
 int convolve(const TwostrokeCausalConv& call, void* stream) {
-    for (const void* pointer : {call.input, call.weight, call.bias, static_cast<const void*>(call.output)}) {
+    const void* const tensors[] = {call.input, call.weight, call.bias, call.output};
+    for (const void* pointer : tensors) {
         if (!is_aligned(pointer, sizeof(T))) return kBadPointer;
     }
     if (call.width > 1 && !is_aligned(call.state, sizeof(T))) return kBadPointer;

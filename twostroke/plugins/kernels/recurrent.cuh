@@ -1,8 +1,6 @@
 // What the kernels of the recurrent layers share: the checks of a call's batch.
 #pragma once
 
-#include <initializer_list>
-
 #include "elements.cuh"
 #include "twostroke.h"
 
@@ -17,7 +15,8 @@ template <class Call>
 int check_batch(const Call& call) {
     if (call.dtype < TWOSTROKE_FP32 || call.dtype > TWOSTROKE_BF16) return kBadType;
     if (call.sequences < 1 || call.tokens < call.sequences || call.tokens > kMostCount) return kBadShape;
-    for (const int32_t* table : {call.query_offsets, call.cached_lengths, call.read_slots, call.write_slots}) {
+    const int32_t* const tables[] = {call.query_offsets, call.cached_lengths, call.read_slots, call.write_slots};
+    for (const int32_t* table : tables) {
         if (!is_aligned(table, 4)) return kBadPointer;
     }
     return 0;
