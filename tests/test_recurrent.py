@@ -1,5 +1,6 @@
 """Recurrent state through the whole runtime: every way to decode gives torch's answer."""
 
+from contextlib import closing
 from functools import cache
 
 import numpy as np
@@ -19,9 +20,13 @@ from tests.helpers import (
 )
 from tests.tiny import VOCAB, tiny_model
 from twostroke import TwostrokeError, UnsupportedModelError
+from twostroke.bundle.manifest import Bundle
 from twostroke.export import export_model
 from twostroke.exporter import recurrent
+from twostroke.parity import check
+from twostroke.runtime.batch import Limits
 from twostroke.runtime.options import Options
+from twostroke.runtime.placement import Placement
 from twostroke.runtime.requests.generation import Generation
 from twostroke.runtime.sequences import TokenSequence
 
@@ -160,14 +165,52 @@ def test_a_failed_step_changes_no_state(hybrid, monkeypatch):
     assert next(failures, None) is None
 
 
-def test_cache_bytes_bounds_the_states_too(exported):
+@pytest.mark.parametrize(("both_graphs", "least"), [(False, 2), (True, 4)], ids=["in place", "copied to rows"])
+def test_cache_bytes_bounds_the_states_too(exported, both_graphs, least):
+    bundle = Bundle.open(exported("mamba2"))
+    state_bytes = sum(tensor.entry_bytes for tensor in bundle.manifest.state)
+    with pytest.raises(TwostrokeError, match=r"states.*Raise cache_bytes"):
+        Placement(bundle).open(Limits(8, 64, least * state_bytes - 1), 1, both_graphs)
+    with closing(Placement(bundle).open(Limits(8, 64, least * state_bytes), 1, both_graphs)) as backend:
+        assert (backend.capacity.slots, backend.capacity.seats(8)) == (2, 1)
+
+
+def test_fewer_than_max_batch_run_at_once_if_their_states_do_not_fit(exported):
     path = exported("mamba2")
-    state_bytes = sum(tensor.entry_bytes for tensor in twostroke.load(path).bundle.manifest.state)
-    with pytest.raises(TwostrokeError, match=r"two states for each of max_batch=2.*lower max_batch"):
-        twostroke.load(path, max_batch=2, cache_bytes=4 * state_bytes - 1)
-    model = twostroke.load(path, max_batch=2, cache_bytes=4 * state_bytes)
-    assert model._engine.core.backend.capacity.slots == 4
-    Hybrid("mamba2", None).assert_generates(model, PROMPTS, 12)
+    state_bytes = sum(tensor.entry_bytes for tensor in Bundle.open(path).manifest.state)
+    model = twostroke.load(path, threads=1, cache_bytes=4 * state_bytes)
+    with watching(model) as batches:
+        Hybrid("mamba2", None).assert_generates(model, PROMPTS, 12)
+    assert max(len(batch.cached_lengths) for batch in batches) == 2
+    with pytest.raises(TwostrokeError, match=r"needs 3 sequences.*states of 2\. Ask for less, or raise cache_bytes"):
+        model.generate(tokens(3), num_beams=3)
+
+
+def test_one_caller_at_a_time_touches_few_slots(exported):
+    model = twostroke.load(exported("mamba2"), threads=1, max_batch=32)
+    with watching(model) as batches:
+        for seed in range(20):
+            model.generate(tokens(9, seed), **lengths(2))
+    assert max(batch.write_slots.max() for batch in batches) < 11
+
+
+def test_a_recurrent_draft_reads_no_prompt_twice_among_many_askers(exported):
+    model = twostroke.load(exported("qwen3_5_text"), threads=1)
+    draft = twostroke.load(exported("mamba2"), threads=1)
+    few = {"suppress_tokens": list(range(5, VOCAB)), "eos_token_id": None, "max_new_tokens": 30}
+    with watching(draft) as batches:
+        model.generate([tokens(100, seed) for seed in range(8)], draft_model=draft, **few)
+    assert sum((batch.cached_lengths == 0).sum() for batch in batches) == 8
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("target", "dtype"), [("cpu", "fp32"), ("cuda", "bf16"), ("tensorrt", "fp32")])
+def test_queries_and_keys_so_small_that_the_norms_epsilon_matters(tmp_path, target, dtype):
+    source = tiny_model("qwen3_5_text")
+    layer = source.model.layers[0].linear_attn
+    layer.conv1d.weight.data[: 2 * layer.key_dim] *= 1e-4
+    path = export_model(source, tmp_path / "bundle", target, dtype=dtype, progress=False)
+    assert check(path, backend="onnxruntime", device="cpu").passed
 
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("tensorrt", marks=pytest.mark.full)])

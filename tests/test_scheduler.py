@@ -33,13 +33,14 @@ class Machine(RuleBasedStateMachine):
         room=st.integers(1, 5),
         budget=st.integers(1, 9),
         window=st.sampled_from([0, 1, 2, 4]),
-        states=st.sampled_from([0, 2 * SEATS, 4 * SEATS]),
+        states=st.sampled_from([0, 5, 2 * SEATS, 4 * SEATS]),
+        keeps_idle=st.booleans(),
     )
-    def start(self, page_size, room, budget, window, states):
+    def start(self, page_size, room, budget, window, states, keeps_idle):
         limits = Limits(SEATS, LIMIT, step_tokens=budget)
         window_pages = least_window_pages(window, page_size, limits)
         self.capacity = Capacity(page_size, room * LIMIT // page_size, window, window_pages, states)
-        self.scheduler = Scheduler(self.capacity, limits)
+        self.scheduler = Scheduler(self.capacity, limits, keeps_idle)
         self.pages = self.scheduler.pages
         self.window_memory = {}
         self.states = {}

@@ -10,6 +10,8 @@ from twostroke.bundle.manifest import StateTensor
 from twostroke.export import export_model
 from twostroke.runtime.batch import Limits
 from twostroke.runtime.capacity import Budget, plan_capacity
+from twostroke.runtime.scheduler import Scheduler
+from twostroke.runtime.sequences import Group, TokenSequence
 
 LENGTH = 2048
 
@@ -61,6 +63,18 @@ def test_a_prefix_is_reused_only_if_its_window_is_still_there(load, source, kept
     result = model.generate(prompt, **lengths(20))
     assert result.token_ids == torch_generate(source, prompt, **lengths(20))
     assert result.usage.cached_tokens == reused
+
+
+def test_one_long_sequence_touches_no_more_of_the_pool_for_a_large_max_batch():
+    state = [StateTensor("", "", 0, "paged", "fp16", (1, 8), 1024)]
+    limits = Limits(32, 131_072)
+    scheduler = Scheduler(plan_capacity(state, lambda tensor: tensor.entry_bytes, limits, 16, None), limits, False)
+    sequence = TokenSequence.of_prompt([1] * 32_000, b"")
+    group = Group([sequence], 32_000)
+    scheduler.add(group)
+    while group.has_work:
+        scheduler.commit(group, scheduler.schedule(lambda pages: pages).chunks[group])
+    assert 16 * sequence.window_pages.max() < 1024 + 512 + 4096 + 4 * 16
 
 
 @pytest.mark.parametrize(("whole_pages", "pages"), [(100, 100), (2000, 6 * 2000 - 5 * 2 * 576)])

@@ -108,7 +108,7 @@ class Normalize(msgspec.Struct, frozen=True, tag=True):
 PoolingLayer = Dense | LayerNorm | Normalize
 
 
-class Pooling(msgspec.Struct, frozen=True):
+class Pooling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """How a sentence-transformers model makes one vector of a text."""
 
     modes: Annotated[tuple[PoolingMode, ...], msgspec.Meta(min_length=1)]  # their vectors are joined

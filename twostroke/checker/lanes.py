@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from twostroke.errors import TwostrokeError
 from twostroke.runtime.batch import Backend, Batch, Limits
 from twostroke.runtime.cache import Cache
 from twostroke.runtime.sequences import TokenSequence
@@ -26,6 +27,8 @@ class Feed(NamedTuple):
 
 class Lanes:
     def __init__(self, backend: Backend, limits: Limits) -> None:
+        if backend.capacity.seats(limits.max_batch) < limits.max_batch:
+            raise TwostrokeError(f"the check needs memory for {limits.max_batch} sequences' states. Free some.")
         self._backend = backend
         self._cache = Cache(backend.capacity, backend.keeps_idle_pages)
         self._sequences = [TokenSequence([], 0, None) for _ in range(limits.max_batch)]

@@ -134,13 +134,17 @@ class Limits:
 
 @dataclass(frozen=True)
 class Capacity:
-    """Requests wait for pages only. There are always enough window pages and slots for `max_batch` sequences."""
+    """Requests wait for seats and pages only. Each seat has window pages and slots enough."""
 
     page_size: int  # tokens
     pages: int
     window: int = 0  # tokens. 0: windowed layers, if there are any, keep all of their pages as other layers do.
     window_pages: int = 0
     slots: int = 0
+
+    def seats(self, max_batch: int) -> int:
+        """How many sequences may run at one time. A step reads one slot of each, and writes another."""
+        return min(max_batch, self.slots // 2) if self.slots else max_batch
 
     def rows_of(self, tensor: StateTensor) -> int:
         if tensor.kind == "slot":

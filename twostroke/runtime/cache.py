@@ -24,8 +24,8 @@ class Cache:
 
     def __init__(self, capacity: Capacity, keeps_idle_pages: bool) -> None:
         self.pages = PageAllocator(capacity.pages, capacity.page_size, keeps_idle_pages)
-        self.windows = WindowPages(capacity)
-        self.slots = Slots(capacity.slots)
+        self.windows = WindowPages(capacity, keeps_idle_pages)
+        self.slots = Slots(capacity.slots, keeps_idle_pages)
 
     def prefix(self, sequence: TokenSequence) -> Prefix:
         if sequence.salt is None:

@@ -1,7 +1,7 @@
 """Divides a backend's memory between the three kinds of state: pages, a window's pages, and slots."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from twostroke.bundle.manifest import StateTensor
 from twostroke.errors import TwostrokeError
@@ -19,9 +19,13 @@ def most_slots(max_batch: int) -> int:
     return 3 * max_batch + 8
 
 
-def least_window_pages(window: int, page_size: int, limits: Limits) -> int:
+def pages_of_a_window(window: int, page_size: int) -> int:
     """Beside its window, a sequence may have a part of a page at each end, a page being copied, and its next one."""
-    return limits.max_batch * (-(-window // page_size) + 4) + -(-limits.step_tokens // page_size)
+    return -(-window // page_size) + 4
+
+
+def least_window_pages(window: int, page_size: int, limits: Limits) -> int:
+    return limits.max_batch * pages_of_a_window(window, page_size) + -(-limits.step_tokens // page_size)
 
 
 def plan_capacity(
@@ -40,7 +44,7 @@ def plan_capacity(
     slots = most_slots(limits.max_batch) if slot_bytes else 0
     room = pages * page_bytes
     if budget:
-        slots = _affordable_slots(slot_bytes, page_bytes, limits, budget)
+        slots = min(slots, _affordable_slots(slot_bytes, page_bytes, pages, budget))
         room = budget.size - slots * slot_bytes
     whole_pages = min(pages, room // page_bytes) if page_bytes else pages
 
@@ -54,16 +58,25 @@ def plan_capacity(
     return Capacity(page_size, pages, window, window_pages, slots)
 
 
-def _affordable_slots(slot_bytes: int, page_bytes: int, limits: Limits, budget: Budget) -> int:
-    """Snapshots get no more than half of the budget, if pages want the rest."""
-    least = 2 * limits.max_batch
-    if least * slot_bytes + page_bytes > budget.size:
-        reason = f"two states for each of max_batch={limits.max_batch} sequences" if slot_bytes else "one page"
+def without_working_rows(capacity: Capacity, max_batch: int) -> Capacity:
+    """For a backend that also holds a state of zeros, and a copy of each running sequence's."""
+    states = capacity.slots - 1
+    slots = max(states - max_batch, (2 * states + 1) // 3)  # a sequence takes two slots and one copy
+    if slots < 2:
+        raise TwostrokeError("the cache needs room for four recurrent states, to run one sequence. Raise cache_bytes.")
+    return replace(capacity, slots=slots)
+
+
+def _affordable_slots(slot_bytes: int, page_bytes: int, pages: int, budget: Budget) -> int:
+    """States get half of the budget, and whatever of the other half the pages do not want."""
+    least = 2 * slot_bytes + page_bytes
+    if least > budget.size:
+        reason = "one sequence's recurrent states" if slot_bytes else "one page"
         raise TwostrokeError(
-            f"the cache needs at least {least * slot_bytes + page_bytes:,} bytes, for {reason}, "
+            f"the cache needs at least {least:,} bytes, for {reason}, "
             f"and may have {max(budget.size, 0):,}. {budget.remedy}"
         )
     if not slot_bytes:
         return 0
-    share = (budget.size - page_bytes) // (2 if page_bytes else 1)
-    return max(least, min(share // slot_bytes, most_slots(limits.max_batch)))
+    share = max((budget.size - page_bytes) // 2, budget.size - pages * page_bytes)
+    return max(share // slot_bytes, 2)

@@ -60,4 +60,6 @@ class Draft:
         if salt is None or not self.reuses_prefixes:
             salt = asker.private_salt
         options = Options(suppress_tokens=list(range(self.asker_vocab_size, self.vocab_size)))
-        return Generation(TokenSequence.of_prompt(token_ids, salt), count, options)
+        sequence = TokenSequence.of_prompt(token_ids, salt)
+        sequence.is_a_guess = True
+        return Generation(sequence, count, options)

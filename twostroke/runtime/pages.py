@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 Key = bytes  # a hash of a salt and of all the tokens up to the end of a page
-_ALWAYS_KEPT = 4096  # tokens of idle pages, if there is room
+ALWAYS_KEPT = 4096  # tokens of idle pages, if there is room
 _MOST_COMPARED = 64  # pages that might hold the start of a prompt's last page
 
 
@@ -28,7 +28,7 @@ class PageAllocator:
         self.page_count = page_count
         self.usable = page_count  # fewer, while the backend lacks memory for the rest
         self.page_size = page_size
-        self._worth_touching = page_count if keeps_idle_pages else self.pages_for(_ALWAYS_KEPT)
+        self._worth_touching = page_count if keeps_idle_pages else self.pages_for(ALWAYS_KEPT)
         self._holders: list[int] = []  # for each page that was ever handed out
         self._free: list[int] = []  # a heap: the lowest goes first, so that a backend's memory grows with the load
         self._idle: dict[int, None] = {}  # the least recently used first

@@ -36,6 +36,7 @@ class Scheduler:
         self.waiting = WaitingGroups()
         self.running: list[Group] = []
         self._limits = limits
+        self._seats = capacity.seats(limits.max_batch)
         self._may_admit = False  # whether anything has changed that could let a waiting group start
 
     def check_fits(self, group: Group) -> None:
@@ -44,6 +45,11 @@ class Scheduler:
             raise RequestError(
                 f"the request needs {group.seats} sequences at one time, and the model was loaded with "
                 f"max_batch={self._limits.max_batch}. Raise max_batch."
+            )
+        if group.seats > self._seats:
+            raise RequestError(
+                f"the request needs {group.seats} sequences at one time, and the cache holds the recurrent states "
+                f"of {self._seats}. Ask for less, or raise cache_bytes."
             )
         if self._most_pages(group) > self.pages.page_count:
             size = self.pages.page_size
@@ -250,7 +256,7 @@ class Scheduler:
         return min(needed, self._most_pages(group)) <= self.pages.available + freed
 
     def _free_seats(self) -> int:
-        return self._limits.max_batch - sum(group.seats for group in self.running)
+        return self._seats - sum(group.seats for group in self.running)
 
     def _most_pages(self, group: Group) -> int:
         shared = group.shared_prompt // self.pages.page_size

@@ -19,6 +19,7 @@ class TokenSequence:
     window_pages: Table | None = None  # the same for windowed layers, if they have a pool of their own
     slots: dict[int, int] = field(default_factory=dict)  # recurrent layers' states, by how many tokens each has seen
     snapshots: list[int] = field(default_factory=list)  # the lengths, ascending, at which that state is to be kept
+    is_a_guess: bool = False  # a draft's. Only its prompt will be continued, and only once.
 
     @classmethod
     def of_prompt(cls, prompt: list[int], salt: bytes | None) -> "TokenSequence":

@@ -2,8 +2,10 @@
 
 import heapq
 from array import array
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 
+from twostroke.runtime.capacity import most_slots
 from twostroke.runtime.sequences import TokenSequence
 
 _WORTH_KEEPING = 64  # tokens. Ending a chunk for a snapshot costs a step, which should save at least so many later.
@@ -19,11 +21,12 @@ class Slots:
     A fork or a snapshot is then one more holder of a slot, and a failed step or a wrong guess leaves the old state.
     """
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, keeps_idle: bool = True) -> None:
         self.count = count
+        self._worth_touching = count if keeps_idle else 0  # beyond so many, a snapshot gives way. Load raises it.
         self._holders = [0] * count  # sequences
         self._free = list(range(count))  # a heap, so that a backend's memory grows with the load
-        self._snapshots: dict[Snapshot, int] = {}  # the least recently used first
+        self._snapshots: OrderedDict[Snapshot, int] = OrderedDict()  # in the order in which they give way
         self._kept: set[int] = set()  # their slots
 
     @property
@@ -50,13 +53,12 @@ class Slots:
             return
         if sequence.cached:
             key = _snapshot(sequence, sequence.cached)
-            slot = self._snapshots.pop(key)
-            self._snapshots[key] = slot
-            self._hold(sequence, sequence.cached, slot)
+            self._snapshots.move_to_end(key, last=not sequence.is_a_guess)
+            self._hold(sequence, sequence.cached, self._snapshots[key])
         last = sequence.cached
         sequence.snapshots = []
         for length in shared, sequence.logits_from - _TAIL:
-            if length >= last + _WORTH_KEEPING:
+            if length >= last + _WORTH_KEEPING and not sequence.is_a_guess:
                 sequence.snapshots.append(length)
                 last = length
         sequence.snapshots.append(len(sequence.token_ids))
@@ -65,6 +67,7 @@ class Slots:
         """Gives each sequence a slot for its state after so many tokens."""
         if not self.count:
             return
+        self._worth_touching = max(self._worth_touching, most_slots(len(running)))
         for sequence in running:
             self._drop(sequence, [seen for seen in sequence.slots if seen != sequence.cached])
         for sequence, stop in stops.items():
@@ -92,18 +95,23 @@ class Slots:
             self._hold(fork, parent.cached, parent.slots[parent.cached])
 
     def release(self, sequence: TokenSequence, keep: bool = True) -> None:
-        if keep and sequence.salt is not None and sequence.cached in sequence.slots:
+        may_be_continued = keep and sequence.salt is not None and not sequence.is_a_guess
+        if may_be_continued and sequence.cached in sequence.slots:
             self._keep(sequence)
         self._drop(sequence, list(sequence.slots))
         sequence.snapshots = []
 
     def forget_idle(self) -> None:
+        """Memory is short, so from now on the snapshots take no more of it than the load calls for."""
+        self._worth_touching = 0
         for key in list(self._snapshots):
             self._forget(key)
 
     def _take(self) -> int:
-        if not self._free:
-            self._forget(next(key for key, slot in self._snapshots.items() if not self._holders[slot]))
+        if not self._free or self._free[0] >= self._worth_touching:
+            idle = next((key for key, slot in self._snapshots.items() if not self._holders[slot]), None)
+            if idle is not None:
+                self._forget(idle)
         return heapq.heappop(self._free)
 
     def _hold(self, sequence: TokenSequence, seen: int, slot: int) -> None:

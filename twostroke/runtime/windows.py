@@ -7,6 +7,8 @@ from itertools import islice
 import numpy as np
 
 from twostroke.runtime.batch import Capacity, PageCopy
+from twostroke.runtime.capacity import pages_of_a_window
+from twostroke.runtime.pages import ALWAYS_KEPT
 from twostroke.runtime.sequences import TokenSequence
 
 
@@ -17,9 +19,11 @@ class WindowPages:
     idle: a later prompt may start from it, until it is the oldest and another is needed.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, keeps_idle: bool = True) -> None:
         self._window = capacity.window
         self._page_size = capacity.page_size
+        self._count = capacity.window_pages
+        self._worth_touching = self._count if keeps_idle else 0  # beyond so many, idle twins give way. Load raises it.
         self._free = list(range(capacity.window_pages))  # a heap, so that a backend's memory grows with the load
         self._twins = np.zeros(capacity.pages if self._window else 0, np.int32)  # by page. Stale where there is none.
         self._twinned: dict[int, None] = {}  # the pages that have one, the oldest first
@@ -45,7 +49,8 @@ class WindowPages:
         for sequence, stop in stops.items():
             written += sequence.pages[sequence.cached // self._page_size : self._reach(0, stop).stop]
         lacking = [page for page in dict.fromkeys(written) if page not in self._twinned]
-        if len(lacking) > len(self._free):
+        self._follow_load(len(running), len(lacking))
+        if len(self._twinned) + len(lacking) > self._worth_touching:
             needed = {*self._needed(running), *written, *(copy.source for copy in copies)}
             # More than are lacking, so that the next steps need not look for idle ones again.
             self._evict(needed, len(lacking) + len(self._twinned) // 16)
@@ -65,7 +70,14 @@ class WindowPages:
         return [copy, PageCopy(source, destination, copy.tokens, windowed=True)]
 
     def forget_idle(self, running: Sequence[TokenSequence]) -> None:
+        """Memory is short, so from now on idle twins take no more of it than the load calls for."""
+        self._worth_touching = 0
         self._evict(self._needed(running), len(self._twinned))
+
+    def _follow_load(self, sequences: int, new_pages: int) -> None:
+        busy = sequences * pages_of_a_window(self._window, self._page_size) + new_pages
+        idle = max(busy, ALWAYS_KEPT // self._page_size)
+        self._worth_touching = min(max(self._worth_touching, busy + idle), self._count)
 
     def _reach(self, start: int, stop: int) -> slice:
         """Of a sequence's pages, those that its tokens from `start` to `stop` read or write."""

@@ -12,8 +12,8 @@ from twostroke.exporter.ops import Ops, dims, nodes_of, replace
 from twostroke.exporter.recurrent import OPAQUE_CONVOLUTION, OPAQUE_SCAN
 
 _DTYPES: dict[ir.DataType | None, DType] = {onnx_type: dtype for dtype, onnx_type in ONNX_TYPES.items()}
-# transformers adds 1e-6 to a head's sum of squares, and onnxruntime 1e-12. They agree on a head this much smaller.
-_NORM_SHRINK = np.float32(1e-3)
+_NORM_EPSILON = 1e-6  # what transformers adds to a head's sum of squares
+_NORM_SHRINK = np.float32(1e-3)  # onnxruntime adds 1e-12, so the two agree on a head this much smaller
 _MOST_KEY_SIZE = 256  # in the plugin's kernels
 
 
@@ -56,13 +56,17 @@ def lower_dense(graph: ir.Graph, state: tuple[StateTensor, ...], ragged: bool, o
             attributes["dilation"] = settings["dilation"].as_int()
         else:
             query, key, value, decay, beta = _padded(node, 5)
-            if settings["normalize"].as_int() and not on_gpu:  # fp16 could not hold the products
+            normalize = settings["normalize"].as_int()
+            if normalize and on_gpu:  # fp16 could not hold the shrunken heads
+                query, key = (_normalized(ops, heads, tensor.entry[2], node.outputs[0].dtype) for heads in (query, key))
+                normalize = 0
+            elif normalize:
                 query, key = (ops.Mul(heads, _NORM_SHRINK) for heads in (query, key))
             op_type = "GatedDeltaNet"
             inputs = [query, key, value, offsets, decay, beta, past]
             attributes = {"update_rule": "gated" if beta is None else "gated_delta"}
             attributes["scale"] = settings["scale"].as_float()
-            attributes["qk_l2_norm"] = settings["normalize"].as_int()
+            attributes["qk_l2_norm"] = normalize
         output, present = ops.node(op_type, inputs, attributes, "com.microsoft", outputs=2)
         add_state_outputs(graph, [tensor], [past], [present])
         replace(node, output)
@@ -88,6 +92,13 @@ def lower_plugins(model: ir.Model, state: tuple[StateTensor, ...], decode: bool)
         output, present = ops.node(function.name, [*operands, past, *indices], fields, "twostroke", outputs=2)
         add_state_outputs(graph, [tensor], [past], [present])
         replace(node, output)
+
+
+def _normalized(ops: Ops, heads: ir.Value | None, size: int, dtype: ir.DataType | None) -> ir.Value:
+    """Each head at a length of 1, with transformers' epsilon."""
+    scale = np.full(size, size**-0.5, np.float32)
+    wide = ops.RMSNormalization(ops.Cast(heads, to=ir.DataType.FLOAT), scale, axis=-1, epsilon=_NORM_EPSILON / size)
+    return ops.Cast(wide, to=dtype)
 
 
 def _convolution_operands(ops: Ops, node: ir.Node) -> tuple[list[object], dict[str, object]]:

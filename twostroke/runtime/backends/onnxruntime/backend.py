@@ -16,6 +16,7 @@ from twostroke.runtime.backends.onnxruntime.page_pool import PagePool
 from twostroke.runtime.backends.onnxruntime.session import failure, open_session, shared_weights
 from twostroke.runtime.backends.onnxruntime.slot_state import SlotPool, SlotRows
 from twostroke.runtime.batch import Batch, Limits, Outputs, PageCopy
+from twostroke.runtime.capacity import without_working_rows
 from twostroke.runtime.sampling import Choice, choose
 
 Cache = DenseCache | PagedCache | PagePool
@@ -53,10 +54,12 @@ class OnnxRuntimeBackend:
             recurrent = manifest.state_of_kind("slot")
             self.slots: SlotState
             if recurrent and names.READ_SLOTS not in inputs:
-                self.slots = SlotRows(recurrent, self._memory, limits.max_batch)
+                if limits.cache_bytes is not None:
+                    self.capacity = without_working_rows(self.capacity, limits.max_batch)
+                self.slots = SlotRows(recurrent, self._memory, self.capacity.seats(limits.max_batch))
             else:
                 self.slots = SlotPool(recurrent, self.capacity.slots)
-        self.keeps_idle_pages = gpu is not None or limits.cache_bytes is not None
+        self.keeps_idle_pages = limits.cache_bytes is not None
 
     def can_choose(self, choice: Choice) -> bool:
         return True

@@ -19,7 +19,7 @@ class DenseCache:
         self.memory = memory
         self._state = manifest.state_of_kind("paged")
         unwindowed = [structs.replace(tensor, window=None) for tensor in manifest.state]  # a row has every token
-        budget = budget_of(limits, "Raise cache_bytes, or lower max_length or max_batch.")
+        budget = budget_of(limits, "Raise cache_bytes, or lower max_length.")
         self.capacity = plan_capacity(unwindowed, memory.entry_bytes, limits, limits.max_length, budget)
         self._moves = 0  # how often a tensor has been replaced
         self._bound = range(0)  # rows
@@ -130,5 +130,5 @@ class PagedCache:
                 self.tensors[index] = new
 
 
-def budget_of(limits: Limits, remedy: str = "Raise cache_bytes, or lower max_batch.") -> Budget | None:
+def budget_of(limits: Limits, remedy: str = "Raise cache_bytes.") -> Budget | None:
     return None if limits.cache_bytes is None else Budget(limits.cache_bytes, remedy)

@@ -44,7 +44,7 @@ class _Alike(NamedTuple):
 class SlotRows:
     """Each step copies the batch's slots into adjacent rows, which the graph updates in place, and copies them out."""
 
-    def __init__(self, state: Sequence[StateTensor], memory: Memory, max_batch: int) -> None:
+    def __init__(self, state: Sequence[StateTensor], memory: Memory, seats: int) -> None:
         self.version = 0  # the number of rows to bind
         self.tensors: list[Any] = []  # the memory owns all of it
         self._memory = memory
@@ -54,7 +54,7 @@ class SlotRows:
         self._groups = []
         self._slot_bytes = 0
         for size, tensors in by_size.items():
-            pitch = -(-max_batch * size // _ALIGNMENT) * _ALIGNMENT
+            pitch = -(-seats * size // _ALIGNMENT) * _ALIGNMENT
             self._groups.append(_Alike(tensors, size, self._slot_bytes, memory.allocate(len(tensors) * pitch), pitch))
             self._slot_bytes += len(tensors) * size
         self._zeros = memory.allocate(self._slot_bytes)

@@ -51,7 +51,7 @@ def _plan(manifest: DecoderManifest, limits: Limits, free: int, most_pages: int)
         affordable = int(free / (1 + 1 / fewest))  # growing holds one tensor twice
         budget = Budget(affordable - fillers, "Free some GPU memory, or lower max_batch.")
     else:
-        budget = Budget(limits.cache_bytes - fillers, "Raise cache_bytes, or lower max_batch.")
+        budget = Budget(limits.cache_bytes - fillers, "Raise cache_bytes.")
     return plan_capacity(
         manifest.state, lambda tensor: tensor.entry_bytes, limits, manifest.page_size, budget, most_pages - 1
     )
