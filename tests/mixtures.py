@@ -4,7 +4,7 @@ import torch
 from transformers import GptOssConfig
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
-from tests.tiny import tiny_model
+from tests.tiny import LENGTH, tiny_model
 
 
 def clamped_with_biases(experts=6, inner=48):
@@ -41,7 +41,7 @@ def geglu(experts=6, inner=48):
 def dense(experts=6, inner=48):
     """Every expert is given a row for every token."""
     settings = {"no_rope_layers": [0, 0], "attn_temperature_tuning": False, "num_local_experts": experts}
-    return tiny_model("llama4_text", intermediate_size=inner, **settings)
+    return tiny_model("llama4_text", intermediate_size=inner, attention_chunk_size=LENGTH, **settings)
 
 
 FORMS = {form.__name__: form for form in (clamped_with_biases, squared_relu, latent, geglu, dense)}

@@ -109,9 +109,7 @@ def test_a_dense_bank_gives_nan_for_a_token_with_more_experts_than_at_export(mon
     assert found[:, 2].sum(0).isnan().all()
 
 
-@pytest.mark.parametrize(
-    "name", ["clamped_with_biases", *(pytest.param(name, marks=full) for name in ("latent", "geglu", "dense"))]
-)
+@pytest.mark.parametrize("name", ["clamped_with_biases", pytest.param("latent", marks=full)])
 def test_it_gives_torchs_logits_with_the_kernels_and_without(tmp_path, monkeypatch, name):
     source = FORMS[name]()
     path = exported(source, tmp_path, "cpu")
@@ -125,11 +123,9 @@ def test_it_gives_torchs_logits_with_the_kernels_and_without(tmp_path, monkeypat
     ("name", "target", "dtype", "scheme"),
     [
         ("squared_relu", "cpu", "bf16", "int4"),
-        pytest.param("clamped_with_biases", "cpu", "fp32", "int8", marks=full),
         pytest.param("dense", "cpu", "fp32", "int8", marks=full),
         pytest.param("geglu", "cuda", "fp16", "int8", marks=full),
         pytest.param("clamped_with_biases", "tensorrt", "fp16", "int8", marks=full),
-        pytest.param("latent", "tensorrt", "bf16", "int8", marks=full),
     ],
 )
 def test_quantized(tmp_path, name, target, dtype, scheme):

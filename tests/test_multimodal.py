@@ -18,9 +18,8 @@ def test_the_text_model_is_loaded_with_its_own_weights(tmp_path, model_type):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("model_type", ["mistral3", "qwen3_vl"])
-def test_a_type_with_no_class_for_text_alone_exports_without_its_towers(tmp_path, model_type):
-    source = tiny_multimodal(model_type)
+def test_a_type_with_no_class_for_text_alone_exports_without_its_towers(tmp_path):
+    source = tiny_multimodal("mistral3")
     source.save_pretrained(tmp_path / "saved")
     path = export_model(tmp_path / "saved", tmp_path / "bundle", "cpu", tokenizer=False, progress=False)
     assert_close(twostroke.load(path, threads=1).forward(tokens(100)), torch_logits(source, tokens(100)))

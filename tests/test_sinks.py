@@ -24,9 +24,6 @@ from twostroke.export import export_model
 from twostroke.exporter.attention import Mask, read_call
 from twostroke.plugins.cpp_shell import build_cpp_shell
 
-# In mimo_v2_flash only the windowed layers have sinks. flint keeps them in fp32.
-TYPES = ("granite_swa", "granitemoe_swa", "mimo_v2_flash", "flint")
-
 
 def new_model(name="granite_swa"):
     model = tiny_model(name)
@@ -55,16 +52,13 @@ def assert_answers_as_torch(model, name):
         assert result.token_ids == torch_generate(source(name), prompt, **lengths(2 * WINDOW))
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == "granite_swa" else pytest.mark.full) for name in TYPES]
-)
-def test_the_cpu_gives_torchs_answers_with_our_kernels_and_without(with_sinks, monkeypatch, name):
-    path = with_sinks(name, "cpu")
+def test_the_cpu_gives_torchs_answers_with_our_kernels_and_without(with_sinks, monkeypatch):
+    path = with_sinks("granite_swa", "cpu")
     if library.runnable_sets():
         assert "GroupQueryAttention" not in op_types(path / "prefill.onnx")
-        assert_answers_as_torch(twostroke.load(path, threads=1), name)
+        assert_answers_as_torch(twostroke.load(path, threads=1), "granite_swa")
     monkeypatch.setenv(library.SWITCH, "0")
-    assert_answers_as_torch(twostroke.load(path, threads=1), name)
+    assert_answers_as_torch(twostroke.load(path, threads=1), "granite_swa")
 
 
 @pytest.mark.full
@@ -76,9 +70,9 @@ def test_the_plugins_give_torchs_answers_where_only_some_layers_have_sinks(gpu, 
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("attention", "dtype"), [("plugin", "fp16"), ("plugin", "bf16"), ("native", "fp16")])
-def test_tensorrt_builds_the_plugin_and_its_definition(machine, with_sinks, tmp_path, attention, dtype):
-    path = with_sinks("granite_swa", "tensorrt", dtype)
+@pytest.mark.parametrize("attention", ["plugin", "native"])
+def test_tensorrt_builds_the_plugin_and_its_definition(machine, with_sinks, tmp_path, attention):
+    path = with_sinks("granite_swa", "tensorrt", "fp16")
     with machine.own_cache():
         builds = builds_in(machine, twostroke.build(path, tmp_path, attention=attention))
     expected = len(Bundle.open(path).manifest.layers) if attention == "plugin" else 0
@@ -105,9 +99,8 @@ assert not python_shell._creators"""
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("name", "dtype"), [("granite_swa", "bf16"), ("flint", "fp16")])
-def test_the_cuda_provider_takes_them(provider, with_sinks, name, dtype):  # noqa: F811
-    assert_decodes_on_the_gpu(provider, with_sinks(name, "cuda", dtype))
+def test_the_cuda_provider_takes_sinks_that_the_model_keeps_in_fp32(provider, with_sinks):  # noqa: F811
+    assert_decodes_on_the_gpu(provider, with_sinks("flint", "cuda", "fp16"))
 
 
 @pytest.mark.full

@@ -43,6 +43,7 @@ _SHARED_KV = {
 # Settings without which the shrunken config of a type is not valid, or lacks something that real ones have.
 _SETTINGS = {
     "bamba": {"attn_layer_indices": [1]},
+    "beam": {"mlp_layer_types": ["dense", "sparse"]},
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "blt_local_decoder": {"hidden_size_global": 128},
     "blt_local_encoder": {"hidden_size_global": 128},
@@ -62,6 +63,7 @@ _SETTINGS = {
     "emu3": {"vocabulary_map": {}},
     "emu3_vqgan": {"base_channels": 32, "codebook_size": 16},
     "falcon_h1": {"mamba_d_ssm": 256},
+    "flint": {"mlp_only_layers": [0]},
     "gemma3n_text": {**_SHARED_KV, "intermediate_size": 48, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"]},
