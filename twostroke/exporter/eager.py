@@ -33,9 +33,16 @@ def sharing_copy(model: M, dtype: torch.dtype | None = None) -> M:
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         replacements[id(tensor)] = torch.nn.Parameter(data, requires_grad=False) if is_parameter else data
     for module in model.modules():  # deepcopy refuses a tensor that was computed from a parameter, as weight_norm's is
-        computed = [each for each in vars(module).values() if isinstance(each, torch.Tensor) and not each.is_leaf]
-        replacements |= {id(each): each.detach().cpu() for each in computed}
+        replacements |= {id(each): each.detach().cpu() for each in _computed_tensors(vars(module))}
     return copy.deepcopy(model, replacements).cpu()
+
+
+def _computed_tensors(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor) and not value.is_leaf:
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _computed_tensors(each)
 
 
 def logits_of(
