@@ -5,7 +5,6 @@ import errno
 import mmap
 import os
 import weakref
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import onnxruntime as ort
@@ -65,7 +64,7 @@ def open_session(
     start = _starter(options, providers, disabled)
     try:
         if not gpu and bundle.target.on_gpu and manifest.dtype != "fp32":
-            model = _serialized(_widened(bundle.file(file)))
+            model = _serialized(_widened(bundle, file))
         else:
             model = bundle.file(file).read_bytes()
         if not bundle.target.on_gpu and not isinstance(manifest, ModuleManifest) and not shared:
@@ -93,7 +92,7 @@ def open_tapped(bundle: Bundle, file: str) -> tuple[ort.InferenceSession, dict[s
     options.log_severity_level, options.intra_op_num_threads = 4, usable_cores()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
-    model, modules = _widened(bundle.file(file)), {}
+    model, modules = _widened(bundle, file), {}
     of_weights = set(model.graph.initializers.values())
     for node in model.graph:
         if all(each in of_weights for each in node.inputs):
@@ -149,14 +148,15 @@ def _check_runs_on_the_gpu(session: ort.InferenceSession) -> None:
             raise TwostrokeError(f"onnxruntime would run {min(heavy)} on the CPU. Export the model for tensorrt.")
 
 
-def _widened(file: Path) -> "ir.Model":
+def _widened(bundle: Bundle, file: str) -> "ir.Model":
     """The graph in fp32, which is all that the CPU has kernels for."""
     import onnx_ir as ir  # slow to import, and most loads do without it
 
     from twostroke.bundle.widen import widen
 
-    model = ir.load(file, format="protobuf")
-    widen(model)
+    model = ir.load(bundle.file(file), format="protobuf")
+    if bundle.target.on_gpu:  # export has widened a CPU's graph already
+        widen(model)
     return model
 
 
