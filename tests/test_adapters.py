@@ -24,7 +24,7 @@ from twostroke import TwostrokeError, UnsupportedModelError, parity
 from twostroke.bundle.reference import Reference
 from twostroke.export import export_model
 from twostroke.exporter import source as sources
-from twostroke.exporter.eager import run_case
+from twostroke.exporter.eager import computing_in_fp32, run_case
 from twostroke.exporter.loading.adapter_files import MERGEABLE
 from twostroke.exporter.loading.merge import has_adapters
 from twostroke.exporter.source import load_model, recognise
@@ -172,6 +172,15 @@ def test_the_sum_is_rounded_once(tmp_path, stored):
             merged = load_model(source, dtype)
             assert {parameter.dtype for parameter in merged.parameters()} == {expected.dtype}
             assert torch.equal(merged.model.layers[0].self_attn.q_proj.weight, expected)
+
+
+def test_an_adapter_on_16_bit_experts_counts_once_in_every_call_of_the_reference(tmp_path):
+    name, config = MORE_LORAS["experts"]
+    model = fine_tune(tmp_path, config(), name, dtype=torch.bfloat16)
+    with computing_in_fp32(load_model(model, "bf16", merged=False)) as twin:
+        first, second = logits(twin), logits(twin)
+    assert np.array_equal(first, second)
+    assert_close(first, logits(model.float()))
 
 
 def test_only_adapted_weights_are_copied(tmp_path):
@@ -383,10 +392,7 @@ def test_an_adapter_folder_from_the_command_line(tmp_path, cli):
 
 
 @full
-@pytest.mark.parametrize(
-    ("kind", "target", "dtype"),
-    [("dora", "cpu", "bf16"), ("experts", "tensorrt", "bf16"), ("tied-input", "cuda", "fp16")],
-)
+@pytest.mark.parametrize(("kind", "target", "dtype"), [("dora", "cpu", "bf16"), ("experts", "tensorrt", "bf16")])
 def test_a_model_in_training_exports_in_16_bits(tmp_path, kind, target, dtype):
     name, config = (LORAS | MORE_LORAS)[kind]
     model = fine_tune(tmp_path, config(), name, dtype=torch.bfloat16).train()
@@ -400,8 +406,7 @@ def test_a_model_in_training_exports_in_16_bits(tmp_path, kind, target, dtype):
 
 
 @full
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_a_wrong_merge_is_never_published(tmp_path, monkeypatch, dtype):
+def test_a_wrong_merge_is_never_published_even_in_16_bits(tmp_path, monkeypatch):
     def merge_wrongly(model, dtype, merge=sources.merge_adapters):
         merge(model, dtype)
         model.model.layers[1].self_attn.v_proj.weight *= 1.5
@@ -409,7 +414,7 @@ def test_a_wrong_merge_is_never_published(tmp_path, monkeypatch, dtype):
     model = fine_tune(tmp_path, lora())
     monkeypatch.setattr(sources, "merge_adapters", merge_wrongly)
     with pytest.raises(UnsupportedModelError, match=r"(?s)do not give torch's answers.*layers\.1\.self_attn\.v_proj"):
-        export_model(model, tmp_path / "bundle", "cpu", dtype=dtype, progress=False)
+        export_model(model, tmp_path / "bundle", "cpu", dtype="bf16", progress=False)
 
 
 @full

@@ -70,9 +70,14 @@ def run_case(model: PreTrainedModel, case: Case) -> Tensors:
 def computing_in_fp32(model: M) -> Iterator[M]:
     """A twin that widens each 16-bit weight as it is read, so that the model is never held in fp32 as a whole."""
     twin = sharing_copy(model)
+    # peft adapts a bare parameter by a parametrization, which goes wrong beside one of ours.
+    adapters: list[Any] = [each for each in twin.modules() if type(each).__name__ == "ParamWrapper"]
+    adapted = {id(each.get_param()) for each in adapters}
+    for adapter in adapters:
+        _widen_during_calls(adapter, adapter.get_param())
     for module in list(twin.modules()):
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            if tensor.dtype not in _NARROW:
+            if tensor.dtype not in _NARROW or id(tensor) in adapted:
                 continue
             if name == "weight" and type(module).forward is torch.nn.Embedding.forward and module.max_norm is None:
                 module.forward = partial(_widened_rows, tensor)
@@ -87,6 +92,19 @@ def computing_in_fp32(model: M) -> Iterator[M]:
 def _widened_rows(table: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
     """An embedding's forward, which spares widening the whole table. A model may still read that as `weight`."""
     return torch.nn.functional.embedding(input, table).float()
+
+
+def _widen_during_calls(module: torch.nn.Module, weight: torch.Tensor) -> None:
+    stored = weight.data
+
+    def widen(*_: object) -> None:
+        weight.data = stored.float()
+
+    def restore(*_: object) -> None:
+        weight.data = stored
+
+    module.register_forward_pre_hook(widen)
+    module.register_forward_hook(restore)
 
 
 def first_tensor(value: object) -> torch.Tensor | None:
