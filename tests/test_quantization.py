@@ -20,10 +20,11 @@ from twostroke import UnsupportedModelError
 from twostroke.bundle.manifest import Bundle, Quantization, Stretch
 from twostroke.checker.loss import Losses, text_losses
 from twostroke.export import export_model
+from twostroke.exporter.encoder import calibration_positions
 from twostroke.exporter.quantize import rounding
 from twostroke.exporter.quantize.budget import choose_for_8_bits
 from twostroke.exporter.quantize.calibrate import calibrate
-from twostroke.exporter.quantize.samples import choose_samples
+from twostroke.exporter.quantize.samples import Reach, choose_samples
 from twostroke.parity import check
 
 UNSEEN = (quality.TEXTS / "mixed.txt").read_text(encoding="utf-8")
@@ -197,7 +198,7 @@ def test_samples_reach_over_all_positions_and_stay_cheap(text, positions):
 
 @pytest.mark.parametrize(("name", "first"), [("bert", 0), ("roberta", 1), ("mistral", 0)])
 def test_an_encoder_is_calibrated_at_its_own_positions_and_on_short_texts_too(name, first):
-    calibration = calibrate(tiny(name), None, None, with_gradients=True)
+    calibration = calibrate(tiny(name), None, None, Reach(calibration_positions(tiny(name))), with_gradients=True)
     assert calibration.held_out[0].positions.tolist() == list(range(first, LENGTH))
     assert {len(rows) for rows in next(iter(calibration.inputs.values()))} == {LENGTH - first, 64}
 
@@ -218,10 +219,18 @@ def test_small_matrices_do_not_take_the_room_of_one_that_loses_more():
     assert choose_for_8_bits(losses, costs, room=12, aim=0.18) == {"a"}
 
 
+@pytest.mark.full
+def test_a_model_that_counts_its_tokens_only_far_in_is_calibrated_without_jumps(tmp_path):
+    long = {"floor_scale": 256, "attention_chunk_size": 8192, "max_position_embeddings": 8192}
+    source = tiny_model("llama4_text", intermediate_size=64, **long)
+    path = export_model(source, tmp_path / "bundle", "cpu", quantize="int8", progress=False)
+    assert Bundle.open(path).manifest.quantization.worst_stretch.last < 1024
+
+
 def test_calibration_sees_the_late_positions():
     model = tiny_model("gpt2", n_positions=4096)
     model.transformer.wpe.weight.data[-128:, :8] = 1  # a direction that only they take, as GPT-2's late ones have
-    calibration = calibrate(model, None, None, with_gradients=True)
+    calibration = calibrate(model, None, None, Reach(range(4096)), with_gradients=True)
     inputs = torch.cat(calibration.inputs["transformer.h.0.attn.c_attn"])
     assert len(inputs) == len(torch.cat(calibration.inputs["lm_head"])) == 2048
     assert (inputs[:, :8].mean(1) > 2).sum() == 128

@@ -107,9 +107,17 @@ def test_engines_are_shared_once_two_copies_would_take_over_half_the_card(no_gpu
     assert layouts == ["split", "shared"]
 
 
+@pytest.mark.full
+def test_heads_of_a_size_that_the_kernels_lack_are_filled_with_zeros(gpu, tmp_path):
+    source = tiny_model("deepseek_v2", qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
+    model = twostroke.load(export_model(source, tmp_path / "bundle", "tensorrt", dtype="fp32", progress=False))
+    assert {layer.head_size for layer in model.bundle.manifest.layers} == {256}
+    assert_close(model.forward(tokens(40)), torch_logits(source, tokens(40)))
+
+
 def test_what_a_gpu_target_cannot_run_is_refused_at_export(tmp_path):
-    with pytest.raises(twostroke.UnsupportedModelError, match="head size is 48"):
-        export_model(tiny_model("llama", head_dim=48), tmp_path / "bundle", "tensorrt")
+    with pytest.raises(twostroke.UnsupportedModelError, match="head size is 264"):
+        export_model(tiny_model("llama", head_dim=264), tmp_path / "bundle", "tensorrt")
     with pytest.raises(twostroke.TwostrokeError, match="no fp32"):
         export_model("never/loaded", tmp_path / "bundle", "cuda", dtype="fp32")
 

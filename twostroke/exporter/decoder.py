@@ -14,6 +14,7 @@ from twostroke.exporter.lowering.cache_io import kv_cache
 from twostroke.exporter.lowering.recurrent import slot_state
 from twostroke.exporter.positions import add_offset, replace_counts
 from twostroke.exporter.probe import probe_decoder
+from twostroke.exporter.quantize.samples import LONGEST_SAMPLE, Reach
 from twostroke.exporter.recurrent import OpaqueMixers, swap_mixers
 from twostroke.exporter.text_files import TextModel
 from twostroke.exporter.trace import Opaque, trace_packed
@@ -26,10 +27,10 @@ class _Decoder(Opaque):
         return logits_of(self.model, input_ids, position_ids, logit_indices.long())
 
 
-def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> tuple[DecoderManifest, ir.Model]:
-    """Also returns the prepared trace."""
+def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> tuple[DecoderManifest, ir.Model, Reach]:
+    """Also returns the prepared trace, and the positions to calibrate on."""
     layers, vocab_size, length, numbering = probe_decoder(model)
-    job.check_layers(layers)
+    layers = job.fit_layers(layers)
     if length.reason:
         job.progress(f"the bundle will hold {length.tokens:,} tokens: {length.reason}")
     if numbering.padding is not None:
@@ -63,4 +64,6 @@ def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> t
         chat_templates=text.chat_templates if text else {},
         special_tokens=text.special_tokens if text else {},
     )
-    return manifest, traced
+    # A model that counts its tokens would not follow the jumps that a longer range needs.
+    reach = min(length.tokens, LONGEST_SAMPLE) if counts else length.tokens
+    return manifest, traced, Reach(range(reach), numbering.offset)

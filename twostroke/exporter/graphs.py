@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -46,15 +47,20 @@ class Job:
             "versions": {"twostroke": VERSION, "torch": version("torch"), "transformers": version("transformers")},
         }
 
-    def check_layers(self, layers: tuple[AttentionLayer, ...]) -> None:
+    def fit_layers(self, layers: tuple[AttentionLayer, ...]) -> tuple[AttentionLayer, ...]:
+        """Widens each head to the next size that the target takes. Zeros fill it."""
         allowed = self.target.head_sizes
         if allowed is None:
-            return
-        odd = [layer.head_size for layer in layers if layer.head_size not in allowed]
-        if odd:
-            raise UnsupportedModelError(
-                f"its head size is {min(odd)}, and the {self.target.name} target takes {allowed}"
-            )
+            return layers
+        fitted = []
+        for layer in layers:
+            sizes = [size for size in allowed if size >= layer.head_size]
+            if not sizes:
+                raise UnsupportedModelError(
+                    f"its head size is {layer.head_size}, and the {self.target.name} target takes up to {max(allowed)}"
+                )
+            fitted.append(msgspec.structs.replace(layer, head_size=min(sizes)))
+        return tuple(fitted)
 
 
 def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cached: bool = True) -> None:

@@ -7,7 +7,7 @@ head that reads that. A head that reads the tokens' mean is handed that mean, as
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -75,10 +75,11 @@ def trace(model: PreTrainedModel, has_types: bool, job: Job) -> EncoderTrace:
     fit = probe_packed(model)
     sizes = {names.INPUT_IDS: 7, names.POSITION_IDS: 7, names.QUERY_OFFSETS: 4}
     sizes |= {names.TOKEN_TYPE_IDS: 7} if has_types else {}
+    with _findings_as_misfits():
+        fit = replace(fit, layers=job.fit_layers(fit.layers))
+        check_operators(fit.layers, job.target)
     traceable = _Encoder(model, fit)
     with _findings_as_misfits():
-        job.check_layers(fit.layers)
-        check_operators(fit.layers, job.target)
         traced = trace_packed(traceable, sizes, fit.outputs, fit.length.tokens, job.target.opset, job.progress)
     return EncoderTrace(traced, fit.layers, fit.padding_position, fit.length)
 

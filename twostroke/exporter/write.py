@@ -17,16 +17,18 @@ from twostroke.bundle.manifest import DecoderManifest, DType, EncoderManifest, M
 from twostroke.bundle.targets import TARGETS, Target
 from twostroke.errors import TwostrokeError, UnsupportedModelError
 from twostroke.exporter.decoder import write_decoder
-from twostroke.exporter.encoder import write_encoder
+from twostroke.exporter.encoder import calibration_positions, write_encoder
 from twostroke.exporter.graphs import Job, detach
 from twostroke.exporter.loading.adapter_files import SavedAdapter
 from twostroke.exporter.loading.compiled import uncompiled
+from twostroke.exporter.loading.kinds import readable_tokens
 from twostroke.exporter.lower import lower_decoder, lower_encoder
 from twostroke.exporter.module import write_module
 from twostroke.exporter.module_shapes import StatedAxes
 from twostroke.exporter.quantize.calibrate import Calibration, calibrate
 from twostroke.exporter.quantize.rewrite import quantize_trace
 from twostroke.exporter.sentence_answers import complete_encoder
+from twostroke.exporter.quantize.samples import Reach, check_text
 from twostroke.exporter.source import Source, load_model, location, narrow_dtype, quiet, sentence_files_of
 from twostroke.exporter.text_files import generation_defaults, load_text_model
 from twostroke.exporter.tokenizer_source import check_borrowed_tokenizer
@@ -69,17 +71,22 @@ def write_model_bundle(
             progress("the bundle will have no tokenizer, and take token ids only")
         else:
             progress.warn("found no tokenizer, so the bundle will take token ids only. Name one with --tokenizer.")
+        text_tokenizer = text.tokenizer if text else None
+        if scheme:
+            check_text(text_tokenizer, calibration_text, readable_tokens(model))
         calibration = None
         with _naming(model.config.model_type):
-            if scheme:
-                progress("calibrating" if text else "calibrating on random tokens, for want of a tokenizer")
-                calibration = calibrate(model, text.tokenizer if text else None, calibration_text, scheme == "int4")
             manifest: DecoderManifest | EncoderManifest
+            reach: Reach | None
             if model.can_generate():
-                manifest, traced = write_decoder(model, text, job)
+                manifest, traced, reach = write_decoder(model, text, job)
             else:
+                reach = Reach(calibration_positions(model)) if scheme else None
                 manifest, traced = write_encoder(model, text, files, job)
                 manifest = complete_encoder(manifest, files, text, folder)
+            if scheme and reach:
+                progress("calibrating" if text else "calibrating on random tokens, for want of a tokenizer")
+                calibration = calibrate(model, text_tokenizer, calibration_text, reach, scheme == "int4")
         if isinstance(source, str | SavedAdapter) and not Path(location(source)).exists():
             manifest = msgspec.structs.replace(manifest, hub_id=location(source))
         if text:

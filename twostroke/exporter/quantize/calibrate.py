@@ -19,11 +19,9 @@ from transformers.pytorch_utils import Conv1D
 
 from twostroke.exporter.banks.calls import count_experts, is_bank, routed_rows
 from twostroke.exporter.eager import computing_in_fp32
-from twostroke.exporter.encoder import calibration_positions
 from twostroke.exporter.loading.kinds import readable_tokens
 from twostroke.exporter.positions import add_offset
-from twostroke.exporter.probe import probe_decoder
-from twostroke.exporter.quantize.samples import LONGEST_SAMPLE, Sample, choose_samples
+from twostroke.exporter.quantize.samples import Reach, Sample, choose_samples
 
 _LOGITS_EVERY = 4  # tokens, while calibrating
 
@@ -39,16 +37,15 @@ class Calibration:
 
 
 def calibrate(
-    model: PreTrainedModel, tokenizer: Tokenizer | None, text: str | None, with_gradients: bool
+    model: PreTrainedModel, tokenizer: Tokenizer | None, text: str | None, reach: Reach, with_gradients: bool
 ) -> Calibration:
-    positions, offset = _positions(model)
-    samples = choose_samples(tokenizer, text, readable_tokens(model), positions)
+    samples = choose_samples(tokenizer, text, readable_tokens(model), reach.positions)
     # A decoder's long sequence holds its short ones. An encoder's tokens differ with the length of the whole.
     seen = samples.seen if model.can_generate() else samples.seen + samples.short
     generator = torch.Generator().manual_seed(0)
     experts = {count_experts(module) for module in model.modules() if is_bank(module)}
     with computing_in_fp32(model) as twin:
-        add_offset(twin, offset)
+        add_offset(twin, reach.offset)
         answers = [_yardstick(twin, sample) for sample in samples.held_out]
         recorder = _Recorder(twin, experts)
         if with_gradients:
@@ -130,16 +127,6 @@ def _direction(answer: torch.Tensor, is_logits: bool, generator: torch.Generator
     direction = answer.softmax(-1)
     direction[range(len(answer)), direction.multinomial(1, generator=generator)[:, 0]] -= 1
     return direction
-
-
-def _positions(model: PreTrainedModel) -> tuple[range, int]:
-    """All that the model's bundle will take, and what the bundle adds to them."""
-    if model.can_generate():
-        _, _, length, numbering = probe_decoder(model)
-        # A model that counts its tokens would not follow the jumps that a longer range needs.
-        tokens = min(length.tokens, LONGEST_SAMPLE) if numbering.counted_in else length.tokens
-        return range(tokens), numbering.offset
-    return calibration_positions(model), 0
 
 
 def _answer(model: PreTrainedModel, sample: Sample) -> torch.Tensor:

@@ -24,6 +24,12 @@ _LEAD = 16  # tokens that stay at the first positions, where attention rests whe
 
 
 @dataclass(frozen=True)
+class Reach:
+    positions: range  # the position_ids that a bundle takes, and that torch has an answer for
+    offset: int = 0  # what the bundle adds to them
+
+
+@dataclass(frozen=True)
 class Sample:
     ids: list[int]
     positions: NDArray[np.int64]  # [tokens] rising, with jumps if the model holds more tokens than these
@@ -35,6 +41,11 @@ class Samples:
     short: list[Sample]  # the start of the same text, in short sequences
     held_out: list[Sample]  # to measure the loss on
     own_tokens: int  # how many of the first held-out tokens are from the text that was asked for
+
+
+def check_text(tokenizer: Tokenizer | None, text: str | None, vocab_size: int) -> None:
+    """Raises what `choose_samples` would, before the model's positions are known."""
+    choose_samples(tokenizer, text, vocab_size, range(LONGEST_SAMPLE))
 
 
 def choose_samples(tokenizer: Tokenizer | None, text: str | None, vocab_size: int, positions: range) -> Samples:
