@@ -9,7 +9,7 @@ import pytest
 
 import twostroke
 from tests.families import FAMILIES
-from tests.helpers import GPT2, python, reseal, stored_weight
+from tests.helpers import GPT2, assert_close, python, reseal, stored_weight, tokens, torch_logits
 from tests.kernels.host import host_library
 from tests.tiny import tiny_model
 from twostroke.bundle.manifest import Bundle

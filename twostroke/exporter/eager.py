@@ -14,6 +14,8 @@ from transformers import PreTrainedModel
 
 from twostroke.bundle.reference import Calls, Case, Reference, Tensors, relative_error
 from twostroke.errors import TwostrokeError, UnsupportedModelError
+from twostroke.exporter.banks.calls import is_bank
+from twostroke.exporter.banks.widening import WidenWhenRead
 
 M = TypeVar("M", bound=torch.nn.Module)
 T = TypeVar("T")
@@ -82,7 +84,8 @@ def computing_in_fp32(model: M) -> Iterator[M]:
             if name == "weight" and type(module).forward is torch.nn.Embedding.forward and module.max_norm is None:
                 module.forward = partial(_widened_rows, tensor)
             if isinstance(tensor, torch.nn.Parameter):
-                parametrize.register_parametrization(module, name, _Widen(), unsafe=True)
+                widen = WidenWhenRead() if is_bank(module) else _Widen()
+                parametrize.register_parametrization(module, name, widen, unsafe=True)
             else:
                 setattr(module, name, tensor.float())
     with torch.no_grad():
