@@ -25,6 +25,7 @@ _SETTINGS = {
     "deberta-v2": DEBERTA_V3 | {"position_buckets": 32},
     "distilbert": {"dim": 128, "hidden_dim": 48},
     "esm": {"vocab_size": VOCAB, "pad_token_id": 1, "mask_token_id": 4, "position_embedding_type": "rotary"},
+    "esmc": {"num_key_value_heads": 4},
     "funnel": {"block_sizes": [1, 1], "d_head": 32, "d_inner": 48, "architectures": ["FunnelModel"]},
     "longformer": {"attention_window": WINDOW},
     "luke": {"entity_vocab_size": 8},
