@@ -229,5 +229,7 @@ GPU_CASES = [
     Case((512,), (1536,), heads=32, kv_heads=8, head_size=128),  # the runtime's chunks
     Case((512,), (512,), heads=12, kv_heads=12, head_size=64),
     Case((300, 1, 1), (200, 3000, 5), "bf16", heads=64, kv_heads=8, head_size=64, sinks=9.0),
+    Case((300, 1), (200, 3000), "bf16", heads=64, kv_heads=8, head_size=64, window=128, sinks=9.0),  # gpt-oss
+    Case((700, 90), None, heads=12, kv_heads=12, head_size=64, causal=False, window=65),  # ModernBERT
     Case((128,) * 40, (10,) * 40, heads=64, kv_heads=8),  # so many tiles that an H100 cuts none
 ]

@@ -1,4 +1,4 @@
-"""A random GPT-2 in fp16 from export to generation, where the machine has onnxruntime-gpu or TensorRT."""
+"""Random models in fp16 from export to generation, where the machine has onnxruntime-gpu or TensorRT."""
 
 import tempfile
 import tomllib
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from packaging.requirements import Requirement
 
 import twostroke
+from benchmarks.gpu.devices import require
 from benchmarks.gpu.machine import Case, Machine, NotRunError
 from benchmarks.gpu.step_time import Steps, compare_step_times
 from twostroke.bundle.targets import TargetName
@@ -20,6 +21,28 @@ if TYPE_CHECKING:
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 STEPS = Steps(batch=4, prompt=512, first=16, last=144)
+
+SMALL = {
+    "vocab_size": 512,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.08,  # the default attends almost uniformly, which hides faults
+}
+# By model type: small models with the kinds of layer that GPT-2 lacks.
+OTHER_LAYERS = {
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    # Every token chooses both experts, so no rounding can flip a route.
+    "gpt_oss": {"sliding_window": 24, "num_local_experts": 2, "num_experts_per_tok": 2},
+}
 
 
 def cuda_bundle(machine: Machine, config: "GPT2Config | None" = None, steps: Steps = STEPS) -> Iterator[Case]:
@@ -72,3 +95,19 @@ def _end_to_end(
 
         for attention in attentions:
             yield f"export, parity and {steps}, with {attention or 'its own'} attention", partial(run, attention)
+        for model_type in OTHER_LAYERS:
+            name = f"export and parity of a small {model_type}"
+            yield name, partial(_check_parity, machine, target, model_type, Path(folder, model_type))
+
+
+def _check_parity(machine: Machine, target: TargetName, model_type: str, out: Path) -> str:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from twostroke.export import export_model
+    from twostroke.parity import check
+
+    machine.torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **SMALL, **OTHER_LAYERS[model_type])
+    report = check(export_model(AutoModelForCausalLM.from_config(config).eval(), out, target, dtype="fp16"))
+    require(report.passed, str(report))
+    return f"{report.backend}, relative error {report.max_rel_error:.1e}"

@@ -243,6 +243,9 @@ GPU_CASES = [
     for tokens in (4, 300)
 ]
 GPU_CASES += [Case(tokens, "bf16", 4, 64, experts=3, width=2688, inner=1856, activation="relu2") for tokens in (4, 70)]
+GPU_CASES += [
+    Case(tokens, "bf16", 4, 64, experts=2, width=2880, inner=2880, **CLAMPED) for tokens in (4, 20)
+]  # gpt-oss
 
 
 def stage_for_timing(device, case, routings=16):

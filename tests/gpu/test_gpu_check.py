@@ -82,8 +82,18 @@ def test_graph_replay(gpu, host):
 @pytest.mark.full
 @pytest.mark.parametrize(("section", "cases"), [(bundles.cuda_bundle, 1), (bundles.tensorrt_bundle, 2)])
 def test_a_bundle_from_export_to_generation(gpu, host, section, cases):
-    figures = [case() for _, case in section(host, family("gpt2").config, Steps(batch=2, prompt=5, first=1, last=3))]
+    every = section(host, family("gpt2").config, Steps(batch=2, prompt=5, first=1, last=3))
+    figures = [case() for name, case in every if "small" not in name]
     assert ["transformers" in each for each in figures] == [True] * cases
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("section", "model_type"), [(bundles.cuda_bundle, "qwen3_5_text"), (bundles.tensorrt_bundle, "gpt_oss")]
+)
+def test_parity_of_a_model_with_other_layers(gpu, host, section, model_type):
+    (figures,) = (case() for name, case in section(host, family("gpt2").config) if model_type in name)
+    assert "on Stand-in, relative error" in figures
 
 
 def test_the_cuda_section_says_what_onnxruntime_lacks(host, monkeypatch):

@@ -124,7 +124,8 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 
 // Each tensor is its type, its rank and its sizes.
 template <class Operation>
-int run(int dtype, const void* const* fields, const int64_t (*described)[6], void* const* inputs, void* const* outputs) {
+int run(int dtype, const void* const* fields, const int64_t (*described)[6], void* const* inputs,
+        void* const* outputs) {
     Operation operation{};
     for (const nvinfer1::PluginField& field : operation.fields()) memcpy(const_cast<void*>(field.data), *fields++, 4);
     nvinfer1::PluginTensorDesc tensors[10]{};
