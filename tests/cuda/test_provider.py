@@ -1,5 +1,6 @@
 """cuda bundles on onnxruntime's real CUDA provider. No kernel runs, so this shows types and placement, not numbers."""
 
+from functools import partial
 from itertools import cycle
 
 import onnx_ir as ir
@@ -7,9 +8,12 @@ import pytest
 import torch
 from torch import nn
 
+from tests import mixtures
 from tests import test_encoders as encoders
 from tests.cuda.provider import Provider
 from tests.families import FAMILIES, family
+from tests.tiny import tiny_model
+from tests.tiny_encoders import tiny_encoder
 from twostroke.bundle.manifest import Bundle
 from twostroke.bundle.targets import CUDA
 from twostroke.export import export_model, export_module
@@ -33,6 +37,7 @@ SHAPES = {
     "ReduceMax",
 }
 PADDING = {"Range", "Min", "LessOrEqual", "NonZero", "Transpose"}
+REAL_SCAN = {"mamba_head_dim": 64, "ssm_state_size": 256}  # the provider chooses its kernel by these
 
 
 def cases(every, *quick):
@@ -72,10 +77,25 @@ def assert_decodes_on_the_gpu(provider, path):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    cases([(name, dtype) for name in FAMILIES for dtype in DTYPES], ("llama", "fp16"), ("mixtral", "fp16")),
+    cases([(name, dtype) for name in FAMILIES for dtype in DTYPES], ("llama", "fp16")),
 )
 def test_a_decoder(provider, exported, name, dtype):
     assert_decodes_on_the_gpu(provider, exported(name, "cuda", dtype))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("make", "dtype", "options"),
+    [
+        pytest.param(partial(tiny_model, "gpt_oss"), "bf16", {}, id="sinks"),
+        pytest.param(partial(tiny_model, "gpt_oss"), "fp16", {"quantize": "int4", "max_loss": 9}, id="sinks in int4"),
+        pytest.param(partial(tiny_model, "nemotron_h", **REAL_SCAN), "bf16", {}, id="squared ReLU, and a real scan"),
+        pytest.param(mixtures.geglu, "fp16", {}, id="GEGLU"),
+    ],
+)
+def test_a_decoder_with_other_experts(provider, tmp_path, make, dtype, options):
+    path = export_model(make(), tmp_path, "cuda", dtype=dtype, tokenizer=False, **options)
+    assert_decodes_on_the_gpu(provider, path)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +110,7 @@ def test_a_quantized_decoder(provider, tmp_path, name, dtype, scheme):
     assert_decodes_on_the_gpu(provider, path)
 
 
+@pytest.mark.full
 def test_bf16_with_norms_in_fp32_and_a_tied_embedding_in_4_bits(provider, tmp_path, monkeypatch):
     monkeypatch.setattr("twostroke.exporter.quantize.rewrite.choose_for_8_bits", lambda *_: set())
     path = export_model(family("gemma2"), tmp_path, "cuda", dtype="bf16", quantize="int4", max_loss=9, tokenizer=False)
@@ -109,6 +130,13 @@ def test_bf16_with_norms_in_fp32_and_a_tied_embedding_in_4_bits(provider, tmp_pa
 def test_an_encoder(provider, tmp_path, name, head, dtype, scheme):
     """The stub cannot load the attention kernels that sum in fp16, so a step fails if it chooses them."""
     path = export_model(encoders.tiny(name, head), tmp_path, "cuda", dtype=dtype, quantize=scheme, tokenizer=False)
+    assert_stays_on_the_gpu(provider, path, uploads=7, on_the_cpu=SHAPES | PADDING)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "dtype"), [("modernbert", "bf16"), ("mpnet", "fp16")])
+def test_an_encoder_with_a_window_or_in_padded_batches(provider, tmp_path, name, dtype):
+    path = export_model(tiny_encoder(name), tmp_path, "cuda", dtype=dtype, tokenizer=False)
     assert_stays_on_the_gpu(provider, path, uploads=7, on_the_cpu=SHAPES | PADDING)
 
 

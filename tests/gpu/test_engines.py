@@ -19,7 +19,7 @@ from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.backends.tensorrt import library, store
 from twostroke.runtime.batch import Limits
 
-QUICK = [("mixtral", "fp32"), ("qwen3_moe", "bf16"), ("gpt2", "bf16"), ("gemma2", "fp16"), ("qwen3_5_text", "fp16")]
+QUICK = [("qwen3_moe", "bf16")]  # test_hybrids.py and test_products.py build others
 REST = [(name, dtype) for name in FAMILIES for dtype in ("fp32", "fp16", "bf16") if (name, dtype) not in QUICK]
 REST = [(name, dtype) for name, dtype in REST if dtype == "fp32" or not name.startswith("llama-")]
 REST += [(GPT2, "fp16")]

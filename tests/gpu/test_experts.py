@@ -37,13 +37,8 @@ from twostroke.runtime.backends.tensorrt import library
 LAYERS = 2
 
 
-@pytest.mark.parametrize(
-    ("dtype", "scheme"),
-    [
-        ("fp16", "int4"),
-        *(pytest.param(*each, marks=pytest.mark.full) for each in [("bf16", "int8"), ("fp32", "int4")]),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("dtype", "scheme"), [("fp16", "int4"), ("bf16", "int8"), ("fp32", "int4")])
 def test_quantized_experts_are_plugin_layers_that_pass_parity(gpu, tmp_path, dtype, scheme):
     source = tiny_model("mixtral", num_local_experts=2, intermediate_size=192)  # no rounding can flip a route
     path = export_model(source, tmp_path, "tensorrt", dtype=dtype, quantize=scheme, progress=False)

@@ -21,7 +21,11 @@ def assert_sum_16_bits_in_fp32(engines, count):
 
 @pytest.mark.parametrize(
     ("name", "blocks"),
-    [("llama", 2), ("gpt2", 2), ("qwen2", 2), ("gemma2", 2), pytest.param(GPT2, 12, marks=pytest.mark.full)],
+    [
+        ("llama", 2),
+        ("gpt2", 2),
+        *(pytest.param(*each, marks=pytest.mark.full) for each in [("qwen2", 2), ("gemma2", 2), (GPT2, 12)]),
+    ],
 )
 def test_a_decoder_has_four_in_a_block_and_its_head(machine, exported, name, blocks):
     assert_sum_16_bits_in_fp32(built_products(machine, exported(name, "tensorrt", "fp16")), 4 * blocks + 1)

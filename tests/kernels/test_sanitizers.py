@@ -50,7 +50,7 @@ def run(sanitizer, *names, program=("-m", "benchmarks.gpu.cases"), **faults):
     return subprocess.run(command, cwd=root, env=os.environ | environment | faults, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("sanitizer", ["address", "thread"])
+@pytest.mark.parametrize("sanitizer", ["address", pytest.param("thread", marks=pytest.mark.full)])
 def test_the_kernels_are_clean(sanitizer):
     result = run(sanitizer)
     assert result.returncode == 0, result.stderr
@@ -76,6 +76,7 @@ problem.run(Host(sys.argv[1]))
     assert "heap-buffer-overflow" in run("address", program=("-c", program)).stderr
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("file", "line"), BARRIERS)
 def test_a_removed_barrier_is_caught(file, line):
     result = run("thread", WITNESSES[file], SHIM_SKIP_BARRIER=f"{file}:{line}")
