@@ -36,11 +36,6 @@ CONFIGS = {
         "num_key_value_heads": 8,
     },
 }
-ENGINES = {
-    "twostroke": (Twostroke, "fp32"),
-    "transformers, bf16": (Transformers, "bf16"),
-    "transformers, fp32": (Transformers, "fp32"),
-}
 ROUNDS = 3
 PROMPT = 128
 NEW_TOKENS = {1: 24, 8: 12}  # by batch
@@ -68,11 +63,21 @@ def bytes_a_step(checkpoint):
     return sum(file.stat().st_size for file in Path(checkpoint).glob("*.safetensors")) + 4 * numbers
 
 
+def faster_transformers(checkpoint):
+    """Its name and worker, in the dtype that decodes faster here. Without bf16 instructions, that is fp32 by far."""
+    workers = {dtype: Worker(Transformers, checkpoint, dtype) for dtype in Transformers.precisions}
+    steps = {dtype: worker.timed("timed", prompts(1, 4), 6)[1][1] for dtype, worker in workers.items()}
+    faster, slower = sorted(steps, key=steps.get)
+    workers[slower].close()
+    return f"transformers, {faster}", workers[faster]
+
+
 def measure(checkpoint):
     """Milliseconds, by phase and batch, then by engine; and the memory's bandwidth as each round starts."""
     from twostroke.bench import host_bandwidth  # not at the top, where every worker would import it
 
-    workers = {name: Worker(engine, checkpoint, precision) for name, (engine, precision) in ENGINES.items()}
+    peer, peers_worker = faster_transformers(checkpoint)
+    workers = {"twostroke": Worker(Twostroke, checkpoint), peer: peers_worker}
     for worker in workers.values():
         worker.timed("generate", prompts(max(NEW_TOKENS), 8), 3)
     times, bandwidths = defaultdict(lambda: defaultdict(list)), []
@@ -92,9 +97,9 @@ def measure(checkpoint):
 def rows_of(model_type, checkpoint):
     times, bandwidths = measure(checkpoint)
     for (phase, batch), cells in sorted(times.items()):
-        ours, *theirs = map(np.median, cells.values())
+        ours, theirs = map(np.median, cells.values())
         figures = [spread(each, int(phase == "decode")) for each in cells.values()]
-        yield [model_type, f"{phase} ms, {batch} × {PROMPT}", *figures, f"**{min(theirs) / ours:.2f}**"]
+        yield [model_type, f"{phase} ms, {batch} × {PROMPT}", *figures, list(cells)[1], f"**{theirs / ours:.2f}**"]
     shares = 1e5 * bytes_a_step(checkpoint) / bandwidths / times["decode", 1]["twostroke"]
     yield [model_type, f"decode, % of {np.median(bandwidths) / 1e9:.0f} GB/s", spread(shares, 0), "", "", ""]
 
@@ -113,7 +118,7 @@ def main():
         bundle_of(checkpoint)
     if not arguments.prepare:
         rows = [row for each in checkpoints.items() for row in rows_of(*each)]
-        print_table(["Model", "Batch × prompt", *ENGINES, "× the faster"], rows)
+        print_table(["Model", "Batch × prompt", "twostroke", "Peer", "Which peer", "× as fast"], rows)
 
 
 if __name__ == "__main__":
