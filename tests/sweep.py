@@ -171,7 +171,7 @@ def is_refused_with_its_towers(model_type):
 def feature(refusal):
     """A refusal without the names and figures that are particular to one type."""
     text = re.sub(r"^cannot export \S+: |\.$|\. (Only|Export|Keep|Generate|It cannot) .*| \(.*?\)+", "", refusal)
-    text = re.sub(r" at \S+, line \d+", "", text)
+    text = re.sub(r" at \S+, line \d+|, and the \w+ target takes$", "", text)
     text = re.sub(r"^\S+ (?=is an encoder|has no head)", "it ", text)
     return re.sub(r"the experts in \S+", "its experts", text)
 
