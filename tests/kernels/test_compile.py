@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 
@@ -21,6 +22,7 @@ def library(request):
     return compiler.kernel_library(request.param)
 
 
+@cache
 def dump(library, *options):
     """What cuobjdump says of each kernel."""
     files = importlib.metadata.files("nvidia-cuda-cuobjdump")
