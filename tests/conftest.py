@@ -10,6 +10,7 @@ from hypothesis import settings
 
 import twostroke
 from tests.families import FAMILIES, family, tiny_tokenizer
+from tests.shortcuts import list_translations_once
 from twostroke.cli import main
 from twostroke.export import export_model
 
@@ -17,6 +18,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ.setdefault("LOKY_MAX_CPU_COUNT", "1")  # onnxruntime's default threads: each worker has one core
+list_translations_once()
+gc.set_threshold(100_000)  # tracing makes millions of short-lived objects
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # every export collects garbage, and would go through all that has been imported
 
 
 @pytest.fixture(scope="session")
