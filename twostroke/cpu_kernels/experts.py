@@ -18,7 +18,8 @@ def fuse_experts(node: ir.Node) -> None:
     each = 3 if node.op_type == "QMoE" else 2  # inputs of a product: weights, any scales, and a bias
     if len(node.inputs) > 2 + 2 * each:
         return
-    rows, route, *rest = (*node.inputs, None)
+    rows, route = node.inputs[:2]
+    rest: list[ir.Value | None] = [*node.inputs[2:], None]
     gate_up = rest[:each]
     down = rest[each : 2 * each]
     biases = [bias for bias in (gate_up[-1], down[-1]) if bias is not None]

@@ -93,7 +93,8 @@ class Probe:
     def scan(self, call: Scan) -> torch.Tensor:
         self._note_recurrence(call.value)
         operands = [each.flatten(1) for each in (call.query, call.key, call.decay, call.beta) if each is not None]
-        return call.value * (1 + sum(map(_trace_of, operands))).unsqueeze(2)
+        traces = torch.stack([_trace_of(each) for each in operands])
+        return call.value * (1 + traces.sum(0)).unsqueeze(2)
 
     def _note_recurrence(self, rows: torch.Tensor) -> None:
         if len(rows) != self._tokens:

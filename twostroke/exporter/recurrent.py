@@ -62,7 +62,7 @@ def first_scan(model: torch.nn.Module) -> str | None:
     for path, module in model.named_modules():
         for function in getattr(module, "_kernel_funcs", {}).values():
             if _LAYERS.get(function.kernel_layer_name) not in (None, _causal_convolution):
-                return path
+                return str(path)
     return None
 
 

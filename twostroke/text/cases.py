@@ -1,6 +1,6 @@
 """What a transformers tokenizer gave for some texts, ids and chats, and whether we give the same."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from itertools import count
 from typing import Any
@@ -36,7 +36,7 @@ class ChatCase(msgspec.Struct, frozen=True, tag="chat"):
 TextCase = EncodeCase | DecodeCase | ChatCase
 
 
-def differences(cases: list[TextCase], codec: Codec, chat: ChatEncoder) -> Iterator[str]:
+def differences(cases: Iterable[TextCase], codec: Codec, chat: ChatEncoder) -> Iterator[str]:
     """A clause for each case in which we differ."""
     for case in cases:
         try:

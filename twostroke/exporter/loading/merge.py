@@ -60,7 +60,8 @@ def merge_adapters(model: PreTrainedModel, dtype: torch.dtype | None) -> None:
         if isinstance(layer, ModulesToSaveWrapper):
             plain = _chosen_module(layer)
         else:
-            stored = _dtype_of(getattr(layer, "token_adapter", layer).get_base_layer())
+            tuned: Any = getattr(layer, "token_adapter", layer)
+            stored = _dtype_of(tuned.get_base_layer())
             plain = _merged_layer(name, layer, calls.get(name)).to(dtype or stored)
         model.set_submodule(name, plain)
     vars(model).pop("peft_config", None)

@@ -106,7 +106,8 @@ def _convolution_operands(ops: Ops, node: ir.Node) -> tuple[list[object], dict[s
     dtype = node.outputs[0].dtype
     assert dtype is not None
     channels, _, width = dims(weight)
-    operands = [rows, ops.Reshape(weight, [channels, width]), bias or np.zeros(channels, dtype.numpy())]
+    matrix = ops.Reshape(weight, [channels, width])
+    operands: list[object] = [rows, matrix, bias or np.zeros(channels, dtype.numpy())]
     return operands, {name: node.attributes[name].as_int() for name in ("silu", "dilation")}
 
 
