@@ -10,7 +10,9 @@ _NO_RECIPE = "its bundle is from a release that did not keep the settings for th
 
 
 class _Pooling(msgspec.Struct):
+    modes: list[str]
     normalize: bool
+    width: int | None = None
     length: int | None = None
     prefix: str = ""
     lowercase: bool = False
@@ -47,9 +49,13 @@ def migrate(fields: dict[str, Any]) -> dict[str, Any]:
     new["state"] = _state(old)
     if old.encoding is not None:
         new["encoding"] = fields["encoding"] | {"recipe": _recipe(old.encoding.pooling, old.max_length)}
-        if old.encoding.pooling is not None and old.encoding.pooling.normalize:
-            new["encoding"]["pooling"] = fields["encoding"]["pooling"] | {"after": [{"type": "Normalize"}]}
+        if old.encoding.pooling is not None:
+            new["encoding"]["pooling"] = _pooling(old.encoding.pooling)
     return new
+
+
+def _pooling(old: _Pooling) -> dict[str, Any]:
+    return {"modes": old.modes, "after": [{"type": "Normalize"}] if old.normalize else [], "width": old.width}
 
 
 def _state(old: _Manifest) -> list[dict[str, Any]]:
