@@ -65,8 +65,8 @@ ENCODERS = Sweep(
     usage=__doc__,
     docs=ROOT / "docs" / "encoder-models.md",
     saved=ROOT / "build" / "sweep-encoders.json",
-    least_matched=35,
-    most_not_tried=2,
+    least_matched=45,
+    most_not_tried=1,
 )
 
 if __name__ == "__main__":
