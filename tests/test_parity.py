@@ -49,6 +49,16 @@ def test_one_changed_weight_fails(bundle, cli, change):
     assert report["mismatch_ratio"] > 0
 
 
+def test_no_error_of_torchs_own_lets_zeros_pass(bundle):
+    reference = Reference.load(bundle / "reference.npz")
+    reference.torch_errors[:] = 5
+    reference.save(bundle / "reference.npz")
+    stored_weight(bundle, "lm_head")[:] = 0
+    reseal(bundle)
+    report = check(bundle)
+    assert (report.passed, report.weights_intact, report.max_rel_error) == (False, True, 1)
+
+
 def test_a_changed_weight_that_no_compared_token_reaches_fails(bundle):
     compared = np.concatenate([case.token_ids for case in Reference.load(bundle / "reference.npz").cases])
     stored_weight(bundle, "embed_tokens")[np.setdiff1d(range(320), compared)[0], 0] += 1

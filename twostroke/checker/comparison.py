@@ -21,6 +21,7 @@ from twostroke.errors import TwostrokeError, needs_extra, summary
 from twostroke.runtime.placement import Placement
 
 GPU_MARGIN = 3  # times torch's own worst error in the bundle's dtype
+_MOST_TOLERANCE = 0.5  # however far torch is from itself. At 1, an output of zeros would pass.
 _LISTED = 20
 
 
@@ -64,6 +65,7 @@ class Comparison:
         trial, errors = self._trial, self._trial.torch_errors
         rounds_its_own_way = self._placement.gpu or self._rounds_a_merge
         tolerance = FP32_TOLERANCE + float(GPU_MARGIN * errors.max() if rounds_its_own_way else np.median(errors))
+        tolerance = min(tolerance, _MOST_TOLERANCE)
         most_on_average = np.inf
         if quantized := self._placement.bundle.manifest.quantization:
             # Other sequences or kernels round differently, so single elements may be well past those of the export.
