@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
+from transformers.trainer_utils import align_special_tokens
 
 import twostroke
 from tests import sentence_models
@@ -28,6 +29,7 @@ from twostroke.exporter.eager import computing_in_fp32, run_case
 from twostroke.exporter.loading.adapter_files import MERGEABLE
 from twostroke.exporter.loading.merge import has_adapters
 from twostroke.exporter.source import load_model, recognise
+from twostroke.exporter.text_files import generation_defaults
 from twostroke.exporter.tokenizer_source import source_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -111,6 +113,8 @@ MORE_LORAS = {
     "tied-saved-both": (TIED, lambda: lora(modules_to_save=["embed_tokens"], ensure_weight_tying=True)),
     "scaled-embedding": ("gemma2", lambda: lora(["embed_tokens", "q_proj"])),
     "pissa": ("llama", lambda: lora(init_lora_weights="pissa")),
+    "olora": ("llama", lambda: lora(init_lora_weights="olora")),
+    "eva": ("llama", lambda: lora(init_lora_weights="eva", eva_config=peft.EvaConfig())),
     "replicated": ("llama", lambda: lora(layer_replication=[(0, 2), (1, 2)])),
     "experts": ("mixtral", lambda: lora([], target_parameters=["experts.gate_up_proj", "experts.down_proj"])),
     **{method: (TIED, config) for method, config in METHODS.items()},
@@ -312,6 +316,13 @@ def setting(**changes):
         (setting(use_a_later_idea=True), "use_a_later_idea.*Upgrade peft"),
         (setting(megatron_config={"a": 1}, megatron_core="this"), "megatron_config"),
         (setting(peft_type="XLORA"), "XLORA"),
+        *(
+            (setting(init_lora_weights=init), f"{init}.*path_initial_model_for_weight_conversion")
+            for init in ("pissa_niter_4", "corda", "astra", "lora_ga")
+        ),
+        (setting(init_lora_weights="loftq"), "loftq.*--base"),
+        (lambda folder: family("gpt2").config.save_pretrained(folder), "is a gpt2 model's.*--base"),
+        (lambda folder: (folder / "tokenizer_config.json").write_text("{}"), "cannot read eos_token"),
     ],
 )
 def test_a_bad_adapter_gets_an_error_that_names_the_cause(adapter, tmp_path, damage, words):
@@ -366,6 +377,74 @@ def test_without_a_tokenizer_or_defaults_of_its_own_it_takes_the_bases(adapter, 
     fine_tune(tmp_path, lora(), rows=322)
     with pytest.raises(TwostrokeError, match=r"322 tokens.*--tokenizer"):
         export_model(adapter, tmp_path / "bundle", "cpu", progress=False)
+
+
+def test_the_model_is_built_from_the_config_that_the_adapter_saved(tmp_path):
+    base = sentence_models.save_decoder(tmp_path / "base")
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}
+    model = transformers.AutoModelForCausalLM.from_pretrained(base, rope_parameters=rope)
+    model = trained(get_peft_model(model, lora())).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    assert not parity.compare(logits(load_model(tmp_path / "adapter", "fp32")), logits(model), 1e-3)
+    model.config.save_pretrained(tmp_path / "adapter")
+    edit_json(tmp_path / "adapter/config.json", dtype="bfloat16", quantization_config={"load_in_4bit": True})  # QLoRA's
+    assert_merges(tmp_path / "adapter", logits(model))
+
+
+@pytest.mark.parametrize(("settings", "rows"), [({}, 133), ({"layer_replication": [(0, 2), (1, 2)]}, None)])
+def test_a_saved_config_that_is_larger_than_the_bases_weights(tmp_path, settings, rows):
+    model = fine_tune(tmp_path, lora(**settings), "mistral", rows)
+    model.config.pad_token_id = model.config.vocab_size - 1
+    model.config.save_pretrained(tmp_path / "adapter")
+    assert_merges(tmp_path / "adapter", logits(model))
+    if rows:
+        model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+        with pytest.raises(UnsupportedModelError, match="embed_tokens"):
+            load_model(tmp_path / "adapter", "fp32")
+
+
+@pytest.mark.parametrize("auto", [transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText])
+def test_the_saved_config_of_a_multimodal_base_may_be_its_text_part_alone(tmp_path, auto):
+    text = {"vocab_size": 320, "hidden_size": 32, "intermediate_size": 32, "initializer_range": 0.3}
+    layers = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    config = transformers.Qwen3_5Config(text_config=text | layers, vision_config=vision)
+    transformers.Qwen3_5ForConditionalGeneration(config).save_pretrained(tmp_path / "base")
+    config.text_config.rms_norm_eps = 0.5
+    model = trained(get_peft_model(auto.from_pretrained(tmp_path / "base", config=config), lora())).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    model.config.save_pretrained(tmp_path / "adapter")
+    assert_merges(tmp_path / "adapter", logits(model))
+
+
+def aligned(folder, auto, task, saves, **special_tokens):
+    """An adapter as Trainer leaves it, with either its config or its tokenizer."""
+    model = auto.from_pretrained(sentence_models.save_decoder(folder / "base"))
+    model = trained(get_peft_model(model, lora(task_type=task))).eval()
+    tokenizer = copy.deepcopy(sentence_models.byte_tokenizer())
+    tokenizer.add_special_tokens(special_tokens)
+    align_special_tokens(model, tokenizer)
+    model.save_pretrained(folder / "adapter")
+    (model.config if saves == "config" else tokenizer).save_pretrained(folder / "adapter")
+    return model
+
+
+@pytest.mark.parametrize("saves", ["config", "tokenizer"])
+def test_a_last_token_head_skips_the_padding_token_of_its_training(tmp_path, saves):
+    model = aligned(tmp_path, transformers.AutoModelForSequenceClassification, "SEQ_CLS", saves, pad_token="<|end|>")
+    ids = [5, 6, sentence_models.END]
+    assert_merges(tmp_path / "adapter", logits(model, ids[:-1]), ids)
+
+
+@pytest.mark.parametrize("saves", ["config", "tokenizer"])
+def test_an_adapter_ends_at_the_end_token_of_its_training(tmp_path, saves):
+    model = aligned(tmp_path, transformers.AutoModelForCausalLM, "CAUSAL_LM", saves, eos_token="<|start|>")
+    source = recognise(tmp_path / "adapter")
+    ends = generation_defaults(source, load_model(source, "fp32"))["eos_token_id"]
+    assert ends == model.generation_config.eos_token_id
+    assert ends[0] == sentence_models.byte_tokenizer().convert_tokens_to_ids("<|start|>")
+    transformers.GenerationConfig(eos_token_id=9).save_pretrained(tmp_path / "adapter")
+    assert load_model(source, "fp32").generation_config.eos_token_id == 9
 
 
 def test_an_adapter_folder_from_the_command_line(tmp_path, cli):

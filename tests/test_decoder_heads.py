@@ -101,7 +101,7 @@ def test_the_check_finds_a_head_that_skips_another_token_than_was_thought(reward
         exported(reward[0], tmp_path)
 
 
-def test_a_reward_model_scores_chats_pairs_and_texts_through_its_template(reward):
+def test_a_reward_model_scores_chats_and_pairs_through_its_template(reward):
     reference = CrossEncoder(str(reward[0]), device="cpu")
     model = twostroke.load(reward[1], threads=1)
     for inputs in CHATS, CHATS[0], PAIRS, PAIRS[0]:
@@ -110,6 +110,15 @@ def test_a_reward_model_scores_chats_pairs_and_texts_through_its_template(reward
     assert_close(model.predict(CHATS, raw_scores=True), raw)
     assert_close(model.encode(CHATS, truncate=True).logits[:, 0], raw)
     assert model.encode("Fox").token_ids == [byte_tokenizer().encode("Fox")]
+
+
+def test_a_stock_classifier_scores_a_single_text_without_the_template_that_it_inherited(reward):
+    source = AutoModelForSequenceClassification.from_pretrained(reward[0])
+    with torch.no_grad():
+        expected = source(torch.tensor([byte_tokenizer().encode("A Fox")])).logits[:, 0].numpy()
+    model = twostroke.load(reward[1], threads=1)
+    assert_close(model.predict([["A Fox"]], raw_scores=True), expected)
+    assert_close(model.predict(model.read(["A Fox"]), raw_scores=True), expected)
 
 
 def test_a_control_token_in_a_users_text_stays_text(reward):
@@ -244,8 +253,7 @@ def test_a_template_that_cannot_carry_a_kind_of_input_refuses_that_kind_alone(tm
     assert_close(model.predict(CHATS), CrossEncoder(str(source)).predict(CHATS))
     with pytest.raises(RequestError, match=r'cannot take a pair, because .* "query" and "document"'):
         model.predict(PAIRS)
-    with pytest.raises(RequestError, match="cannot take a text"):
-        model.predict([["Fox"]])
+    assert_close(model.predict([["Fox"]], raw_scores=True), model.encode(["Fox"]).logits)
 
 
 @pytest.mark.full

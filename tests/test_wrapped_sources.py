@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import WeightedLayerPooling
+from sentence_transformers.sentence_transformer.modules import Dense, Dropout, LayerNorm, WeightedLayerPooling
 
 from tests.families import family
 from tests.helpers import assert_close, tokens, torch_logits
@@ -126,6 +126,37 @@ def test_a_refusal_names_the_object(embedder, tmp_path):
         export_model(embedder, tmp_path / "bundle", "cpu")
     with pytest.raises(TwostrokeError, match="or a CrossEncoder, not a Linear"):
         export_model(torch.nn.Linear(2, 2), tmp_path / "bundle", "cpu")
+
+
+UNSAVED = {
+    r"activation_function of .*3_Dense is LeakyReLU\(negative_slope=0.3": lambda model: setattr(
+        model[3], "activation_function", torch.nn.LeakyReLU(0.3)
+    ),
+    r"Softmax\(dim=0": lambda model: setattr(model[3], "activation_function", torch.nn.Softmax(0)),
+    r"norm of .*4_LayerNorm is .*eps=0.1": lambda model: setattr(model[4].norm, "eps", 0.1),
+    "1_Pooling has a forward hook": lambda model: model[1].register_forward_hook(lambda *_: None),
+    "Transformer has its own preprocess": lambda model: setattr(model[0], "preprocess", lambda texts: {}),
+    "Own has its own encode": lambda model: setattr(model, "__class__", type("Own", (type(model),), {"encode": None})),
+}
+
+
+@pytest.mark.parametrize("words", UNSAVED)
+def test_what_the_save_would_drop_is_refused_by_name(embedder, words):
+    width = embedder.get_embedding_dimension()
+    embedder.extend([Dense(width, 8, activation_function=torch.nn.ReLU(inplace=True)), LayerNorm(8), Dropout(0.5)])
+    recognise(with_compiled_forward(embedder))
+    UNSAVED[words](embedder)
+    with pytest.raises(UnsupportedModelError, match=words):
+        recognise(embedder)
+
+
+def test_the_arguments_of_a_cross_encoders_activation(tmp_path):
+    reranker = CrossEncoder(str(save_reranker(tmp_path / "saved")), device="cpu", activation_fn=torch.nn.Softmax(-1))
+    assert recognise(reranker).files.activation.endswith(".Softmax")
+    for activation in torch.nn.GELU("tanh"), torch.nn.Softplus(beta=2), torch.nn.ELU(alpha=2):
+        reranker.activation_fn = activation
+        with pytest.raises(UnsupportedModelError, match=f"activation_fn is {type(activation).__name__}"):
+            recognise(reranker)
 
 
 def test_no_weights_are_written_and_no_folder_is_left(embedder):

@@ -69,7 +69,8 @@ def load_model(
     if isinstance(source, str | os.PathLike) and fairseq.is_fairseq(Path(location(source))):
         source = fairseq.read_model(Path(location(source)))
     if isinstance(source, SavedAdapter):
-        model = _private(read_adapted(source, wanted, progress), wanted, headless, merged, is_callers=False)
+        adapted = read_adapted(source, wanted, progress, may_generate=not headless and not logit_score)
+        model = _private(adapted, wanted, headless, merged, is_callers=False)
     elif isinstance(source, PreTrainedModel):
         model = _private(source, wanted, headless, merged, is_callers=True)
     else:

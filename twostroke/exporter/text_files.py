@@ -18,6 +18,8 @@ from twostroke.errors import TwostrokeError, UnsupportedModelError
 from twostroke.exporter.fairseq import folder as fairseq
 from twostroke.exporter.fairseq.modeling import FairseqForCausalLM
 from twostroke.exporter.loading.kinds import readable_tokens
+from twostroke.exporter.loading.own_code import check_tokenizer_class
+from twostroke.exporter.loading.sentence_objects import SentenceObject
 from twostroke.exporter.source import Source, location, sentence_files_of
 from twostroke.exporter.text_cases import added_tokens, record_cases, text_around
 from twostroke.exporter.tokenizer_source import (
@@ -90,6 +92,8 @@ def _find(source: Source, model: PreTrainedModel, given: object) -> PreTrainedTo
     if isinstance(given, str | os.PathLike):
         if (named := read_tokenizer(location(given), sentence_files_of(source))) is None:
             raise TwostrokeError(f"{given} holds no tokenizer.")
+        if not model.can_generate():
+            check_tokenizer_class(named, None)
         return named
     if given is not None:
         raise TwostrokeError(f"a tokenizer is a hub id, a folder or a loaded one, not a {type(given).__name__}.")
@@ -98,6 +102,8 @@ def _find(source: Source, model: PreTrainedModel, given: object) -> PreTrainedTo
     found = source_tokenizer(source)
     if found is not None and isinstance(source, PreTrainedModel):
         check_has_its_sources_vocabulary(source)
+    if found is not None and not model.can_generate() and not isinstance(source, SentenceObject):
+        check_tokenizer_class(found, model.config)
     return found
 
 

@@ -56,6 +56,7 @@ class Encoder(Stateless):
 
         One pair that is not in a list gives its scores without the first axis. `prompt_name` is as for `embed`.
         A chat may stand in place of a pair. `raw_scores` leaves out the activation, as a reward model needs.
+        A single text goes through the chat template only if sentence-transformers saved the model to use it.
         """
         if not self._encoding.scores:
             raise RequestError("this model has no head that classifies a sequence, so it scores no pairs. Use encode.")

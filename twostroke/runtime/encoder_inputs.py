@@ -62,13 +62,21 @@ class InputReader:
             return item
         remedy = "Shorten it."
         texts = _texts(item)
-        if is_chat(item) or (texts is not None and self._chats is not None):
+        if is_chat(item) or (texts is not None and self._uses_template(texts)):
             return self._from_chat(texts or item, self.prompt(prompt_name), self._recipe.length, remedy)
         if texts is not None:
             return self._from_texts(texts, self.prompt(prompt_name), self._recipe.length, remedy, with_offsets=False)
         if prompt_name is not None:
             raise RequestError(f"a prompt goes before a text, not before {brief(item)}. Leave prompt_name out.")
         return self._from_ids(item, None, remedy)
+
+    def _uses_template(self, texts: list[str]) -> bool:
+        """A classifier that transformers saved was trained on plain texts, whatever template its base left it."""
+        form = self._recipe.chat
+        if form is None:
+            return False
+        is_stock_classifier = self._encoding.head == "sequence" and not form.in_encode
+        return len(texts) == 2 or not is_stock_classifier
 
     def _checked(self, read: Input, remedy: str) -> Input:
         ids, types = read.tokens

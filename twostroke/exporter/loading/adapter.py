@@ -10,15 +10,29 @@ from typing import Any
 import safetensors.torch
 import torch
 import transformers
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from twostroke.bundle import names
 from twostroke.errors import TwostrokeError, UnsupportedModelError, require_package, some_of, summary
-from twostroke.exporter.loading.adapter_files import SavedAdapter
-from twostroke.exporter.loading.checkpoint import read_config, read_weights
+from twostroke.exporter.loading.adapter_files import WRONG_BASE, SavedAdapter
+from twostroke.exporter.loading.adapter_settings import (
+    added_rows,
+    loading_config,
+    part_for,
+    set_generation_config,
+    set_padding_token,
+)
+from twostroke.exporter.loading.checkpoint import read_weights
 from twostroke.exporter.loading.compiled import plain_name
-from twostroke.exporter.loading.files import find_file, read_settings, reading
-from twostroke.exporter.loading.kinds import auto_class, check_saved_kind, head_of, readable_tokens, saved_classes
+from twostroke.exporter.loading.files import reading
+from twostroke.exporter.loading.kinds import (
+    auto_class,
+    check_saved_kind,
+    head_of,
+    readable_tokens,
+    saved_classes,
+    task_of,
+)
+from twostroke.exporter.loading.own_code import check_model_class
 from twostroke.progress import Progress
 
 _AUTO_CLASSES = {
@@ -29,21 +43,27 @@ _AUTO_CLASSES = {
     "FEATURE_EXTRACTION": "AutoModel",
 }
 _PREFIX = "base_model.model."  # of the names in an adapter's file
-_WRONG_BASE = "If it was trained on another base, name that with --base (base=)."
 
 Weights = dict[str, torch.Tensor]
 
 
-def read_adapted(adapter: SavedAdapter, dtype: torch.dtype, progress: Progress | None) -> PreTrainedModel:
-    """It is in `dtype` only if that rounds none of the base's weights, and otherwise in fp32."""
+def read_adapted(
+    adapter: SavedAdapter, dtype: torch.dtype, progress: Progress | None, may_generate: bool
+) -> PreTrainedModel:
+    """It is in `dtype` only if that rounds none of the base's weights, and otherwise in fp32.
+
+    An embedder or a reranker may have a language model's class, and then `may_generate` is false.
+    """
     require_package("peft", f"{adapter.name} is a PEFT adapter")
     peft_config = _peft_config(adapter)
     weights = _read_weights(adapter)
-    config = read_config(adapter.base, adapter.base_subfolder)
+    config = loading_config(adapter)
     kind = type(_trained_model(adapter, config, weights))
-    if head_of(kind) in ("sequence", "token"):
-        _set_labels(config, kind, adapter, weights)
+    check_model_class(adapter.base, config, f"AutoModel{task_of(kind)}", may_generate and kind.can_generate(), progress)
     exact = dtype if config.dtype == dtype else torch.float32
+    config = part_for(kind, config)
+    if head_of(kind) in ("sequence", "token"):
+        _count_labels(config, kind, weights)
     model, absent = read_weights(adapter.base, adapter.base_subfolder, config, kind, exact, progress, False)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
@@ -53,13 +73,14 @@ def read_adapted(adapter: SavedAdapter, dtype: torch.dtype, progress: Progress |
         _resize_embeddings(model, adapter, weights)
     _apply(model, peft_config, adapter, weights)
     _check_is_filled(model, adapter)
-    _set_generation_config(model, adapter)
+    set_padding_token(model, adapter)
+    set_generation_config(model, adapter)
     return model
 
 
 def trained_model(adapter: SavedAdapter) -> PreTrainedModel:
     """A model of the class that the adapter was trained on, without weights."""
-    return _trained_model(adapter, read_config(adapter.base, adapter.base_subfolder), _read_weights(adapter))
+    return _trained_model(adapter, loading_config(adapter), _read_weights(adapter))
 
 
 def _peft_config(adapter: SavedAdapter) -> Any:
@@ -128,8 +149,8 @@ def _without_weights(kind: Any, config: PreTrainedConfig) -> PreTrainedModel | N
     return model if isinstance(model, PreTrainedModel) else None
 
 
-def _set_labels(config: PreTrainedConfig, kind: type[PreTrainedModel], adapter: SavedAdapter, weights: Weights) -> None:
-    """peft saves neither their number nor their names. The head's shape gives one, and a config.json the other."""
+def _count_labels(config: PreTrainedConfig, kind: type[PreTrainedModel], weights: Weights) -> None:
+    """peft does not save their number, which the head's shape gives. The config's names stay if there are as many."""
     marked = copy.deepcopy(config)
     marked.num_labels = 7919  # a prime, which no other size of a model is
     model = _without_weights(kind, marked)
@@ -137,14 +158,10 @@ def _set_labels(config: PreTrainedConfig, kind: type[PreTrainedModel], adapter: 
         saved = weights.get(_PREFIX + name)
         if saved is not None and parameter.shape[:1] == (marked.num_labels,):
             config.num_labels = len(saved)
-    file = adapter.file("config.json")
-    labels = read_settings(file).get("id2label") if file else None
-    if isinstance(labels, dict) and set(labels) == set(map(str, range(config.num_labels))):
-        config.id2label = {int(index): label for index, label in labels.items()}
 
 
 def _resize_embeddings(model: PreTrainedModel, adapter: SavedAdapter, weights: Weights) -> None:
-    """To the size that they had in training, which the adapter's tensors show."""
+    """To the size that they had in training, which the adapter's tensors or its config show."""
     rows = readable_tokens(model)
     layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
     paths = [f"{_PREFIX}{name}." for name, module in model.named_modules() if module in layers]
@@ -153,7 +170,7 @@ def _resize_embeddings(model: PreTrainedModel, adapter: SavedAdapter, weights: W
     indices = adapter.settings.get("trainable_token_indices") or adapter.settings.get("token_indices") or []
     if isinstance(indices, dict):
         indices = [index for each in indices.values() for index in each]
-    trained_rows = saved[0] if saved else max(rows, max(indices, default=0) + 1)
+    trained_rows = saved[0] if saved else max(rows + added_rows(adapter, model.config), max(indices, default=0) + 1)
     if trained_rows == rows:
         return
     model.resize_token_embeddings(trained_rows, mean_resizing=False)
@@ -180,14 +197,14 @@ def _apply(model: PreTrainedModel, peft_config: Any, adapter: SavedAdapter, weig
         shapes = [line.strip() for line in str(error).splitlines() if "size mismatch" in line]
         cause = shapes[0].rstrip(".") if shapes else summary(error)
         raise UnsupportedModelError(
-            f"peft cannot apply the adapter {adapter.name} to {adapter.base}: {cause}. {_WRONG_BASE}"
+            f"peft cannot apply the adapter {adapter.name} to {adapter.base}: {cause}. {WRONG_BASE}"
         ) from error
     # After a resize, peft saves these layers' tensors a second time, under names that it does not load.
     twice = tuple(f"{name}." for name, each in wrapper.named_modules() if isinstance(each, AuxiliaryTrainingWrapper))
     if unplaced := sorted(key for key in outcome.unexpected_keys if not key.startswith(twice)):
         raise UnsupportedModelError(
             f"{adapter.base} has no place for {len(unplaced)} of the adapter's tensors: {some_of(unplaced)}. "
-            f"{_WRONG_BASE}"
+            f"{WRONG_BASE}"
         )
 
 
@@ -210,11 +227,3 @@ def _check_is_filled(model: PreTrainedModel, adapter: SavedAdapter) -> None:
 
 def _is_used(name: str) -> bool:
     return ".original_module." not in name and ".trainable_tokens_original." not in name
-
-
-def _set_generation_config(model: PreTrainedModel, adapter: SavedAdapter) -> None:
-    file = adapter.file(names.GENERATION_CONFIG)
-    file = file or find_file(adapter.base, names.GENERATION_CONFIG, adapter.base_subfolder)
-    if file and model.can_generate():
-        with reading(str(file)):
-            model.generation_config = GenerationConfig.from_dict(read_settings(file))

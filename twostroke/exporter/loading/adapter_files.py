@@ -16,6 +16,8 @@ from twostroke.exporter.sentence_files import read_sentence_files
 # peft's methods that do nothing but change single layers' weights. Each is tested.
 MERGEABLE = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "VERA", "LN_TUNING", "TRAINABLE_TOKENS")
 
+WRONG_BASE = "If it was trained on another base, name that with --base (base=)."
+
 _CONFIG = "adapter_config.json"
 _WHOLE_WEIGHTS = (
     "model.safetensors",
@@ -28,6 +30,8 @@ _UNMERGEABLE_SETTINGS = {
     "alora_invocation_tokens": "Activated LoRA, which acts only after certain tokens",
     "arrow_config": "Arrow, which chooses an adapter for each token",
 }
+# These initialisations change the base's weights by chance, data or a quantizer, so loading cannot do it again.
+_UNREPEATABLE_INITS = ("pissa_niter", "corda", "astra", "lora_ga", "loftq")
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ def find_adapter(name: str, base: str | os.PathLike[str] | None) -> SavedAdapter
     if not settings.get("peft_type"):
         raise TwostrokeError(f"{file} has no peft_type, so peft did not save it. Only peft's adapters can be read.")
     check_mergeable(settings)
+    _check_init_repeats(name, settings)
     if settings.get("megatron_config"):  # peft would import the module that the file names
         raise UnsupportedModelError(f"{file} sets megatron_config, which loads code. Set it to null.")
     base_name = _named_base(name, settings) if base is None else folder_or_hub_id(base)
@@ -85,6 +90,19 @@ def check_mergeable(settings: dict[str, Any]) -> None:
                 f"the adapter is {variant} ({setting}), so it cannot be merged into the weights. "
                 "Fine-tune with plain LoRA, or run it with peft."
             )
+
+
+def _check_init_repeats(name: str, settings: dict[str, Any]) -> None:
+    init = str(settings.get("init_lora_weights"))
+    if not init.lower().startswith(_UNREPEATABLE_INITS):
+        return
+    way_out = "Save it as plain LoRA, with path_initial_model_for_weight_conversion in peft's save_pretrained."
+    if init == "loftq":  # which peft cannot convert
+        way_out = "Name the base that LoftQ left with --base (base=), and set init_lora_weights to true."
+    raise UnsupportedModelError(
+        f"the adapter {name} has init_lora_weights={init!r}, which changed the base's weights in a way that loading "
+        f"cannot repeat. {way_out} Or export the trained model from memory."
+    )
 
 
 def _check_holds_no_model(name: str, subfolder: str) -> None:

@@ -4,13 +4,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from twostroke.errors import TwostrokeError, UnsupportedModelError, some_of
 from twostroke.exporter.heads import check_unloaded
 from twostroke.exporter.loading.compiled import SAVED_NAMES
 from twostroke.exporter.loading.files import check_is_not_gguf, reading
 from twostroke.exporter.loading.kinds import auto_class, check_saved_kind, not_for_text
+from twostroke.exporter.loading.own_code import check_model_class
 from twostroke.exporter.loading.quantized import ask_to_dequantize, without_scales
 from twostroke.exporter.sentence_files import read_sentence_files
 from twostroke.progress import Progress
@@ -35,6 +43,8 @@ def read_model(name: str, dtype: torch.dtype, progress: Progress | None, headles
     config = read_config(name, files.subfolder)
     check_saved_kind(config)
     auto = auto_class(config, headless)
+    generates = auto in (AutoModelForCausalLM, AutoModelForImageTextToText) and not files.logit_score
+    check_model_class(name, config, auto.__name__, generates, progress)
     leaves_any_head_out = headless and files.pooling is None  # parity does, for a bundle of a model's body
     model, absent = read_weights(name, files.subfolder, config, auto, dtype, progress, not leaves_any_head_out)
     if auto is AutoModel:  # without a head, nothing reads the pooler

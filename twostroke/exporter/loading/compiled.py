@@ -21,12 +21,12 @@ def uncompiled(module: Any) -> Any:
 
 
 def has_compiled_parts(model: torch.nn.Module) -> bool:
-    return any(uncompiled(module) is not module or _has_compiled_forward(module) for module in model.modules())
+    return any(uncompiled(module) is not module or has_compiled_forward(module) for module in model.modules())
 
 
 def uncompile_parts(model: torch.nn.Module) -> None:
     """Changes the model, which must be a private copy."""
-    if _has_compiled_forward(model):  # a copy's is still bound to the module that it was copied from
+    if has_compiled_forward(model):  # a copy's is still bound to the module that it was copied from
         del model.forward
     for name, child in list(model._modules.items()):
         if child is not None:
@@ -34,7 +34,7 @@ def uncompile_parts(model: torch.nn.Module) -> None:
             uncompile_parts(uncompiled(child))
 
 
-def _has_compiled_forward(module: torch.nn.Module) -> bool:
+def has_compiled_forward(module: torch.nn.Module) -> bool:
     """As after `model.forward = torch.compile(model.forward)`."""
     forward = vars(module).get("forward")
     if forward is None or not hasattr(forward, "_torchdynamo_orig_callable"):

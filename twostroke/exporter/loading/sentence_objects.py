@@ -18,6 +18,7 @@ from twostroke.errors import TwostrokeError, UnsupportedModelError, summary
 from twostroke.exporter.loading.compiled import uncompiled
 from twostroke.exporter.loading.kinds import not_for_text
 from twostroke.exporter.loading.merge import without_peft_wrapper
+from twostroke.exporter.loading.unsaved import check_all_is_saved
 from twostroke.exporter.sentence_files import SentenceFiles, read_sentence_files
 
 
@@ -57,6 +58,7 @@ def read_sentence_object(source: Any) -> SentenceObject:
     try:
         _save_settings(source, modules, model, tokenizer, folder)
         files = read_sentence_files(folder)
+        check_all_is_saved(source, list(modules.values()), folder, files.activation)
     except Exception as error:
         remove()
         if isinstance(error, TwostrokeError):
