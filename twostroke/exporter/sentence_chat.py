@@ -46,7 +46,7 @@ def settle_chat(
     chat = ChatEncoder(codec, form.templates, form.special_tokens)
     prompts = sorted({"", *(prompt.text for prompt in recipe.prompts.values())})
     kept = []
-    refusals = {}
+    refusals: dict[Kind, str] = {}
     kind: Kind
     for kind in "text", "pair", "chat":
         cases = _record(kind, prompts, form, text.original, chat)

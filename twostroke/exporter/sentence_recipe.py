@@ -92,4 +92,4 @@ def _activation(files: SentenceFiles, config: PreTrainedConfig) -> Activation:
 def _labels(files: SentenceFiles, config: PreTrainedConfig) -> int:
     layers = files.pooling.after if files.pooling else ()
     widths = [layer.outputs for layer in layers if isinstance(layer, Dense)]
-    return widths[-1] if widths else int(config.num_labels)
+    return widths[-1] if widths else len(config.id2label or ())

@@ -83,7 +83,8 @@ def load_model(
     model.set_experts_implementation("eager")
     model.eval().requires_grad_(False)
     if logit_score:
-        return LogitScoreForSequenceClassification(model, logit_score).eval()
+        model = LogitScoreForSequenceClassification(model, logit_score)
+        model.train(False)
     return model
 
 

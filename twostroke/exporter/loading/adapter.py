@@ -96,7 +96,7 @@ def _peft_config(adapter: SavedAdapter) -> Any:
         )
     settings = {name: value for name, value in adapter.settings.items() if name in known}
     with reading(f"adapter_config.json of {adapter.name}"):
-        config = kind(**kind.check_kwargs(**settings))
+        config: Any = kind(**kind.check_kwargs(**settings))
     config._peft_version_missing = "peft_version" not in settings
     config.inference_mode = False  # so that requires_grad marks what was trained
     return config
@@ -174,6 +174,7 @@ def _resize_embeddings(model: PreTrainedModel, adapter: SavedAdapter, weights: W
     if trained_rows == rows:
         return
     model.resize_token_embeddings(trained_rows, mean_resizing=False)
+    layer: Any
     for layer in model.get_input_embeddings(), model.get_output_embeddings():
         if layer is not None:
             layer.weight[rows:] = torch.nan
@@ -190,7 +191,7 @@ def _apply(model: PreTrainedModel, peft_config: Any, adapter: SavedAdapter, weig
             for parameter in wrapper.parameters():
                 if parameter.requires_grad:
                     parameter.fill_(torch.nan)
-        outcome = peft.set_peft_model_state_dict(wrapper, weights)
+        outcome: Any = peft.set_peft_model_state_dict(wrapper, weights)
     except KeyError as error:
         raise UnsupportedModelError(f"the adapter {adapter.name} lacks the tensor {error}. Save it again.") from error
     except Exception as error:  # peft passes on whatever torch raises
