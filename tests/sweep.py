@@ -88,6 +88,7 @@ def judge(model_type):
             torch_logits(model, list(range(3, 11)))
         except Exception as error:
             return model_type, Result(Outcome("not tried", summary(error)))
+        model.generation_config = transformers.GenerationConfig()  # plain greedy decoding, with no end token
         cpu = judge_target(model, "cpu", compare)
         if cpu.verdict != "matched":
             return model_type, Result(cpu)
@@ -117,8 +118,7 @@ def matches(loaded, model):
     is_close = np.abs(loaded.forward(tokens) - expected).max() <= 1e-4 * np.abs(expected).max()
 
     prompt = tokens[:5]
-    plain = dict.fromkeys(("eos_token_id", "forced_eos_token_id", "do_sample", "suppress_tokens"))
-    new = loaded.generate(prompt, max_new_tokens=min(24, loaded.max_length - 5), **plain).token_ids
+    new = loaded.generate(prompt, max_new_tokens=min(24, loaded.max_length - 5)).token_ids
     scores = torch_logits(model, prompt + new[:-1])[4:]
     never_generated = loaded.bundle.manifest.refused_token
     if never_generated is not None:
@@ -202,7 +202,7 @@ def table(sweep, results):
     lines = [
         f"Of the {len(results)} {sweep.kind} types in transformers {transformers.__version__}, "
         f"**{count['matched']} matched**, {count['refused']} were refused and {wrong} were wrong.",
-        f"{count['not tried']} were not tried, because their tiny model does not run in torch on token ids alone.",
+        f"Not tried, because the tiny model does not run in torch on token ids alone: {count['not tried']}.",
         f"The `tensorrt` graphs of {on_both} matched too.",
         "",
         "| `cpu` | `tensorrt` | Types |",
