@@ -150,5 +150,5 @@ def _attention(sequences: int, new: int, length: int, heads: int = 32, kv_heads:
     cached = np.full(sequences, length - new, np.int32)
     cache = [normal((page_table.size, kv_heads, PAGE_SIZE * size)) for _ in "kv"]
     attributes = {"heads": heads, "kv_heads": kv_heads, "head_size": size, "scale": size**-0.5}
-    attributes |= {"window": 0, "softcap": 0.0, "causal": 1, "joined": 0}
+    attributes |= {"window": 0, "softcap": 0.0, "causal": 1, "joined": 0, "sinks": 0}
     return Operator("Attention", attributes, [*packed, offsets, cached, page_table, *cache], in_place=(6, 7))

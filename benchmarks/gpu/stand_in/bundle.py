@@ -43,10 +43,11 @@ class Deployment:
         spec = choose_spec(bundle, machine.gpu, limits, "split")
         outputs = [names.LOGITS, *(tensor.output for tensor in manifest.state)]
         for file, (_, (is_decode,)) in spec.engines.items():
-            profile = spec.profile(manifest, is_decode)
+            absent = [names.WINDOW_PAGE_TABLE, names.READ_SLOTS, names.WRITE_SLOTS]
             if is_decode:
-                absent = (names.QUERY_OFFSETS, names.LOGIT_INDICES)
-                profile = [{name: shape for name, shape in each.items() if name not in absent} for each in profile]
+                absent += [names.QUERY_OFFSETS, names.LOGIT_INDICES]
+            profile = spec.profile(manifest, is_decode)
+            profile = [{name: shape for name, shape in each.items() if name not in absent} for each in profile]
             graph = Llama(machine, model, manifest, engine.REGISTRY, profile[2])
             (folder / file).write_text(file)
             engine.BUILT[file.encode()] = engine.Engine(machine, graph, profile, outputs)
