@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
@@ -44,6 +45,8 @@ FAMILIES = {
     "mamba2": ("mamba2", {}),
     "jamba": ("jamba", {}),
 }
+QUICK_FAMILIES = ("gpt2", "llama", "mistral", "qwen3", "gemma2", "mixtral", "qwen3_5_text", "mamba2")  # in `make test`
+EVERY_FAMILY = [pytest.param(name, marks=() if name in QUICK_FAMILIES else pytest.mark.full) for name in FAMILIES]
 
 
 @cache

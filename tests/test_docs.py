@@ -13,9 +13,15 @@ from tests.helpers import GPT2
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+QUICK = ("README.md", "bundle.md")
+WITH_EXAMPLES = [
+    pytest.param(page, id=page.name, marks=() if page.name in QUICK else pytest.mark.full)
+    for page in PAGES
+    if EXAMPLE.search(page.read_text())
+]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES)
 def test_examples_run(exported, tmp_path, page):
     (tmp_path / "bundles").mkdir()
     (tmp_path / "bundles/gpt2").symlink_to(exported(GPT2))

@@ -27,6 +27,7 @@ def model_of(sketch):
     return model
 
 
+@pytest.mark.full
 def test_export_refuses_a_norm_of_mixed_types(tmp_path, monkeypatch):
     monkeypatch.setattr(precision, "avoid_missing_kernels", lambda *_: None)
     with pytest.raises(UnsupportedModelError, match=r"ill-typed at a RMSNormalization in .*layers\.0.*BFLOAT16"):

@@ -22,13 +22,13 @@ FAMILIES = ("bert", "roberta", "xlm-roberta", "distilbert", "albert")
 HEADS = ("", "ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering")
 QUICK = [
     *((family, head, "cpu", "fp32") for family, head in zip(FAMILIES, (*HEADS[1:], *HEADS), strict=False)),
-    ("roberta", HEADS[1], "tensorrt", "fp32"),
     ("bert", "", "tensorrt", "fp16"),
     ("distilbert", HEADS[3], "cuda", "bf16"),
     ("gpt2", "", "cpu", "fp32"),
 ]
 FULL = [(family, head, "cpu", "fp32") for family in FAMILIES for head in HEADS]
 FULL += [(family, "", "tensorrt", "bf16") for family in (*FAMILIES, "gpt2")] + [("mistral", "", "cpu", "fp32")]
+FULL += [("roberta", HEADS[1], "tensorrt", "fp32")]
 
 
 @cache
@@ -77,6 +77,7 @@ def test_each_row_of_a_batch_is_torchs_for_it_alone(tmp_path, family, head, targ
     assert not hasattr(model, "generate")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("family", "head", "dtype"), [("roberta", HEADS[1], "fp32"), ("bert", "", "fp16")])
 @torch.no_grad()
 def test_packed_tokens_go_through_the_plugin(gpu, tmp_path, family, head, dtype):
@@ -88,6 +89,7 @@ def test_packed_tokens_go_through_the_plugin(gpu, tmp_path, family, head, dtype)
     assert_close(encoded.last_hidden_state[3, :7], expected.numpy(), 1e-4 if dtype == "fp32" else 1e-2)
 
 
+@pytest.mark.full
 @torch.no_grad()
 def test_bert_base_chinese_from_a_pytorch_model_bin_with_prefixed_keys(tmp_path):
     source, tokenizer = AutoModel.from_pretrained(CHINESE), AutoTokenizer.from_pretrained(CHINESE)

@@ -5,17 +5,18 @@ import onnx_ir as ir
 import pytest
 
 import twostroke
-from tests.families import FAMILIES, family
+from tests.families import FAMILIES, QUICK_FAMILIES, family
 from tests.helpers import assert_close, tokens, torch_generate, torch_logits
 from tests.tiny import LENGTH, WINDOW, tiny_model
 from twostroke.bundle.manifest import Bundle
 from twostroke.export import export_model
 
 QUICK = {
-    *((name, "cpu", "fp32") for name in FAMILIES),
+    *((name, "cpu", "fp32") for name in QUICK_FAMILIES),
     *((name, "tensorrt", "fp32") for name in ("llama", "gemma2", "mixtral")),
-    *((name, "tensorrt", dtype) for name in ("gpt2", "qwen3_moe") for dtype in ("fp16", "bf16")),
-    ("gemma3_text", "cpu", "bf16"),
+    ("gpt2", "tensorrt", "fp16"),
+    ("qwen3_moe", "tensorrt", "bf16"),
+    ("llama", "cpu", "bf16"),
     ("mixtral", "cuda", "fp16"),
 }
 MATRIX = [
@@ -57,6 +58,7 @@ def test_windows_are_found_layer_by_layer(exported, name, windows):
     assert [layer.window for layer in Bundle.open(exported(name)).manifest.layers] == windows
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("model_type", "settings", "limit", "reason"),
     [

@@ -14,7 +14,7 @@ from twostroke.exporter import stand_ins
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::UserWarning")
 
-QUICK = ["encoder-layer", "attention-function", "llama", "lstm", "gru-with-state", "adaptive-max-pool", "bag-padding"]
+QUICK = ["encoder-layer", "lstm", "gru-with-state", "adaptive-max-pool", "bag-padding"]
 REFUSED = {"lstm-projected": "LSTM has a proj_size", "lstm-packed": "LSTM.*pack_padded_sequence", "rrelu": "rrelu"}
 
 

@@ -69,6 +69,7 @@ def test_a_long_text_of_few_tokens_is_not_refused(wordpiece, text):
 WORDS = st.tuples(st.sampled_from(["tide ", "unaffable ", "北", "  a  "]), st.sampled_from([1, 9, 150, 700, 701, 2000]))
 
 
+@pytest.mark.full
 @given(
     words=st.lists(WORDS, min_size=1, max_size=2),
     limit=st.sampled_from([16, 17]),

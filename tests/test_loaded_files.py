@@ -66,6 +66,7 @@ def heavy(tmp_path_factory):
     return export_model(model, tmp_path_factory.mktemp("heavy") / "bundle", "cpu", progress=False)
 
 
+@pytest.mark.full
 def test_the_weights_are_in_memory_once(exported, heavy, kernels):
     code = """
 import twostroke

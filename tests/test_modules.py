@@ -28,6 +28,7 @@ class Lambda(nn.Module):
 X = {"x": torch.randn(3, 5, 4, generator=torch.Generator().manual_seed(0))}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("part", PARTS, ids=lambda part: part.__name__)
 @torch.no_grad()
 def test_the_input_method_and_its_parts_match_torch(tmp_path, part):
@@ -52,7 +53,10 @@ def test_the_example_prints_its_table(capsys):
     assert float(capsys.readouterr().out.splitlines()[-1].split("|")[2]) < 1e-4
 
 
-@pytest.mark.parametrize(("target", "dtype"), [("tensorrt", "fp32"), ("tensorrt", "fp16"), ("cuda", "fp16")])
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [pytest.param("tensorrt", "fp32", marks=pytest.mark.full), ("tensorrt", "fp16"), ("cuda", "fp16")],
+)
 @torch.no_grad()
 def test_gpu_targets(gpu, tmp_path, target, dtype):
     module, given = CrossAttentionFusion(), inputs(CrossAttentionFusion, 5, 9, seed=1)

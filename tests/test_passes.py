@@ -92,6 +92,7 @@ def test_only_a_plain_product_is_opaque_and_it_lowers_to_what_it_was(tmp_path, o
     assert {name: each.value for name, each in node.attributes.items()} == attributes
 
 
+@pytest.mark.full
 def test_a_quantized_16_bit_bundle_is_widened_once_and_so_fuses_its_norms(tmp_path):
     path = export_model(family("gpt2"), tmp_path, "cpu", dtype="bf16", quantize="int8", tokenizer=False, progress=False)
     casts = [node for node in ir.load(path / "prefill.onnx").graph if node.op_type == "Cast"]

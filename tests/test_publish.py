@@ -16,6 +16,7 @@ def forced(out):
     return publishing(out, lambda existing: check_bundle_replaceable(existing, force=True))
 
 
+@pytest.mark.full
 def test_a_bundle_is_replaced_only_with_force_and_does_not_grow(bundle):
     from tests.families import family, tiny_tokenizer
 

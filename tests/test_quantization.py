@@ -29,8 +29,9 @@ from twostroke.parity import check
 
 UNSEEN = (quality.TEXTS / "mixed.txt").read_text(encoding="utf-8")
 SHORT = (quality.TEXTS / "story.txt").read_text(encoding="utf-8")[-1400:]  # barely 320 tokens
-QUICK = [("gpt2", "cpu", "fp32", "int4"), ("llama", "tensorrt", "fp16", "int4"), ("gpt2", "tensorrt", "bf16", "int8")]
+QUICK = [("gpt2", "cpu", "fp32", "int4"), ("llama", "tensorrt", "fp16", "int4")]
 FULL = [
+    ("gpt2", "tensorrt", "bf16", "int8"),
     ("llama", "cpu", "bf16", "int8"),
     ("llama", "cpu", "fp32", "int4"),
     ("llama", "cuda", "bf16", "int8"),
@@ -105,15 +106,14 @@ def test_encoders(machine, tmp_path, name, target, scheme):
             assert_reads_rounded_weights(products, 2 * 4, "fp16")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("target", "dtype", "scheme", "most"),
     [
         ("cpu", "fp32", "int4", 0.22),
-        *(
-            pytest.param(target, dtype, "int8", 0.3, marks=pytest.mark.full)
-            for target, dtype in [("cpu", "bf16"), ("cuda", "fp16")]
-        ),
-        pytest.param("tensorrt", "fp16", "int8", 0.3, marks=pytest.mark.full),
+        ("cpu", "bf16", "int8", 0.3),
+        ("cuda", "fp16", "int8", 0.3),
+        ("tensorrt", "fp16", "int8", 0.3),
     ],
 )
 def test_experts(tmp_path, capsys, target, dtype, scheme, most):

@@ -32,6 +32,7 @@ def test_greedy_text_is_transformers(exported, name, target):
     assert (path / "weights.bin").stat().st_size <= 1.05 * 4 * source.num_parameters()
 
 
+@pytest.mark.full
 def test_a_forward_loop_cached_generation_and_transformers_agree(exported):
     prompt = [12166, 10699, 16752, 4454]
     with twostroke.load(exported(GPT2), threads=1) as model:

@@ -218,7 +218,8 @@ def test_the_manifest_lists_the_state(exported, target):
     assert_state_is_the_graphs(exported("qwen3_5_text", target))
 
 
-@pytest.mark.parametrize("name", ["mamba2", pytest.param("qwen3_5_text", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["mamba2", "qwen3_5_text"])
 def test_export_refuses_a_scan_that_is_not_torchs(tmp_path, monkeypatch, name):
     scan = recurrent.OpaqueMixers.scan
     monkeypatch.setattr(

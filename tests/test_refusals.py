@@ -43,6 +43,7 @@ def test_a_branch_on_the_length_is_refused(tmp_path):
     assert_refused(model, tmp_path, "another path")
 
 
+@pytest.mark.full
 def test_fp16_overflow_is_refused(tmp_path):
     model = tiny_model("llama")
     with torch.no_grad():

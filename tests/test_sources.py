@@ -36,11 +36,13 @@ def test_a_folder_with_its_tokenizer_and_defaults(folder, tmp_path, cli, monkeyp
     assert len(model.generate(text).token_ids) == 3
 
 
+@pytest.mark.full
 def test_the_checkpoint_is_not_kept_in_memory(folder, tmp_path):
     export_model(folder, tmp_path / "bundle", "cpu", progress=False)
     assert str(folder) not in Path("/proc/self/maps").read_text()
 
 
+@pytest.mark.full
 def test_a_pytorch_model_bin_without_a_tokenizer(folder, tmp_path):
     (folder / "model.safetensors").unlink()
     torch.save(family("llama").state_dict(), folder / "pytorch_model.bin")
@@ -71,6 +73,7 @@ def test_an_absent_tensor_is_never_filled_at_random(folder, tmp_path, replacemen
         export_model(folder, tmp_path / "bundle")
 
 
+@pytest.mark.full
 def test_unused_tensors_are_pointed_out(folder, tmp_path, cli):
     edit_json(folder / "config.json", num_hidden_layers=1)
     assert "such as model.layers.1." in cli("export", folder, "-o", tmp_path / "bundle")[2]

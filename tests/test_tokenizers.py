@@ -45,6 +45,7 @@ def test_real_tokenizers_are_kept_whole(name):
     assert not text.settings.refused_tokens
 
 
+@pytest.mark.full
 def test_split_special_tokens_is_honoured(source, tmp_path):
     edit_json(source / "tokenizer_config.json", split_special_tokens=True)
     expected = AutoTokenizer.from_pretrained(source)("a </s> b").input_ids
@@ -102,6 +103,7 @@ def test_a_resized_model_does_not_get_its_sources_tokenizer(source, rows):
         load_text_model(model, model, None)
 
 
+@pytest.mark.full
 def test_ordinary_tokens_must_fit_the_embedding_and_added_ones_need_not(tmp_path):
     size = len(tiny_tokenizer())
     with pytest.raises(TwostrokeError, match=f"{size} ordinary tokens"):
@@ -115,6 +117,7 @@ def test_ordinary_tokens_must_fit_the_embedding_and_added_ones_need_not(tmp_path
         model.generate("an <image>")
 
 
+@pytest.mark.full
 def test_export_warns_of_a_bundle_without_a_tokenizer(tmp_path, capsys):
     export_model(family("gpt2"), tmp_path, "cpu", progress=False)
     assert "warning: found no tokenizer" in capsys.readouterr().err
@@ -135,6 +138,7 @@ def test_parity_checks_the_recorded_cases(bundle, change):
     assert report.text.differences[0] in str(report)
 
 
+@pytest.mark.full
 def test_parity_against_a_source_compares_its_tokenizer(exported, source):
     assert "the model's tokenizer" in str(check(exported(), source).text)
     assert check(exported(), source).passed
@@ -147,6 +151,7 @@ def test_parity_against_a_source_compares_its_tokenizer(exported, source):
     assert "a chat" in check(exported(), source).text.differences[0]
 
 
+@pytest.mark.full
 def test_a_tokenizer_that_replaced_the_sources_is_not_held_to_it(source, tmp_path):
     other = shutil.copytree(source, tmp_path / "other")
     edit_json(other / "tokenizer_config.json", split_special_tokens=True)

@@ -95,6 +95,7 @@ def test_a_sound_cache_works_read_only_with_no_compiler(cache, exported, monkeyp
     assert_right(exported())
 
 
+@pytest.mark.full
 def test_a_cached_graph_is_made_from_the_bytes_that_name_it(cache, bundle, exported, monkeypatch):
     other = exported("gpt2") / "prefill.onnx"
 

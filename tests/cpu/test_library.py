@@ -12,7 +12,7 @@ import pytest
 
 import twostroke
 from tests.cpu.graphs import op_types, rewritten
-from tests.families import FAMILIES, family
+from tests.families import EVERY_FAMILY, family
 from tests.helpers import assert_close, edit_graph, python, tokens, torch_logits
 from tests.test_encoders import MINILM
 from twostroke.cpu_kernels import library
@@ -33,7 +33,7 @@ def assert_right(bundle):
         assert_close(model.forward(tokens(20)), torch_logits(family("llama"), tokens(20)))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_every_family_runs_its_heavy_nodes_on_the_kernels(exported, name):
     file = exported(name) / "prefill.onnx"
     written = [node.op_type for node in ir.load(file).graph]

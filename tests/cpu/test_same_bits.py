@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import twostroke
-from tests.families import FAMILIES, family
+from tests.families import EVERY_FAMILY, family
 from tests.helpers import lengths, tokens
 from twostroke.cpu_kernels import library
 from twostroke.export import export_model
@@ -24,7 +24,7 @@ def assert_same_bits(path):
     assert model.generate(ids, prompt_lookup_num_tokens=4, **options) == model.generate(ids, **options)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", EVERY_FAMILY)
 def test_every_family(exported, name):
     assert_same_bits(exported(name))
 

@@ -41,6 +41,7 @@ def tested(monkeypatch):
     return spy
 
 
+@pytest.mark.full
 def test_a_library_that_merges_spans_wrongly_gives_way_to_the_next(install, sound, exported, tmp_path, tested):
     install({FAST: mutant(tmp_path, PLAIN, *UNSCALED_MERGE), PLAIN: sound})
     for _ in range(2):

@@ -67,11 +67,12 @@ def test_a_hybrid_gives_torchs_tokens_and_copies_no_state(gpu, log, monkeypatch,
     assert_runs_on_plugins(gpu, log, monkeypatch, exported(name, "tensorrt"), family(name), kinds)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "kinds", "window"),
     [
         ("gpt_oss", {"TwostrokeSinkAttention", EXPERTS}, WINDOW),
-        pytest.param("nemotron_h", {CONV, SCAN, ATTENTION, EXPERTS}, 0, marks=pytest.mark.full),
+        ("nemotron_h", {CONV, SCAN, ATTENTION, EXPERTS}, 0),
     ],
     ids=["gpt_oss", "nemotron_h"],
 )

@@ -23,19 +23,23 @@ def assert_sum_16_bits_in_fp32(engines, count):
     ("name", "blocks"),
     [
         ("llama", 2),
-        ("gpt2", 2),
-        *(pytest.param(*each, marks=pytest.mark.full) for each in [("qwen2", 2), ("gemma2", 2), (GPT2, 12)]),
+        *(
+            pytest.param(*each, marks=pytest.mark.full)
+            for each in [("gpt2", 2), ("qwen2", 2), ("gemma2", 2), (GPT2, 12)]
+        ),
     ],
 )
 def test_a_decoder_has_four_in_a_block_and_its_head(machine, exported, name, blocks):
     assert_sum_16_bits_in_fp32(built_products(machine, exported(name, "tensorrt", "fp16")), 4 * blocks + 1)
 
 
+@pytest.mark.full
 def test_an_encoder_has_four_in_a_block(machine, tmp_path):
     path = export_model(tiny("bert"), tmp_path, "tensorrt", dtype="fp16", tokenizer=False)
     assert_sum_16_bits_in_fp32(built_products(machine, path), 4 * 2)
 
 
+@pytest.mark.full
 def test_a_modules_products_of_two_activations_do_too(machine, tmp_path):
     torch.manual_seed(0)
     path = export_module(CrossAttentionFusion(), inputs(CrossAttentionFusion, 3, 4), tmp_path, "tensorrt", dtype="fp16")

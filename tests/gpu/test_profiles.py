@@ -31,6 +31,7 @@ def log(gpu, monkeypatch):
     return messages
 
 
+@pytest.mark.full
 def test_a_long_context_needs_little_to_build_and_to_run(gpu, log, tmp_path):
     model = tiny_model("llama", max_position_embeddings=CONTEXT, **LLAMA_8B_HEADS)
     bundle = Bundle.open(export_model(model, tmp_path / "bundle", "tensorrt", dtype="bf16", progress=False))

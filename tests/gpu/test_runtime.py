@@ -177,6 +177,7 @@ def test_a_false_from_tensorrt_raises_with_its_reason(gpu, path, monkeypatch):
             model.generate([1])
 
 
+@pytest.mark.full
 def test_engines_that_fail_parity_are_not_published(gpu, path, tmp_path):
     bundle = shutil.copytree(path, tmp_path / "bundle")
     edit_graph(bundle, "decode.onnx", swap_keys_and_values)

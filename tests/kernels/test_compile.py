@@ -41,6 +41,7 @@ def test_no_kernel_spills_registers(library):
     assert not {name: text for name, text in usage.items() if not re.search(r"STACK:0 .*LOCAL:0 ", text)}
 
 
+@pytest.mark.full
 def test_16_bit_attention_is_on_the_tensor_cores_and_fp32_is_not(library):
     code = {name: text for name, text in dump(library, "--dump-sass").items() if re.search("(prefill|decode)_k", name)}
     assert len(code) == 2 * INSTANCES

@@ -50,7 +50,8 @@ def run(sanitizer, *names, program=("-m", "benchmarks.gpu.cases"), **faults):
     return subprocess.run(command, cwd=root, env=os.environ | environment | faults, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("sanitizer", ["address", pytest.param("thread", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("sanitizer", ["address", "thread"])
 def test_the_kernels_are_clean(sanitizer):
     result = run(sanitizer)
     assert result.returncode == 0, result.stderr

@@ -26,6 +26,7 @@ def user(content):
     return {"role": "user", "content": content}
 
 
+@pytest.mark.full
 def test_a_cluster_that_the_command_starts(exported):
     run_inside("inside_own_cluster.py", exported())
 
