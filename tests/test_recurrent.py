@@ -118,6 +118,7 @@ def test_prompts_with_one_long_start_compute_it_twice_in_all(hybrid):
 def test_guesses_change_nothing_and_a_wrong_one_costs_no_step(hybrid, guesser):
     model = hybrid.load()
     few = {"suppress_tokens": list(range(6, VOCAB)), "eos_token_id": None, "max_new_tokens": 30}
+    few["no_repeat_ngram_size"] = 5  # or a model that repeats one token would make every lookup right
     guessing = {"prompt_lookup_num_tokens": 4} if guesser == "lookup" else {"draft_model": hybrid.load()}
     prompt = [3, 4, 5, 3, 3, 4, 4, 5, 5, 4, 3, 5]
     with watching(model) as batches:
