@@ -131,7 +131,8 @@ def test_memory_is_flat_over_2000_requests(exported, target):
             model.generate(prompts[0], num_beams=2, max_new_tokens=3)
             next(model.stream(prompts[1], **lengths(8)), None)
         gc.collect()
-        return tracemalloc.get_traced_memory()[0], int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+        _, pages, of_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
+        return tracemalloc.get_traced_memory()[0], (pages - of_files) * 4096  # libraries' pages come and go
 
     tracemalloc.start()
     try:
