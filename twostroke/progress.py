@@ -2,6 +2,15 @@
 
 import sys
 import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+_BAR = "{desc} {percentage:3.0f}% |{bar}| {remaining} left"
+_BAR_DELAY = 1.0  # seconds before a bar appears, so that quick stages do not flicker
+_LOG_INTERVAL = 15.0  # seconds between the lines that stand for a bar in a log
 
 
 class Progress:
@@ -22,3 +31,37 @@ class Progress:
         self._last = time.monotonic()
         if self._shown:
             print(f"[{self._last - self._start:4.0f} s] {message}", file=sys.stderr, flush=True)
+
+    @contextmanager
+    def stage(self, title: str, total: float) -> Iterator[Callable[[float], object]]:
+        """Announces a stage of `total` units of work, and gives the function to call with each amount that is done.
+
+        A terminal shows a bar with the time left. A log gets a line with the same figures now and then.
+        """
+        from tqdm import tqdm  # here, so that loading a bundle does not wait for it
+
+        self(title)
+        if self._shown and sys.stderr.isatty():
+            with tqdm(desc=title, total=total, bar_format=_BAR, delay=_BAR_DELAY, leave=False, smoothing=0) as bar:
+                yield bar.update
+            return
+
+        began = time.monotonic()
+        done = 0.0
+
+        def advance(amount: float) -> None:
+            nonlocal done
+            done += amount
+            if 0 < done < total and self.silence > _LOG_INTERVAL:
+                left = (time.monotonic() - began) * (total - done) / done
+                self(f"{title}: {done / total:.0%}, {tqdm.format_interval(left)} left")
+
+        yield advance
+
+    def track(self, title: str, items: Collection[Item], cost: Callable[[Item], float] | None = None) -> Iterator[Item]:
+        """A stage that is a loop over `items`. Each is one unit of work, unless `cost` says otherwise."""
+        costs = [cost(item) if cost else 1 for item in items]
+        with self.stage(title, sum(costs)) as advance:
+            for item, amount in zip(items, costs, strict=True):
+                yield item
+                advance(amount)
