@@ -15,7 +15,7 @@ from install_pycuda import run
 SCRIPTS = Path(__file__).parent
 # Those that neither torch nor transformers brings. Such a machine's own onnx and onnxruntime are often too old.
 PACKAGES = (
-    *("joblib", "llguidance", "msgspec", "polygraphy"),
+    *("llguidance", "msgspec", "polygraphy"),
     *("ml_dtypes", "onnx", "onnx-ir", "onnxruntime", "onnxscript"),
 )
 MOST_BYTES = 40_000_000

@@ -17,7 +17,7 @@ from twostroke.export import export_model
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-os.environ.setdefault("LOKY_MAX_CPU_COUNT", "1")  # onnxruntime's default threads: each worker has one core
+os.environ.setdefault("TWOSTROKE_THREADS", "1")  # each worker has one core
 list_translations_once()
 gc.set_threshold(100_000)  # tracing makes millions of short-lived objects
 

@@ -22,7 +22,6 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 from unittest import mock
 
-import joblib
 import msgspec
 import numpy as np
 import torch
@@ -40,6 +39,7 @@ from twostroke.errors import summary
 from twostroke.export import export_model
 from twostroke.exporter.probe import probe_decoder
 from twostroke.exporter.source import load_model, quiet
+from twostroke.runtime.cores import usable_cores
 
 ROOT = Path(__file__).parent.parent
 MARK = "writes what follows. -->\n"  # ends the comment that stands before a page's table
@@ -263,7 +263,7 @@ def main(sweep, arguments):
     parser = argparse.ArgumentParser(description=sweep.usage, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*", metavar="TYPE")
     parser.add_argument("--resume", action="store_true")
-    parser.add_argument("--jobs", type=int, default=joblib.cpu_count(), help="processes (default: %(default)s)")
+    parser.add_argument("--jobs", type=int, default=usable_cores(), help="processes (default: %(default)s)")
     options = parser.parse_args(arguments)
     if unknown := set(options.types) - set(sweep.types):
         parser.error(f"transformers has no {sweep.kind} type {', '.join(sorted(unknown))}")

@@ -14,7 +14,7 @@ from twostroke.bundle.manifest import DecoderManifest
 from twostroke.errors import RequestError, TwostrokeError, needs_extra
 from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import Device, Gpu
-from twostroke.runtime.backends.onnxruntime.session import usable_cores
+from twostroke.runtime.cores import usable_cores
 from twostroke.runtime.model import Model
 
 Generate = Callable[[Any, int], object]  # from [batch, length] ids and a count of new tokens

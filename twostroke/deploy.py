@@ -19,6 +19,7 @@ from twostroke.runtime.backends.gpu import Gpu, find_gpu
 from twostroke.runtime.backends.onnxruntime.install import check_onnxruntime
 from twostroke.runtime.backends.tensorrt.spec import AttentionKind, Layout
 from twostroke.runtime.batch import Limits
+from twostroke.runtime.cores import MOST_THREADS, usable_cores
 from twostroke.runtime.encoder import Encoder
 from twostroke.runtime.model import Model
 from twostroke.runtime.module import Module
@@ -80,7 +81,7 @@ def load(
                 _check_once(placement, Progress())
             limits = Limits(limits.max_batch, limits.max_length, cache_bytes, prefix_reuse)
             if not placement.gpu:
-                cores = threads or len(os.sched_getaffinity(0))
+                cores = threads or usable_cores()
                 limits = replace(limits, shared_step_tokens=max(_TOKENS_A_CORE * cores, 2 * _TOKENS_A_CORE))
             load_draft = partial(
                 load, backend=backend, max_batch=max_batch, threads=threads, device=device, prefix_reuse=prefix_reuse
@@ -272,6 +273,6 @@ def _limits(bundle: Bundle, max_batch: int | None, max_length: int | None) -> Li
 
 def _check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
-        most = 4096 if name in ("max_batch", "threads") else 2**62
+        most = {"max_batch": 4096, "threads": MOST_THREADS}.get(name, 2**62)
         if count is not None and not (is_integer(count) and 1 <= count <= most):
             raise TwostrokeError(f"{name} must be a whole number from 1 to {most:,}, not {count!r}.")

@@ -32,6 +32,10 @@ class ContextLengthError(RequestError):
     """A prompt, with the tokens that it asks for, is longer than the model holds."""
 
 
+class LimitError(RequestError):
+    """A chat template has asked for more time or memory than it may have."""
+
+
 class UnavailableError(TwostrokeError):
     """This machine lacks a GPU or a package that the work needs."""
 

@@ -26,7 +26,7 @@ from twostroke.cpu_kernels.library import kernel_library, register_kernels, runn
 from twostroke.cpu_kernels.loading import configure
 from twostroke.cpu_kernels.self_test import find_fault
 from twostroke.errors import UnavailableError
-from twostroke.runtime.backends.onnxruntime.session import usable_cores
+from twostroke.runtime.cores import usable_cores
 
 _RUNS = 7
 _TOLERANCE = 1e-5  # of the scale, as in the known-answer tests

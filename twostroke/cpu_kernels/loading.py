@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-import uuid
+import secrets
 from functools import cache
 from pathlib import Path
 
@@ -32,4 +32,4 @@ def configure(options: ort.SessionOptions, weights: Path) -> None:
     """Gives the kernels their settings. They read `weights` only while the session starts."""
     options.add_session_config_entry("twostroke.weights", str(weights))
     options.add_session_config_entry("twostroke.threads", str(options.intra_op_num_threads))
-    options.add_session_config_entry("twostroke.session", uuid.uuid4().hex)  # whose nodes share their packed matrices
+    options.add_session_config_entry("twostroke.session", secrets.token_hex())  # whose nodes share packed matrices

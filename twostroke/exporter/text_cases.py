@@ -7,12 +7,11 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from twostroke.errors import RequestError, UnsupportedModelError, summary
+from twostroke.errors import LimitError, RequestError, UnsupportedModelError, summary
 from twostroke.exporter.tokenizer_source import ANOTHER_TOKENIZER
 from twostroke.text.cases import ChatCase, DecodeCase, EncodeCase, TextCase
 from twostroke.text.chat import ChatEncoder, Conversation
 from twostroke.text.codec import Codec
-from twostroke.text.template import LimitError
 
 _TEXTS = (
     "Hello, world!",

@@ -1,6 +1,5 @@
 """The callers' side of a worker: submit requests, and read their replies, from any thread or event loop."""
 
-import asyncio
 import os
 import threading
 import weakref
@@ -75,6 +74,8 @@ class Engine:
             self.aborter(requests)()
 
     async def astream(self, requests: Sequence[Request]) -> AsyncGenerator[Event, None]:
+        import asyncio  # slow to import, for a program that has no event loop
+
         replies: asyncio.Queue[Reply] = asyncio.Queue()
         loop = asyncio.get_running_loop()
 

@@ -1,13 +1,12 @@
 """The public face of a bundle that generates."""
 
-import asyncio
 import os
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from contextlib import aclosing, closing
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, TypeVar, overload
 
 from twostroke.bundle.manifest import Bundle, DecoderManifest
 from twostroke.errors import RequestError
@@ -31,6 +30,7 @@ from twostroke.text.chat import Conversation
 Messages = Sequence[Mapping[str, Any]]
 AnyPrompt = Prompt | Conversation
 Prompts = AnyPrompt | Sequence[AnyPrompt]
+T = TypeVar("T")
 
 _COUNTABLE = 65_536  # tokens past the model's length that `chat_prompt` still gives, for a caller who trims a chat
 
@@ -160,7 +160,7 @@ class Model:
 
     async def ascore(self, prompts: Sequence[Prompt], top_logprobs: int = 0, cache_salt: str = "") -> list[Score]:
         """As `score` of a list, for `await`."""
-        requests = await asyncio.to_thread(self._scorings, prompts, top_logprobs, cache_salt)
+        requests = await _in_a_thread(self._scorings, prompts, top_logprobs, cache_salt)
         await self._engine.arun(requests)
         return [request.result() for request in requests]
 
@@ -196,7 +196,7 @@ class Model:
         return stream if events else _pieces(stream)
 
     async def _astream(self, prepare: Callable[[], list[Generation]], events: bool) -> AsyncGenerator[str | Event]:
-        requests = await asyncio.to_thread(prepare)
+        requests = await _in_a_thread(prepare)
         async with aclosing(self._engine.astream(requests)) as stream:
             async for event in stream:
                 if events or event.text:
@@ -267,6 +267,12 @@ class Model:
         if not is_alike:
             raise RequestError("the draft model has another vocabulary. Choose one with this model's tokenizer.")
         return draft
+
+
+async def _in_a_thread(function: Callable[..., T], *arguments: object) -> T:
+    import asyncio  # slow to import, for a program that has no event loop
+
+    return await asyncio.to_thread(function, *arguments)
 
 
 def _pieces(stream: Generator[Event]) -> Generator[str]:

@@ -7,21 +7,22 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from twostroke.bundle.manifest import DecoderManifest, EncoderManifest, TransformerManifest
-from twostroke.errors import RequestError, brief
+from twostroke.errors import LimitError, RequestError, brief
 from twostroke.text import messages as message_forms
 from twostroke.text.codec import Codec
 from twostroke.text.control import ControlTokens, Sanitizer
 from twostroke.text.history import fit_calls
 from twostroke.text.messages import REASONING, Message
 from twostroke.text.replies.format import ReplyFormat
-from twostroke.text.replies.learn import learn
 from twostroke.text.replies.probes import Render
-from twostroke.text.template import LimitError, Template, compiled
 from twostroke.text.tools import completed, tool_schemas
 from twostroke.text.values import plain_data
+
+if TYPE_CHECKING:
+    from twostroke.text.template import Template
 
 _SETTINGS = ("chat_template", "continue_final_message", "sanitize_control_tokens")
 _REPLY_SETTINGS = ("tool_choice", "parallel_tool_calls")  # a template may read these too
@@ -80,7 +81,7 @@ class ChatEncoder:
         names: set[str] = set()
         for source in self._templates.values():
             with suppress(RequestError):  # a chat that uses the broken template says what is wrong with it
-                names |= compiled(source).variables
+                names |= _compiled(source).variables
         names -= {"messages", "strftime_now", *_OURS}
         names -= {*_SPECIAL_TOKENS, *self._special_tokens}
         return names | {"enable_thinking"}
@@ -138,7 +139,9 @@ class ChatEncoder:
         knows_none = "reasoning_effort" in template.variables and "none" in template.literals
         return knows_none and arguments.get("reasoning_effort") == "none"
 
-    def _learn_format(self, template: Template, variables_json: str, has_tools: bool) -> ReplyFormat:
+    def _learn_format(self, template: "Template", variables_json: str, has_tools: bool) -> ReplyFormat:
+        from twostroke.text.replies.learn import learn  # as in `_compiled`
+
         fixed = {**self._special_tokens, **json.loads(variables_json)}
         now = datetime.now()
 
@@ -147,7 +150,7 @@ class ChatEncoder:
 
         return learn(render, self._control_tokens(template), template.literals, has_tools)
 
-    def _template(self, arguments: Mapping[str, Any]) -> Template:
+    def _template(self, arguments: Mapping[str, Any]) -> "Template":
         chosen = arguments.get("chat_template")
         if chosen is None:
             if not self._templates:
@@ -157,13 +160,19 @@ class ChatEncoder:
             has_tools = arguments.get("tools") is not None
             chosen = "tool_use" if has_tools and "tool_use" in self._templates else "default"
         if isinstance(chosen, str) and chosen in self._templates:
-            return compiled(self._templates[chosen])
+            return _compiled(self._templates[chosen])
         if isinstance(chosen, str) and ("{{" in chosen or "{%" in chosen):
-            return compiled(chosen)
+            return _compiled(chosen)
         raise RequestError(
             f"this model has no chat template named {brief(chosen)}. As chat_template, pass a template's text"
             f"{''.join(f', or {name!r}' for name in self._templates)}."
         )
+
+
+def _compiled(source: str) -> "Template":
+    from twostroke.text.template import compiled  # slow to import, and only a chat needs it
+
+    return compiled(source)
 
 
 def _joined(pieces: Iterable[str], check_length: Callable[[str], None]) -> str:
@@ -222,7 +231,7 @@ def _continued_field(arguments: Mapping[str, Any]) -> str | None:
     return wanted if isinstance(wanted, str) else "content"
 
 
-def _mark_end(message: Message, name: str, template: Template) -> None:
+def _mark_end(message: Message, name: str, template: "Template") -> None:
     value = message.get(name)
     names = [name]
     if name in REASONING:

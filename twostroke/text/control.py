@@ -6,11 +6,13 @@ what the template wrote. The ids are those of transformers' sanitize_control_tok
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from twostroke.errors import RequestError
 from twostroke.text.codec import Codec
-from twostroke.text.template import Template
+
+if TYPE_CHECKING:
+    from twostroke.text.template import Template
 
 _OPEN = "\U000f0000"
 _CLOSE = "\U000f0001"
@@ -22,7 +24,7 @@ _ANY_CLOSE = rf"(?:{_CLOSE}|\\+U000f0001|\\+udb80\\+udc01)"
 class ControlTokens:
     """The special tokens, and the other added tokens that a template writes."""
 
-    def __init__(self, codec: Codec, template: Template) -> None:
+    def __init__(self, codec: Codec, template: "Template") -> None:
         named = codec.settings.chat_control_tokens
         written = "\0".join(template.literals)
         self.codec = codec

@@ -4,8 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from twostroke.errors import TEXT_ONLY, RequestError, brief
-from twostroke.text.template import LimitError
+from twostroke.errors import TEXT_ONLY, LimitError, RequestError, brief
 from twostroke.text.values import plain_data
 
 Message = dict[str, Any]

@@ -17,7 +17,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from twostroke.errors import RequestError, summary
+from twostroke.errors import LimitError, RequestError, summary
 
 MOST_SOURCE = 2**18  # characters of a template
 # CPU time for one rendering. Most take 0.1 ms a message, but some search the whole chat for each one.
@@ -32,10 +32,6 @@ _WIDENING = {"batch", "center", "ljust", "rjust", "round", "slice", "to_bytes", 
 _REPEATING = {"expandtabs", "indent", "join", "replace", "tojson", "translate", "urlize", "wordwrap"}
 _FORMATTING = {"format", "format_map"}
 _VAST_WIDTH = re.compile(r"%[^a-zA-Z%]{0,40}(\d{6}|\*)|:[^{}]{0,40}(\d{6}|\{)[^{}]{0,40}\}")
-
-
-class LimitError(RequestError):
-    """A template has asked for more time or memory than it may have."""
 
 
 class Template:

@@ -12,7 +12,7 @@ from ray import serve as ray_serve
 from ray.serve.handle import DeploymentHandle
 
 from twostroke.errors import TwostrokeError, summary
-from twostroke.runtime.backends.onnxruntime.session import usable_cores
+from twostroke.runtime.cores import usable_cores
 from twostroke.server import local
 from twostroke.server.ray.cluster import joined_cluster, own_cluster
 from twostroke.server.ray.deployment import LOGGING, bind_replicas, needs_gpu, replica_resources

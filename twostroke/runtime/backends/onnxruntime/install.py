@@ -8,7 +8,6 @@ import ctypes
 import importlib
 import io
 from contextlib import redirect_stdout
-from importlib import metadata
 from typing import Any
 
 from twostroke.cuda_driver import driver_runs, too_new, update_driver
@@ -68,4 +67,6 @@ def _reinstall() -> str:
 
 
 def _has_gpu_distribution() -> bool:
+    from importlib import metadata  # slow to import, and only an error needs it
+
     return any(metadata.distributions(name="onnxruntime-gpu"))

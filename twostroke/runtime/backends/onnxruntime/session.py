@@ -17,6 +17,7 @@ from twostroke.errors import TwostrokeError, UnavailableError, summary
 from twostroke.runtime.backends.gpu import OUT_OF_MEMORY, Gpu
 from twostroke.runtime.backends.onnxruntime import weights
 from twostroke.runtime.backends.onnxruntime.install import CUDA
+from twostroke.runtime.cores import usable_cores
 
 if TYPE_CHECKING:
     import onnx_ir as ir
@@ -164,10 +165,3 @@ def _serialized(model: "ir.Model") -> bytes:
     import onnx_ir as ir
 
     return bytes(ir.to_proto(model).SerializeToString())
-
-
-def usable_cores() -> int:
-    """Physical cores, within the process's affinity mask and its container's CPU quota."""
-    import joblib
-
-    return int(joblib.cpu_count(only_physical_cores=True))
