@@ -13,6 +13,7 @@ from benchmarks import quality
 from tests.families import family, tiny_tokenizer
 from tests.gpu.listing import built_products
 from tests.helpers import GPT2, SMOLLM2, edit_graph, lengths, tokens, torch_logits
+from tests.test_calibration import calibrated
 from tests.test_encoders import MINILM, tiny
 from tests.test_parity import swap_keys_and_values
 from tests.tiny import LENGTH, randomised, tiny_config, tiny_model
@@ -23,8 +24,9 @@ from twostroke.export import export_model
 from twostroke.exporter.encoder import calibration_positions
 from twostroke.exporter.quantize import rounding
 from twostroke.exporter.quantize.budget import choose_for_8_bits
-from twostroke.exporter.quantize.calibrate import calibrate
-from twostroke.exporter.quantize.samples import Reach, choose_samples
+from twostroke.exporter.quantize.feedback import Feedback
+from twostroke.exporter.quantize.problem import Problem
+from twostroke.exporter.quantize.samples import choose_samples
 from twostroke.parity import check
 
 UNSEEN = (quality.TEXTS / "mixed.txt").read_text(encoding="utf-8")
@@ -64,10 +66,10 @@ def test_feedback_beats_rounding_to_nearest_on_inputs_that_it_never_saw():
     weight, grid = torch.randn(256, 40), rounding.Grid(4, 64, signed_scales=True)
     seen, unseen = torch.randn(2, 2000, 32) @ torch.randn(32, 256) + torch.randn(2, 2000, 256)
     scales, _ = rounding.search_scales(weight, grid, seen.square().mean(0), torch.float32)
-    ways = rounding.round_with_feedback(weight, grid, scales, seen), rounding.round_to_nearest(weight, grid, scales)
-    errors = [(unseen @ (each.levels * scales.repeat_interleave(64, 0) - weight)).norm() for each in ways]
+    ways = Feedback(seen).round(weight, grid, scales), rounding.round_to_nearest(weight, grid, scales)
+    errors = [(unseen @ (each * scales.repeat_interleave(64, 0) - weight)).norm() for each in ways]
     assert errors[0] < 0.6 * errors[1]
-    assert (ways[0].levels.min(), ways[0].levels.max()) == (-8, 7)
+    assert (ways[0].min(), ways[0].max()) == (-8, 7)
 
 
 @pytest.mark.parametrize(
@@ -197,10 +199,10 @@ def test_samples_reach_over_all_positions_and_stay_cheap(text, positions):
 
 
 @pytest.mark.parametrize(("name", "first"), [("bert", 0), ("roberta", 1), ("mistral", 0)])
-def test_an_encoder_is_calibrated_at_its_own_positions_and_on_short_texts_too(name, first):
-    calibration = calibrate(tiny(name), None, None, Reach(calibration_positions(tiny(name))), with_gradients=True)
+def test_an_encoder_is_calibrated_at_its_own_positions_and_on_short_texts_too(tmp_path, name, first):
+    calibration = calibrated(tiny(name), calibration_positions(tiny(name)), tmp_path)
     assert calibration.held_out[0].positions.tolist() == list(range(first, LENGTH))
-    assert {len(rows) for rows in next(iter(calibration.inputs.values()))} == {LENGTH - first, 64}
+    assert {len(rows) for rows in next(iter(calibration.inputs.values())).pieces} == {LENGTH - first, 64}
 
 
 def test_the_worst_stretch_may_start_anywhere_and_a_nan_is_the_worst():
@@ -227,12 +229,12 @@ def test_a_model_that_counts_its_tokens_only_far_in_is_calibrated_without_jumps(
     assert Bundle.open(path).manifest.quantization.worst_stretch.last < 1024
 
 
-def test_calibration_sees_the_late_positions():
+def test_calibration_sees_the_late_positions(tmp_path):
     model = tiny_model("gpt2", n_positions=4096)
     model.transformer.wpe.weight.data[-128:, :8] = 1  # a direction that only they take, as GPT-2's late ones have
-    calibration = calibrate(model, None, None, Reach(range(4096)), with_gradients=True)
-    inputs = torch.cat(calibration.inputs["transformer.h.0.attn.c_attn"])
-    assert len(inputs) == len(torch.cat(calibration.inputs["lm_head"])) == 2048
+    calibration = calibrated(model, range(4096), tmp_path)
+    inputs = calibration.read_inputs("transformer.h.0.attn.c_attn")
+    assert len(inputs) == len(calibration.inputs["lm_head"]) == 2048
     assert (inputs[:, :8].mean(1) > 2).sum() == 128
     assert calibration.weights.keys() == calibration.inputs.keys()
 
@@ -253,15 +255,15 @@ def test_a_loss_in_the_last_positions_alone_is_refused_by_them(tmp_path, monkeyp
         config = tiny_config(BertConfig, is_decoder=False, max_position_embeddings=length, num_hidden_layers=1)
         model = randomised(BertModel(config).eval())
     limit = 0.06 if task == "generation" else 0.025  # which the mean stays under
-    round_matrix = rounding.round_matrix
+    round_matrix = Problem.round
 
-    def spoil_the_last_positions(weight, grid, inputs, dtype):
-        rounded = round_matrix(weight, grid, inputs, dtype)
-        if inputs is None and weight.shape[1] == length:
+    def spoil_the_last_positions(problem, grid, scales):
+        rounded = round_matrix(problem, grid, scales)
+        if rounded.levels.shape[1] == length:
             rounded.levels[:, -128:] = 0
         return rounded
 
-    monkeypatch.setattr(rounding, "round_matrix", spoil_the_last_positions)
+    monkeypatch.setattr(Problem, "round", spoil_the_last_positions)
     with pytest.raises(UnsupportedModelError, match=f"positions {length - 128:,} to {length - 1:,}.*for a stretch"):
         export_model(model, tmp_path / "out", "cpu", quantize="int8", max_loss=limit, progress=False)
     assert not (tmp_path / "out").exists()

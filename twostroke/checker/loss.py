@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,12 @@ STRETCH = 128  # tokens
 _STEP = 128  # tokens in a forward pass, each of which gives a row of logits
 
 Rows = NDArray[np.floating]  # [tokens, vocab] logits, or an encoder's [tokens, width] last hidden states
+
+
+class Answers(Protocol):
+    """Rows that may be on disk, and so are read some at a time."""
+
+    def __getitem__(self, rows: slice, /) -> Rows: ...
 
 
 @dataclass(frozen=True)
@@ -53,7 +59,7 @@ class Losses:
         return Stretch(first=int(positions[start]), last=int(positions[start + size - 1]), loss=float(means[start]))
 
 
-def measure_loss(placement: Placement, samples: Sequence["Sample"], answers: Sequence[Rows]) -> Losses:
+def measure_loss(placement: Placement, samples: Sequence["Sample"], answers: Sequence[Answers]) -> Losses:
     """`answers` are torch's, for each sample."""
     manifest = placement.bundle.manifest
     if isinstance(manifest, EncoderManifest):
@@ -84,7 +90,7 @@ def text_losses(ids: Sequence[int], found: Rows, expected: Rows) -> Losses:
     return Losses(np.arange(len(found)), np.array(divergences), np.array(surprises))
 
 
-def _decoder_losses(lanes: Lanes, sample: "Sample", expected: Rows) -> list[Losses]:
+def _decoder_losses(lanes: Lanes, sample: "Sample", expected: Answers) -> list[Losses]:
     parts = []
     for start in range(0, len(sample.ids), _STEP):
         step = slice(start, start + _STEP)
@@ -95,11 +101,12 @@ def _decoder_losses(lanes: Lanes, sample: "Sample", expected: Rows) -> list[Loss
 
 
 def _encoder_losses(
-    placement: Placement, encoding: Encoding, samples: Sequence["Sample"], answers: Sequence[Rows]
+    placement: Placement, encoding: Encoding, samples: Sequence["Sample"], answers: Sequence[Answers]
 ) -> Losses:
     distances = []
     with closing(placement.open_graph()) as graph:
-        for sample, expected in zip(samples, answers, strict=True):
+        for sample, answer in zip(samples, answers, strict=True):
+            expected = answer[:]
             feed = pack([Tokens(sample.ids, [0] * len(sample.ids))], encoding)
             feed[names.POSITION_IDS] = sample.positions.astype(np.int32)
             found = graph.run(feed, [names.LAST_HIDDEN_STATE])[names.LAST_HIDDEN_STATE]

@@ -85,8 +85,7 @@ def write_model_bundle(
                 manifest, traced = write_encoder(model, text, files, job)
                 manifest = complete_encoder(manifest, files, text, folder)
             if scheme and reach:
-                progress("calibrating" if text else "calibrating on random tokens, for want of a tokenizer")
-                calibration = calibrate(model, text_tokenizer, calibration_text, reach, scheme == "int4")
+                calibration = calibrate(model, text_tokenizer, calibration_text, reach, scheme == "int4", job)
         if isinstance(source, str | SavedAdapter) and not Path(location(source)).exists():
             manifest = msgspec.structs.replace(manifest, hub_id=location(source))
         if text:

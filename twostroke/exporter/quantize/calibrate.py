@@ -1,122 +1,159 @@
 """What quantization needs from the torch model: each layer's inputs, how much its outputs matter, and a yardstick."""
 
 import inspect
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from math import ceil
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
 
-from twostroke.exporter.banks.calls import count_experts, is_bank, routed_rows
 from twostroke.exporter.eager import computing_in_fp32
+from twostroke.exporter.graphs import Job
 from twostroke.exporter.loading.kinds import readable_tokens
 from twostroke.exporter.positions import add_offset
+from twostroke.exporter.quantize.blocks import blocks_of, run_by_blocks
+from twostroke.exporter.quantize.device import Devices
+from twostroke.exporter.quantize.recorder import Recorder
 from twostroke.exporter.quantize.samples import Reach, Sample, choose_samples
+from twostroke.exporter.quantize.scratch import Scratch, StoredRows, to_torch
 
-_LOGITS_EVERY = 4  # tokens, while calibrating
+_LOGITS_EVERY = 4  # tokens while calibrating, or more if the vocabulary is large
+_MOST_LOGITS = 2**25  # in memory at one time
 
 
 @dataclass(frozen=True)
 class Calibration:
-    inputs: dict[str, list[torch.Tensor]]  # by module: [tokens, width] in bf16
-    routes: dict[str, list[torch.Tensor]]  # by bank of experts: [tokens, k], the chosen ones
+    """The large parts are on disk."""
+
+    inputs: dict[str, StoredRows]  # by module: [tokens, width] in bf16
+    routes: dict[str, torch.Tensor]  # by bank of experts: [tokens, k], the chosen ones
     weights: dict[str, torch.Tensor]  # by module: each output's mean squared gradient. Empty unless asked for.
     held_out: list[Sample]
     own_tokens: int  # see Samples
-    answers: list[NDArray[np.floating]]  # torch's logits for those, or an encoder's last hidden states
+    answers: list[StoredRows]  # torch's logits for those, or an encoder's last hidden states
+
+    def read_inputs(self, module: str) -> torch.Tensor:
+        return to_torch(self.inputs[module][:])
 
 
 def calibrate(
-    model: PreTrainedModel, tokenizer: Tokenizer | None, text: str | None, reach: Reach, with_gradients: bool
+    model: PreTrainedModel, tokenizer: Tokenizer | None, text: str | None, reach: Reach, with_gradients: bool, job: Job
 ) -> Calibration:
     samples = choose_samples(tokenizer, text, readable_tokens(model), reach.positions)
     # A decoder's long sequence holds its short ones. An encoder's tokens differ with the length of the whole.
     seen = samples.seen if model.can_generate() else samples.seen + samples.short
-    generator = torch.Generator().manual_seed(0)
-    experts = {count_experts(module) for module in model.modules() if is_bank(module)}
-    with computing_in_fp32(model) as twin:
-        add_offset(twin, reach.offset)
-        answers = [_yardstick(twin, sample) for sample in samples.held_out]
-        recorder = _Recorder(twin, experts)
+    title = "calibrating" if tokenizer else "calibrating on random tokens, for want of a tokenizer"
+    passes = 3 if with_gradients else 1  # a backward pass takes about as long as two forward ones
+    work = sum(len(sample.ids) for sample in samples.held_out) + passes * sum(len(sample.ids) for sample in seen)
+
+    def run(device: torch.device) -> Calibration:
+        with computing_in_fp32(model) as twin, job.progress.stage(title, work) as advance:
+            add_offset(twin, reach.offset)
+            runner = _Runner(twin, device, Scratch(job.folder), advance)
+            answers = [runner.yardstick(sample) for sample in samples.held_out]
+            counted = sum(runner.record(sample, with_gradients) for sample in seen)
+        recorder = runner.recorder
+        return Calibration(
+            inputs={name: StoredRows(pieces) for name, pieces in recorder.inputs.items()},
+            routes={name: torch.cat(pieces) for name, pieces in recorder.routes.items()},
+            weights={name: total / counted for name, total in recorder.squared_gradients.items()},
+            held_out=samples.held_out,
+            own_tokens=samples.own_tokens,
+            answers=answers,
+        )
+
+    return Devices(job.progress).run(run)
+
+
+class _Runner:
+    """Runs samples through a model that it may change. It reports its progress in tokens of a forward pass."""
+
+    def __init__(
+        self, model: PreTrainedModel, device: torch.device, scratch: Scratch, advance: Callable[[float], object]
+    ) -> None:
+        self.recorder = Recorder(model, scratch)
+        self._model = model
+        self._scratch = scratch
+        self._advance = advance
+        self._shares: list[float] = []  # of this pass's work, for each block that has yet to run
+        self._generator = torch.Generator().manual_seed(0)
+        self._head: Any = model.get_output_embeddings() if model.can_generate() else None
+        self._most_rows = max(_MOST_LOGITS // readable_tokens(model), 1)
+        self._blocks = blocks_of(model)
+        run_by_blocks(self._blocks, device, self._count_block)
+        model.get_input_embeddings().register_forward_hook(_start_gradients)
+
+    def yardstick(self, sample: Sample) -> StoredRows:
+        """The model gives logits for some rows at a time, each through whatever it does after its head."""
+        waiting: list[torch.Tensor] = []
+
+        def first_rows(hidden: torch.Tensor) -> torch.Tensor:
+            waiting.extend(hidden.split(self._most_rows, dim=-2))
+            return waiting.pop(0)
+
+        with self._counting(len(sample.ids)), self._head_reading(first_rows):
+            pieces = [self._scratch.put(self._compact(_answer(self._model, sample)))]
+        one_token = Sample(sample.ids[:1], sample.positions[:1])
+        with self._head_reading(lambda _: waiting.pop(0)):
+            while waiting:
+                pieces.append(self._scratch.put(self._compact(_answer(self._model, one_token))))
+        return StoredRows(pieces)
+
+    def record(self, sample: Sample, with_gradients: bool) -> int:
+        """Returns how many rows the model answered with. The head's whole input is recorded, but only some is used."""
+        tokens = len(sample.ids)
+        every = max(_LOGITS_EVERY, ceil(tokens / self._most_rows))
+        with (
+            torch.set_grad_enabled(with_gradients),
+            self.recorder.recording(),
+            self._counting(tokens),
+            self._head_reading(lambda hidden: hidden[..., every - 1 :: every, :]),
+        ):
+            answer = _answer(self._model, sample)
         if with_gradients:
-            _prepare_for_gradients(twin)
-        _thin_the_head(twin)
-        counted = 0
-        for sample in seen:
-            with torch.set_grad_enabled(with_gradients), recorder.recording():
-                answer = _answer(twin, sample)
-            counted += len(answer)
-            if with_gradients:
-                answer.backward(_direction(answer.detach(), model.can_generate(), generator))
-    weights = {name: total / counted for name, total in recorder.squared_gradients.items()}
-    return Calibration(
-        dict(recorder.inputs), dict(recorder.routes), weights, samples.held_out, samples.own_tokens, answers
-    )
+            direction = _direction(answer.detach(), self._model.can_generate(), self._generator)
+            with self._counting(2 * tokens):
+                answer.backward(direction)
+        return len(answer)
 
-
-class _Recorder:
-    """Hooks the layers that may be rounded. `experts` has the number of them in each bank."""
-
-    def __init__(self, model: PreTrainedModel, experts: set[int]) -> None:
-        self.inputs: dict[str, list[torch.Tensor]] = defaultdict(list)
-        self.routes: dict[str, list[torch.Tensor]] = defaultdict(list)
-        self.squared_gradients: dict[str, torch.Tensor] = {}  # [outputs], summed over the tokens
-        self._is_recording = False
-        for name, module in model.named_modules():
-            is_router = getattr(module, "out_features", None) in experts  # its small errors would change the route
-            if is_bank(module):
-                module.register_forward_pre_hook(partial(self._record_bank, name))
-            elif isinstance(module, torch.nn.Linear | Conv1D) and not is_router:
-                module.register_forward_hook(partial(self._record, name))
+    def _compact(self, answer: torch.Tensor) -> np.ndarray:
+        """Logits are kept in 16 bits. With each row's largest at 0, that moves KL by about 1e-6."""
+        if self._model.can_generate():
+            answer = answer.sub_(answer.amax(-1, keepdim=True)).half()
+        return answer.numpy()
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
-        """Around the forward pass only: the backward pass runs each layer again."""
-        self._is_recording = True
-        yield
-        self._is_recording = False
-
-    def _record(self, name: str, _module: torch.nn.Module, given: tuple[torch.Tensor, ...], output: Any) -> None:
-        if not self._is_recording or isinstance(output, tuple):  # such a layer is more than a product, as a router is
+    def _head_reading(self, choose: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+        """Meanwhile a decoder's head reads what `choose` makes of its [1, tokens, width] input."""
+        if self._head is None:
+            yield
             return
-        self.inputs[name].append(given[0].detach().flatten(0, -2).bfloat16())
-        if output.requires_grad:
-            output.register_hook(partial(self._add_gradient, name))
+        forward = self._head.forward
+        self._head.forward = lambda hidden: forward(choose(hidden))
+        yield
+        self._head.forward = forward
 
-    def _record_bank(self, name: str, bank: torch.nn.Module, given: tuple[torch.Tensor, ...]) -> None:
-        if self._is_recording:
-            rows, chosen = routed_rows(bank, given)
-            self.inputs[name].append(rows.detach().bfloat16())
-            self.routes[name].append(chosen)
+    @contextmanager
+    def _counting(self, work: float) -> Iterator[None]:
+        steps = len(self._blocks) + 1
+        self._shares = [work / steps] * steps
+        yield
+        self._advance(sum(self._shares))
+        self._shares = []
 
-    def _add_gradient(self, name: str, gradient: torch.Tensor) -> None:
-        self.squared_gradients[name] = gradient.flatten(0, -2).square().sum(0) + self.squared_gradients.get(name, 0)
-
-
-def _prepare_for_gradients(model: PreTrainedModel) -> None:
-    """Each layer keeps only its inputs for the backward pass, and computes the rest again."""
-    model.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows.requires_grad_() + 0)
-    for module in model.modules():
-        if isinstance(module, GradientCheckpointingLayer):
-            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+    def _count_block(self) -> None:
+        if self._shares:
+            self._advance(self._shares.pop())
 
 
-def _thin_the_head(model: PreTrainedModel) -> None:
-    """Logits are large, so the head, once its whole input is recorded, gives them for only some of the tokens."""
-    head: Any = model.get_output_embeddings()
-    if model.can_generate() and head is not None:
-        whole = head.forward
-        head.forward = lambda hidden: whole(hidden[..., _LOGITS_EVERY - 1 :: _LOGITS_EVERY, :])
+def _start_gradients(_embedding: object, _ids: object, rows: torch.Tensor) -> torch.Tensor:
+    """No weight needs a gradient. The sum is for a model that changes the rows in place, which a leaf forbids."""
+    return rows.requires_grad_() + 0 if torch.is_grad_enabled() else rows
 
 
 def _direction(answer: torch.Tensor, is_logits: bool, generator: torch.Generator) -> torch.Tensor:
@@ -140,11 +177,3 @@ def _answer(model: PreTrainedModel, sample: Sample) -> torch.Tensor:
     result = runner(**given)
     answer: torch.Tensor = result.logits if model.can_generate() else result.last_hidden_state
     return answer[0].float()
-
-
-def _yardstick(model: PreTrainedModel, sample: Sample) -> NDArray[np.floating]:
-    """Logits are kept until export ends, so in 16 bits. With each row's largest at 0, that moves KL by about 1e-6."""
-    answer = _answer(model, sample)
-    if model.can_generate():
-        answer = answer.sub_(answer.amax(-1, keepdim=True)).half()
-    return answer.numpy()

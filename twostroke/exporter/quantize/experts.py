@@ -16,8 +16,9 @@ from twostroke.exporter.ops import Ops, replace
 from twostroke.exporter.quantize import rounding
 from twostroke.exporter.quantize.calibrate import Calibration
 from twostroke.exporter.quantize.forms import Arrays, Matrix
+from twostroke.exporter.quantize.problem import Problem
+from twostroke.exporter.quantize.scratch import read_weight
 from twostroke.exporter.source import TORCH_DTYPES
-from twostroke.exporter.weights import reader
 
 _FEWEST_TOKENS = 64  # an expert that saw fewer is rounded for all of the text
 
@@ -44,22 +45,25 @@ def find_banks(graph: ir.Graph, bits: int, job: Job) -> list[Roundable]:
     return list(found.values())
 
 
-def round_bank(roundable: Roundable, calibration: Calibration, job: Job) -> Arrays:
+def round_bank(roundable: Roundable, calibration: Calibration, job: Job, device: torch.device) -> Arrays:
     """Biases stay as they are."""
     bank = roundable.bank
-    seen = torch.cat(calibration.inputs[roundable.module])
-    routes = torch.cat(calibration.routes[roundable.module])
+    seen = calibration.read_inputs(roundable.module)
+    routes = calibration.routes[roundable.module]
+    gate_ups = _read(bank.gate_up)
+    downs = _read(bank.down)
+    biases = None if bank.gate_up_bias is None else _read(bank.gate_up_bias)
     parts = defaultdict(list)
     for expert in range(bank.experts):
-        gate_up = _of_one_expert(bank.gate_up, expert).T.contiguous()
-        down = _of_one_expert(bank.down, expert).T.contiguous()
+        gate_up = gate_ups[expert].T
+        down = downs[expert].T
         routed = seen[(routes == expert).any(1)]
-        inputs = (routed if len(routed) >= _FEWEST_TOKENS else seen).float()
-        sums = inputs @ gate_up
-        if bank.gate_up_bias is not None:
-            sums += _of_one_expert(bank.gate_up_bias, expert)
+        inputs = (routed if len(routed) >= _FEWEST_TOKENS else seen).to(device).float()
+        sums = inputs @ gate_up.to(device).float()
+        if biases is not None:
+            sums += biases[expert].to(device)
         for kind, matrix, given in ("gate_up", gate_up, inputs), ("down", down, _activated(sums, bank, job)):
-            rounded = rounding.round_matrix(matrix, roundable.grid, given, TORCH_DTYPES[job.dtype])
+            rounded = Problem(matrix, given, TORCH_DTYPES[job.dtype], device).round(roundable.grid)
             for name, array in _stored_form(f"{roundable.module}.{kind}", rounded, bank.dtype, job).items():
                 parts[name].append(array.reshape(len(array), -1))
     return {name: np.stack(arrays) for name, arrays in parts.items()}
@@ -75,8 +79,9 @@ def substitute_bank(graph: ir.Graph, roundable: Roundable, stored: dict[str, ir.
             replace(bank.node, Ops(graph, bank.node).node(OPAQUE_EXPERTS, inputs, attributes, "twostroke")[0])
 
 
-def _of_one_expert(weight: ir.Value, expert: int) -> torch.Tensor:
-    return torch.from_numpy(reader(weight)()[expert].astype(np.float32))
+def _read(weight: ir.Value) -> torch.Tensor:
+    assert weight.const_value is not None
+    return read_weight(weight.const_value)
 
 
 def _activated(sums: torch.Tensor, bank: Stacked, job: Job) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
+import torch
 
 from twostroke.bundle.targets import Target
 from twostroke.exporter.ops import Ops
@@ -41,7 +42,8 @@ class Matrix:
             levels = np.pad(levels, [(0, 0), (0, self._padding)])
             scales = np.pad(scales, [(0, 0), (0, self._padding)], mode="edge")
         if self._is_fused:
-            levels = (levels.T.astype(np.int16) + 2 ** (self._grid.bits - 1)).astype(np.uint8)
+            levels = rounded.levels.T.clone(memory_format=torch.contiguous_format).numpy().view(np.uint8)
+            levels += 2 ** (self._grid.bits - 1)  # which wraps the negative ones around
             levels = levels[:, 0::2] | levels[:, 1::2] << 4 if self._grid.bits == 4 else levels
             levels, scales = levels.reshape(self._outputs, len(scales), -1), scales.T
         elif self._grid.bits == 4:

@@ -1,0 +1,72 @@
+"""Runs a model a block at a time: no more than one block's activations are kept, and no more than one is on the GPU."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from twostroke.exporter.quantize.device import CPU
+
+
+def blocks_of(module: torch.nn.Module) -> list[torch.nn.Module]:
+    """The layers that transformers itself would compute again for a backward pass, less those inside another."""
+    if isinstance(module, GradientCheckpointingLayer):
+        return [module]
+    return list(dict.fromkeys(block for child in module.children() for block in blocks_of(child)))
+
+
+def run_by_blocks(blocks: list[torch.nn.Module], device: torch.device, on_call: Callable[[], None]) -> None:
+    """From now on each block computes on `device`, and keeps only its inputs for a backward pass, which runs it again.
+
+    What lies around the blocks, such as the embedding and the head, stays on the CPU.
+    """
+    for block in blocks:
+        forward = block.forward if device == CPU else partial(_run_on, device, block, block.forward)
+        block.forward = partial(_run_checkpointed, forward, on_call)
+
+
+def _run_checkpointed(forward: Callable[..., Any], on_call: Callable[[], None], /, *args: Any, **kwargs: Any) -> Any:
+    def run(*given: Any) -> Any:
+        on_call()
+        return forward(*given, **kwargs)
+
+    if not torch.is_grad_enabled():
+        return run(*args)
+    return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+
+
+def _run_on(
+    device: torch.device, block: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with _weights_on(device, block):
+        outputs = forward(*_moved(args, device), **{name: _moved(each, device) for name, each in kwargs.items()})
+    return _moved(outputs, CPU)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    """A list or a dict is passed as it is, since a block may write to it for a later one."""
+    if type(value) is tuple:
+        return tuple(_moved(each, device) for each in value)
+    return value.to(device) if isinstance(value, torch.Tensor) else value
+
+
+@contextmanager
+def _weights_on(device: torch.device, block: torch.nn.Module) -> Iterator[None]:
+    originals = [
+        (module, name, tensor)
+        for module in block.modules()
+        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+    ]
+    try:
+        for module, name, tensor in originals:
+            moved = tensor.to(device)
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            setattr(module, name, torch.nn.Parameter(moved, requires_grad=False) if is_parameter else moved)
+        yield
+    finally:
+        for module, name, tensor in originals:
+            setattr(module, name, tensor)
