@@ -16,6 +16,7 @@ full = pytest.mark.full
 SETTINGS = {
     "qwen3_5_moe_text": {"num_experts": 2, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
     "jamba": {"num_experts": 2, "intermediate_size": 64},
+    "falcon_h1": {"ssm_multipliers": [0.5, 0.6, 0.7, 0.8, 3.0]},  # applied before the time steps are split off
 }
 
 
@@ -31,6 +32,7 @@ def read_as_stored(path):
             "qwen3_5_moe_text", "int4", {"in_proj_a.weight": 4, "in_proj_b.weight": 4, "mlp.gate.weight": 2}, marks=full
         ),
         ("mamba2", "int8", {"in_proj.weight": 8}),  # its last outputs are the time steps
+        pytest.param("falcon_h1", "int8", {"in_proj.weight": 8}, marks=full),
         pytest.param("jamba", "int8", {"dt_proj.weight": 256}, marks=full),
         pytest.param("lfm2", "int4", {}, marks=full),
     ],

@@ -4,14 +4,17 @@ It takes rows [..., inputs], the matrix, and perhaps a bias, and gives [..., out
 says that the matrix is stored as [outputs, inputs], as a tied head's is.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import onnx_ir as ir
 
 from twostroke.exporter.ops import Ops, dims, nodes_of
 
 OPAQUE_PRODUCT = "Product"
+
+Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,8 @@ def products_of(graph: ir.Graph) -> list[Product]:
     return [product for product in map(Product.of, graph) if product]
 
 
-def nearest_products(values: Iterable[ir.Value | None]) -> Iterator[tuple[ir.Value, Product]]:
-    """Each output of a product, or part of one, that reaches those values through plain operators alone."""
+def nearest(values: Iterable[ir.Value | None], find: Callable[[ir.Value], Found | None]) -> Iterator[Found]:
+    """What `find` makes of the first tensors that it knows, going back from those values through plain operators."""
     waiting = list(values)
     seen = set()
     while waiting:
@@ -51,11 +54,15 @@ def nearest_products(values: Iterable[ir.Value | None]) -> Iterator[tuple[ir.Val
         if value is None or node is None or value in seen:
             continue
         seen.add(value)
-        product = Product.of(node) or _product_behind_split(node)
-        if product:
-            yield value, product
+        if (found := find(value)) is not None:
+            yield found
         elif not node.domain and node.op_type != "Shape":
             waiting.extend(node.inputs)
+
+
+def product_behind(value: ir.Value) -> Product | None:
+    node = value.producer()
+    return None if node is None else Product.of(node)
 
 
 def add_product(ops: Ops, rows: ir.Value, matrix: ir.Value, bias: ir.Value | None) -> ir.Value:
@@ -83,15 +90,6 @@ def lower(graph: ir.Graph) -> None:
             _become(product.node, "", "Gemm")
         else:
             _become(product.node, "", "MatMul")
-
-
-def _product_behind_split(node: ir.Node) -> Product | None:
-    if node.op_type != "Split":
-        return None
-    product = Product.of(node.predecessors()[0]) if node.predecessors() else None
-    if product is None or product.output is not node.inputs[0] or product.output.shape is None:
-        return None
-    return product if node.attributes.get_int("axis") in (-1, len(product.output.shape) - 1) else None
 
 
 def _become(node: ir.Node, domain: str, op_type: str, **attributes: int) -> None:

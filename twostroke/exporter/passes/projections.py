@@ -11,7 +11,7 @@ import onnx_ir as ir
 from twostroke.exporter.experts import OPAQUE_EXPERTS
 from twostroke.exporter.ops import Ops, dims, nodes_of, replace
 from twostroke.exporter.passes.rows import SWAP_LAST_AXES, swap_last_axes, with_tokens_first
-from twostroke.exporter.products import Product, add_product, nearest_products, products_of
+from twostroke.exporter.products import Product, add_product, nearest, product_behind, products_of
 from twostroke.exporter.weights import derive, reader
 
 _STRIP = 64  # rows that stay in the CPU's cache as they are transposed
@@ -63,7 +63,7 @@ def merge_projections(graph: ir.Graph) -> None:
     A router stays apart from a shared expert, since quantization keeps the one exact and rounds the other.
     """
     routes = [bank.inputs[1] for bank in nodes_of(graph, OPAQUE_EXPERTS, "twostroke")]
-    routers = {product for _, product in nearest_products(routes)}
+    routers = set(nearest(routes, product_behind))
     siblings: dict[ir.Value, list[Product]] = defaultdict(list)
     for product in products_of(graph):
         bias_can_join = product.bias is None or _is_own_bias(product.bias, product.matrix)
