@@ -270,6 +270,26 @@ def test_a_request_that_does_not_fit_blocks_no_smaller_one_and_is_not_starved():
     assert len(finished) == 2 + len(small)
 
 
+@pytest.mark.parametrize("capacity", [Capacity(8, 64), Capacity(8, 12), Capacity(8, 64, slots=12)])
+def test_the_short_way_to_a_decode_step_gives_the_step_that_the_long_way_does(capacity):
+    def steps(way):
+        scheduler, found = Scheduler(capacity, Limits(4, 100)), []
+
+        def schedule(reserve):
+            step = way(scheduler, reserve)
+            found.append(repr([list(chunks.values()) for chunks in step.chunks.values()]))
+            return step
+
+        scheduler.schedule = schedule
+        serve(scheduler, {index: [group_of([1] * (11 + index), new=30, salt=b"")] for index in (0, 2, 9)})
+        return found
+
+    expected = steps(Scheduler._full_step)
+    with mock.patch.object(Scheduler, "_full_step", autospec=True, side_effect=Scheduler._full_step) as long_way:
+        assert steps(Scheduler.schedule) == expected
+    assert long_way.call_count < 0.6 * len(expected)
+
+
 def test_requests_that_share_a_prompt_hold_it_once():
     groups = [group_of([*range(2000), index], new=20, salt=b"") for index in range(64)]
     finished, most = serve(Scheduler(Capacity(16, 125 + 64 * 2), Limits(64, 4096)), {0: groups})

@@ -47,6 +47,16 @@ class Cache:
         must_copy = filled > 0 and self.pages.holders(sequence.pages[index]) > 1
         return self.pages.pages_for(len(sequence.token_ids)) - len(sequence.pages) + int(must_copy)
 
+    def can_append(self, sequence: TokenSequence) -> bool:
+        """Whether it is decoding one token, for which `make_writable` would have nothing to do."""
+        if sequence.pending != 1 or sequence.cached < sequence.logits_from or sequence.snapshots:
+            return False
+        index, filled = divmod(sequence.cached, self.pages.page_size)
+        if not filled:
+            return False
+        page = sequence.pages[index]
+        return self.pages.holders(page) == 1 and self.pages.recorded(page) <= filled
+
     def make_writable(self, sequence: TokenSequence) -> PageCopy | None:
         """Gives the sequence pages of its own for all of its pending tokens. One may have to be a copy."""
         copy = None

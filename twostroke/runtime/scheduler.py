@@ -13,6 +13,7 @@ from twostroke.runtime.waiting import WaitingGroups
 
 _WORTH_WAITING = 64  # tokens that a prompt would not have to compute, if it let another go ahead
 _LOOKAHEAD = 32  # waiting callers that are tried at each end of the queue, beyond those that are running
+_FIRST_TOKEN = range(1)
 
 Reserve = Callable[[int], int]  # as Backend.reserve
 
@@ -71,6 +72,30 @@ class Scheduler:
         return self._may_admit and bool(self.waiting)
 
     def schedule(self, reserve: Reserve) -> Step:
+        return self._plain_decoding() or self._full_step(reserve)
+
+    def _plain_decoding(self) -> Step | None:
+        """What `_full_step` would give, if nobody may start and each sequence has one token that its last page takes.
+
+        Most steps are such. Python is slow here, since the weights have just pushed all else out of the CPU's caches.
+        """
+        if self._may_admit:
+            return None
+        stops = {}
+        for group in self.running:
+            for sequence in group.sequences:
+                if not self.cache.can_append(sequence):
+                    return None
+                stops[sequence] = sequence.cached + 1
+        self.cache.place(list(stops), stops)
+        step = Step()
+        for group in self.running:
+            chunks = step.chunks[group] = {}
+            for sequence in group.sequences:
+                chunks[sequence] = sequence.chunk(sequence.token_ids[-1:], sequence.cached, _FIRST_TOKEN)
+        return step
+
+    def _full_step(self, reserve: Reserve) -> Step:
         step = Step()
         for group in sorted(self.running, key=lambda each: each.ticket):
             self._grow(group, step)
