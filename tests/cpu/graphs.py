@@ -43,6 +43,7 @@ class Sketch:
     def session(self, threads=2, kernels=True):
         options, file = ort.SessionOptions(), self.folder / "model.onnx"
         options.intra_op_num_threads, options.log_severity_level = threads, 4
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # there may be more threads than cores
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self.folder))
         return ort.InferenceSession(rewritten(file, options) if kernels else file.read_bytes(), options)
 

@@ -12,6 +12,7 @@ from tests.helpers import assert_close
 from twostroke import UnsupportedModelError
 from twostroke.bundle.manifest import AttentionLayer
 from twostroke.bundle.targets import CPU
+from twostroke.cpu_kernels import page_words
 from twostroke.exporter.attention import OPAQUE_ATTENTION
 from twostroke.exporter.lowering import dense_attention, uncached_attention
 from twostroke.exporter.lowering.cache_io import kv_cache
@@ -88,8 +89,8 @@ def reference(layer, rows, rotates=False):
     return (weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(q.shape[1], -1)
 
 
-def pages(layer, count):
-    return [np.full((count, layer.kv_heads, 16 * layer.head_size), np.nan, np.float32) for _ in "kv"]
+def pages(layer, count, bits=32):
+    return [np.full((count, layer.kv_heads, page_words(layer.head_size, bits)), np.nan, np.float32) for _ in "kv"]
 
 
 def step(session, cache, sequences, starts, stops, **changes):
@@ -130,20 +131,73 @@ def test_prompts_and_decoding_together_over_a_cache_full_of_nan(tmp_path, name):
     assert np.isfinite(cache[0]).sum() == (66 + 530 + 301) * layer.kv_heads * layer.head_size
 
 
+def attended(session, layer, rows, cuts, bits):
+    cache = pages(layer, cuts[-1] // 16 + 1, bits)
+    return np.concatenate([step(session, cache, [rows], [a], [b])[0] for a, b in pairwise(cuts)])
+
+
+@pytest.mark.parametrize("bits", [32, 16])
 @pytest.mark.parametrize("name", LAYERS)
-def test_an_answer_is_the_same_to_the_bit_however_its_sequence_was_cut(tmp_path, name):
+def test_an_answer_is_the_same_to_the_bit_however_its_sequence_was_cut(tmp_path, name, bits):
     layer, length = LAYERS[name], 600
     session = sketched(tmp_path, layer, rotates=layer.head_size % 32 == 0).session(threads=2)
-    rows, answers = whole(layer, length, 0), []
-    for cuts in [0, length], range(length + 1), [0, 3, 70, 71, 255, 258, 513, length]:
-        cache = pages(layer, 38)
-        answers.append(np.concatenate([step(session, cache, [rows], [a], [b])[0] for a, b in pairwise(cuts)]))
-    np.testing.assert_array_equal(answers[1], answers[0])
-    np.testing.assert_array_equal(answers[2], answers[0])
+    rows = whole(layer, length, 0)
+    expected = attended(session, layer, rows, [0, length], bits)
+    assert np.isfinite(expected).all()
+    for cuts in [*range(140), *range(500, length + 1)], [0, 3, 70, 71, 255, 258, 513, length]:
+        np.testing.assert_array_equal(attended(session, layer, rows, cuts, bits), expected)
 
 
+@pytest.mark.parametrize("bits", [32, 16])
+@pytest.mark.parametrize("window", [None, 1500])
+def test_an_answer_is_the_same_to_the_bit_on_any_number_of_threads(tmp_path, window, bits):
+    """Far enough for spans of every length, with tokens and short chunks whose keys are shared out."""
+    layer, length = AttentionLayer(2, 1, 16, 0.5, window=window), 4700
+    sketch, rows = sketched(tmp_path, layer), whole(layer, length, 0)
+    expected = attended(sketch.session(threads=1), layer, rows, [0, length], bits)
+    assert np.isfinite(expected).all()
+    cuts = [0, 130, 131, 1020, 1030, 2047, 2048, 2049, 4090, 4100, 4606, 4607, 4608, 4609, length - 1, length]
+    for threads in 3, 64:
+        np.testing.assert_array_equal(attended(sketch.session(threads), layer, rows, cuts, bits), expected)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_16_bit_cache_loses_little_beside_the_product_that_follows(tmp_path, name):
+    """That one rounds each answer to 8 bits."""
+    layer = LAYERS[name]
+    rows = whole(layer, 300, 0)
+    expected = reference(layer, rows)
+    level = np.abs(expected).max(axis=1, keepdims=True) / 127
+    in_8_bits = np.round(expected / level) * level
+    found = attended(sketched(tmp_path, layer).session(), layer, rows, [0, 299, 300], bits=16)
+    share = 0.2 if name == "widest" else 0.1  # its scores are ten times as large
+    assert np.linalg.norm(found - expected) < share * np.linalg.norm(in_8_bits - expected)
+
+
+@pytest.mark.parametrize("factor", [1e-20, 1e20])
+def test_a_16_bit_cache_holds_numbers_far_outside_the_range_of_fp16(tmp_path, factor):
+    layer = LAYERS["widest"]
+    rows = whole(layer, 70, 0)
+    rows["q"][:35] = rows["k"][:35] = np.sign(rows["k"][:35]) / 8  # whose levels have the greatest product
+    rows |= {"q": rows["q"] / factor / 16, "k": rows["k"] * factor, "v": rows["v"] * factor}
+    found = attended(sketched(tmp_path, layer).session(), layer, rows, [0, 69, 70], bits=16)
+    assert_close(found / factor, reference(layer, rows) / factor, 1e-3)
+
+
+@pytest.mark.parametrize("number", [np.nan, np.inf])
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+def test_a_number_that_is_not_finite_gets_through_a_16_bit_cache(tmp_path, name, number):
+    layer = AttentionLayer(1, 1, 32, 0.3)
+    rows = whole(layer, 70, 0)
+    rows[name][20, 3] = number
+    found = attended(sketched(tmp_path, layer).session(), layer, rows, [0, 69, 70], bits=16)
+    assert np.isfinite(found[:20]).all()
+    assert np.isnan(found[20 : 21 if name == "q" else 70]).all()
+
+
+@pytest.mark.parametrize("bits", [32, 16])
 @pytest.mark.parametrize("window", [1, 20, 270])
-def test_the_pages_before_a_window_may_hold_anything(tmp_path, window):
+def test_the_pages_before_a_window_may_hold_anything(tmp_path, window, bits):
     """Decoded tokens and chunks, with windows that begin on the last slot of a page, on its first and on its second."""
     layer = AttentionLayer(4, 2, 32, 0.3, window=window)
     session = sketched(tmp_path, layer).session()
@@ -152,7 +206,7 @@ def test_the_pages_before_a_window_may_hold_anything(tmp_path, window):
     stops = np.add(cached, [1, 1, 1, 40, 40, 2, 1, 40])
     sequences = [whole(layer, stop, seed) for seed, stop in enumerate(stops)]
     table = np.arange(1, 1 + 8 * 37, dtype=np.int32).reshape(8, 37)  # page 0 stays full of NaN
-    cache = pages(layer, 8 * 38)
+    cache = pages(layer, 8 * 38, bits)
     step(session, cache, sequences, [0] * 8, cached, window_page_table=table)
 
     expected = np.concatenate(step(session, cache, sequences, cached, stops, window_page_table=table))

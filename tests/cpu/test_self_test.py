@@ -17,7 +17,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error:twostroke"),
 ]
 FAST, *_, PLAIN = build.INSTRUCTION_SETS
-UNSCALED_MERGE = ("softmax.h", "merged(all.weight, span.weight)", "all.weight + span.weight")
+UNSCALED_MERGE = ("softmax.h", "later[WEIGHT] * added", "later[WEIGHT]")
 
 
 @pytest.fixture(scope="module")
@@ -125,12 +125,15 @@ def test_the_tests_need_only_numpy_and_onnxruntime(sound):
         (("formula.h", "0.044715f", "0.0445f"), "Gelu tanh"),
         (("lookup.h", "id + weights.columns", "-id"), "fp32"),
         (("attention.h", "fma(high, cosine, low * sine)", "fma(high, cosine, -low * sine)"), "RoPE"),
-        (("attention.h", "position + 1 - window_", "position - window_"), "window"),
-        (("softmax.h", "head_.capped(scores[j])", "scores[j]"), "softcap"),
-        (("attention.h", "if (causal_) return position", "return position"), "encoder"),
-        (("attention.h", "position + window_, fresh", "position + window_ + 1, fresh"), "two-sided window"),
-        (("attention.h", "= batch.sink(head)", "= batch.sink(member)"), "sinks"),
-        (("softmax.h", "splat(sink)", "splat(-INFINITY)"), "sinks"),
+        (("attention_plan.h", "position + 1 - window", "position - window"), "window"),
+        (("softmax.h", "sees_all && !softcap_", "sees_all"), "softcap"),
+        (("attention_plan.h", "if (causal) return position", "return position"), "encoder"),
+        (("attention_plan.h", "min(position + window,", "min(position + window + 1,"), "two-sided window"),
+        (("attention.h", "batch.sink(head)", "batch.sink(member)"), "sinks"),
+        (("softmax.h", "sink * LOG2_E", "sink"), "sinks"),
+        (("softmax.h", "key += BLOCK", "key += 2 * BLOCK"), "long spans"),
+        (("kv_pages.h", "std::sqrt(total(squares)) / 1.4f", "0.0f"), "16-bit cache"),
+        (("kv_pages.h", " + token % PER_WORD;", ";"), "16-bit cache"),
         (("experts.h", "biases + expert * weights.columns", "biases"), "experts"),
     ],
 )

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from twostroke.bundle import names
-from twostroke.cpu_kernels import PAGE_SIZE
 from twostroke.cpu_kernels.nodes import constant, only_reader, producer, substitute
 
 _MAX_HEAD_SIZE = 256
@@ -43,7 +42,7 @@ def fuse_attention(graph: ir.Graph) -> None:
             operands += [given[names.CACHED_LENGTHS], table, *node.inputs[_PAST]]
             outputs += node.outputs[1:]
             for cache in filter(None, (*node.inputs[_PAST], *node.outputs[1:])):
-                cache.shape = ir.Shape([pool, attributes["kv_heads"], PAGE_SIZE * attributes["head_size"]])
+                cache.shape = ir.Shape([pool, attributes["kv_heads"], f"words for heads of {attributes['head_size']}"])
         substitute([node, unpad], "Attention", [*operands, *_rope_tables(node), *_sinks(node)], attributes, outputs)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from twostroke.cpu_kernels import PAGE_SIZE
+from twostroke.cpu_kernels import PAGE_SIZE, page_words
 from twostroke.cpu_kernels.self_test.harness import Array, Test, compare, normal, run_operator
 
 # Where each of three sequences' chunks end: around the edges of vectors, panels, blocks and spans of keys.
@@ -17,6 +17,9 @@ _CUTS = (
     (0, 255, 256, 257, 258, 290, 511, 512, 513, 530),
     (0, 33, 34, 97, 98, 100, 103, 104, 300, 301),
 )
+_LONG_CUTS = ((0, 1020, 1021, 1030, 1031, 1152, 1153, 1154),)  # where spans grow past one block
+# By the cache's bits. In 16, a block's 64 weights are each rounded by up to 2^-16.
+_TOLERANCES = {32: 1e-5, 16: 1e-3}
 _PAST_KEY, _PAST_VALUE = 6, 7  # among the inputs
 
 
@@ -53,16 +56,21 @@ def tests() -> Iterator[Test]:
     yield "attention without a cache", partial(_test_uncached, _Layer(4, 2, 128, 0.1, window=40, joined=1))
     yield "attention with sinks", partial(_test_cached, _Layer(6, 2, 32, 0.3, softcap=3.0, sinks=1), True)
     yield "attention with sinks and no cache", partial(_test_uncached, _Layer(3, 1, 16, 0.5, sinks=1))
+    yield "attention over long spans", partial(_test_cached, _Layer(1, 1, 16, 0.5), False, cuts=_LONG_CUTS)
+    yield "a 16-bit cache", partial(_test_cached, _Layer(3, 1, 64, 0.2, joined=1), True, bits=16)
+    yield "a 16-bit cache in a window", partial(_test_cached, _Layer(2, 2, 112, 0.2, 70, 3.0, sinks=1), False, bits=16)
 
 
-def _test_cached(layer: _Layer, rotates: bool, library: Path) -> None:
+def _test_cached(
+    layer: _Layer, rotates: bool, library: Path, cuts: tuple[tuple[int, ...], ...] = _CUTS, bits: int = 32
+) -> None:
     """Prompts' chunks and decoded tokens side by side, over a cache that starts full of NaN."""
-    sequences = [_sequence(layer, cuts[-1]) for cuts in _CUTS]
-    width = -(-max(map(max, _CUTS)) // PAGE_SIZE)
-    page_table = np.random.default_rng(0).permutation(len(_CUTS) * width).astype(np.int32).reshape(-1, width)
-    shape = (page_table.size, layer.kv_heads, PAGE_SIZE * layer.head_size)
+    sequences = [_sequence(layer, own[-1]) for own in cuts]
+    width = -(-max(map(max, cuts)) // PAGE_SIZE)
+    page_table = np.random.default_rng(0).permutation(len(cuts) * width).astype(np.int32).reshape(-1, width)
+    shape = (page_table.size, layer.kv_heads, page_words(layer.head_size, bits))
     cache = [np.full(shape, np.nan, np.float32) for _ in "kv"]
-    steps = list(pairwise(np.transpose(_CUTS).astype(np.int32)))
+    steps = list(pairwise(np.transpose(cuts).astype(np.int32)))
     feeds = []
     for starts, stops in steps:
         packed = _Sequence(*(_pack(list(tensors), starts, stops) for tensors in zip(*sequences, strict=True)))
@@ -72,7 +80,7 @@ def _test_cached(layer: _Layer, rotates: bool, library: Path) -> None:
     results = run_operator(library, "Attention", layer._asdict(), feeds, in_place=(_PAST_KEY, _PAST_VALUE))
     expected = [_attend(layer, sequence, rotates) for sequence in sequences]
     for found, (starts, stops) in zip(results, steps, strict=True):
-        compare(found, _pack(expected, starts, stops))
+        compare(found, _pack(expected, starts, stops), _TOLERANCES[bits])
 
 
 def _test_uncached(layer: _Layer, library: Path) -> None:

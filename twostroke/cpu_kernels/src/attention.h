@@ -1,8 +1,7 @@
 // Attention over packed tokens, with RoPE and the cache's update if it is given their inputs.
 #pragma once
 
-#include "ort.h"
-#include "softmax.h"
+#include "attention_plan.h"
 
 class Attention {
  public:
@@ -17,79 +16,41 @@ class Attention {
 
   void compute(const Run& run) const {
     const Batch batch = bind(run);
-    const int64_t parts = batch.cache[0] ? divide_up(batch.tokens, WRITTEN_TOGETHER) : 0;
-    run.parallel(batch.tokens > 1 ? threads_ : 1, parts * kv_heads_,
-                 [&](int64_t task) { write_cache(batch, task / kv_heads_, task % kv_heads_); });
-
-    // A task is a panel of a prompt's queries, or a span of a decoded token's keys, so that one token fills the cores.
-    const int64_t group = heads_ / kv_heads_;
-    std::vector<Task> tasks;
-    int64_t spans = 0;
-    for (int sequence = 0; sequence < batch.sequences; ++sequence)
-      for (int head = 0; head < kv_heads_; ++head)
-        if (const int64_t fresh = batch.fresh(sequence); fresh == 1 && batch.cache[0])
-          for (int64_t key = first_key(batch.cached(sequence)); key <= batch.cached(sequence); key = span_end(key))
-            tasks.push_back({sequence, head, key, spans++});
-        else
-          for (int64_t query = (divide_up(fresh * group, PANEL) - 1) * PANEL; query >= 0; query -= PANEL)
-            tasks.push_back({sequence, head, query, -1});
-
-    Scratch<Partial> partials(spans * group);
-    Scratch<float> queries(spans * group * size_);
-    run.parallel(threads_, tasks.size(), [&](int64_t index) {
-      const Task& task = tasks[index];
-      if (task.span < 0) return attend_prompt(batch, task);
-      float* own = &queries[task.span * group * size_];
-      for (int64_t i = 0; i < group; ++i)
-        read_query(batch, batch.offsets[task.sequence], task.head * group + i, own + i * size_);
-      const int64_t length = batch.cached(task.sequence) + 1;
-      const PagedHead head = paged_head(batch, task.sequence, task.head);
-      const FewQueries few(head, own, group, length);
-      few.attend_span(task.start, std::min(span_end(task.start), length), &partials[task.span * group]);
-    });
-
-    for (const Task& task : tasks) {
-      const int64_t position = batch.cached(task.sequence);
-      if (task.span < 0 || task.start != first_key(position)) continue;
-      float* out = batch.out + (batch.offsets[task.sequence] * heads_ + task.head * group) * size_;
-      const int64_t count = position / SPAN - task.start / SPAN + 1;
-      for (int64_t i = 0; i < group; ++i) {
-        const float sink = batch.sink(task.head * group + i);
-        merge(&partials[task.span * group + i], count, group, size_, sink, out + i * size_);
-      }
-    }
+    const AttentionPlan plan(batch, threads_);
+    if (!batch.cache[0]) compute_uncached(run, batch, plan);
+    else if (batch.is_16_bit) compute_cached<Int16Pages>(run, batch, plan);
+    else compute_cached<Fp32Pages>(run, batch, plan);
   }
 
  private:
   // A node may stop after OFFSETS or PAST_VALUE. If it has sinks, they come after whichever is its last.
   enum Input { QUERY, KEY, VALUE, OFFSETS, CACHED_LENGTHS, PAGE_TABLE, PAST_KEY, PAST_VALUE, COSINES, SINES };
-  static constexpr int64_t WRITTEN_TOGETHER = 16;
+  using Task = AttentionPlan::Task;
 
-  struct Batch {
-    int64_t tokens, sequences, table_width;
+  struct Batch : AttentionShape {
+    int64_t tokens, table_width;
     struct {
       const float* data;
       int64_t stride;
-    } rows[3];                                // the new queries, keys and values
-    const int32_t *offsets, *cached_lengths;  // [sequences + 1], and [sequences] or null
-    const int32_t* page_table;                // [sequences, table_width], or null
-    const float *cosines, *sines;             // [tokens, head_size / 2], or null
-    const float* sinks;                       // [heads], or null
-    float *cache[2], *out;                    // [pages, kv_heads, PAGE * head_size], or null
+    } rows[3];                     // the new queries, keys and values
+    const int32_t* page_table;     // [sequences, table_width], or null
+    const float *cosines, *sines;  // [tokens, head_size / 2], or null
+    const float* sinks;            // [heads], or null
+    Word* cache[2];                // [pages, kv_heads, words], or null. The number of words tells its format.
+    bool is_16_bit;
+    float* out;
 
-    int64_t fresh(int sequence) const { return offsets[sequence + 1] - offsets[sequence]; }
-    int64_t cached(int sequence) const { return cached_lengths ? cached_lengths[sequence] : 0; }
     float sink(int64_t head) const { return sinks ? sinks[head] : -INFINITY; }
   };
 
-  struct Task {
-    int sequence, head;
-    int64_t start, span;  // the first query and -1, or the first key and the span's number
+  // Of a split's parts that have ended.
+  struct alignas(64) Count {
+    std::atomic<int> value{0};
   };
 
   // Checks every size and index that an address depends on.
   Batch bind(const Run& run) const {
-    Batch batch = {};
+    Batch batch = {{kv_heads_, heads_ / kv_heads_, size_, window_, causal_}};
     const Tensor<int32_t> offsets = run.input<int32_t>(OFFSETS);
     require(offsets.size && !offsets.data[0] && std::is_sorted(offsets.data, offsets.data + offsets.size),
             "query_offsets must rise from 0");
@@ -123,14 +84,15 @@ class Attention {
     int64_t pages = INT32_MAX;
     for (int kind : {0, 1}) {
       const Tensor<float> past = run.input(PAST_KEY + kind);
-      require(past.rank == 3 && past.shape[1] == kv_heads_ && past.shape[2] == PAGE * size_,
-              "the cache has the wrong shape");
+      if (!kind) batch.is_16_bit = past.width() == Int16Pages::words(size_);
+      const int64_t words = batch.is_16_bit ? Int16Pages::words(size_) : Fp32Pages::words(size_);
+      require(past.rank == 3 && past.shape[1] == kv_heads_ && past.shape[2] == words, "the cache has the wrong shape");
       pages = std::min(pages, past.shape[0]);
       batch.cache[kind] = run.output(1 + kind, past.shape, 3);
       require(batch.cache[kind] == past.data, "the past and the present must be bound to one buffer");
     }
     for (int sequence = 0; sequence < batch.sequences; ++sequence) {
-      const int64_t used = divide_up(batch.cached(sequence) + batch.fresh(sequence), PAGE);
+      const int64_t used = divide_up(batch.length(sequence), PAGE);
       require(batch.cached(sequence) >= 0 && used <= batch.table_width, "a sequence does not fit in the cache");
       const int32_t* const own = table.data + sequence * batch.table_width;
       require(std::all_of(own, own + used, [pages](int32_t page) { return 0 <= page && page < pages; }),
@@ -145,26 +107,73 @@ class Attention {
     return batch;
   }
 
-  int64_t first_key(int64_t position) const { return window_ ? std::max<int64_t>(position + 1 - window_, 0) : 0; }
-
-  // Attention that is not causal has no cache, so `fresh` is then the sequence's length.
-  int64_t last_key(int64_t position, int64_t fresh) const {
-    if (causal_) return position;
-    return (window_ ? std::min(position + window_, fresh) : fresh) - 1;
+  void compute_uncached(const Run& run, const Batch& batch, const AttentionPlan& plan) const {
+    run.parallel(threads_, plan.tasks.size(), [&](int64_t index) {
+      const Task& task = plan.tasks[index];
+      const int64_t token = batch.offsets[task.sequence];
+      PackedKeys keys(row(batch, KEY, token, task.head), row(batch, VALUE, token, task.head), batch.rows[KEY].stride,
+                      size_, task.end);
+      QueryPanel<Fp32Pages> panel(size_, softcap_);
+      read_queries(batch, task, panel);
+      attend(panel, keys, task);
+    });
   }
 
-  static int64_t span_end(int64_t key) { return key / SPAN * SPAN + SPAN; }
+  template <class Format>
+  void compute_cached(const Run& run, const Batch& batch, const AttentionPlan& plan) const {
+    run.parallel(threads_, plan.pages.size() * kv_heads_, [&](int64_t index) {
+      const AttentionPlan::NewPage& page = plan.pages[index / kv_heads_];
+      write_page<Format>(batch, page.sequence, index % kv_heads_, page.position);
+    });
 
-  PagedHead paged_head(const Batch& batch, int sequence, int64_t head) const {
-    const int64_t start = head * PAGE * size_;
-    return {{int(size_), softcap_}, batch.cache[0] + start, batch.cache[1] + start,
-            batch.page_table + sequence * batch.table_width, kv_heads_ * PAGE * size_};
+    Scratch<Floats> kept(plan.kept_vectors);
+    Scratch<Count, 1024> ended(plan.splits.size());
+    run.parallel(threads_, plan.tasks.size(), [&](int64_t index) {
+      const Task& task = plan.tasks[index];
+      QueryPanel<Format> panel(size_, softcap_);
+      const PagedKeys keys = paged_keys<Format>(batch, task.sequence, task.head);
+      if (task.writes) {
+        keys.fetch(task.key, Format::words(size_));
+        for (int at = std::max<int>(task.key, batch.cached(task.sequence)); at < task.end; at = page_end(at))
+          write_page<Format>(batch, task.sequence, task.head, at);
+      }
+      read_queries(batch, task, panel);
+      if (task.split < 0) return attend(panel, keys, task);
+      const AttentionPlan::Split& split = plan.splits[task.split];
+      attend_part(panel, keys, task, split, &kept[split.start], ended[task.split]);
+    });
   }
 
-  PackedHead packed_head(const Batch& batch, int sequence, int64_t head) const {
-    const int64_t token = batch.offsets[sequence];
-    return {{int(size_), softcap_}, row(batch, KEY, token, head), row(batch, VALUE, token, head),
-            batch.rows[KEY].stride};
+  template <class Format, class Keys>
+  void attend(const QueryPanel<Format>& panel, Keys& keys, const Task& task) const {
+    constexpr int64_t VECTORS = softmax_vectors(PANEL_TILES * TILE_QUERIES, MAX_HEAD_SIZE);
+    Floats softmax[VECTORS], later[VECTORS];
+    panel.attend(keys, task.key, std::min(span_end(task.key), task.end), softmax);
+    for (int key = span_end(task.key); key < task.end; key = span_end(key)) {
+      panel.attend(keys, key, std::min(span_end(key), task.end), later);
+      panel.merge(softmax, later);
+    }
+    panel.finish(softmax);
+  }
+
+  template <class Format>
+  void attend_part(const QueryPanel<Format>& panel, const PagedKeys& keys, const Task& task,
+                   const AttentionPlan::Split& split, Floats* softmaxes, Count& ended) const {
+    const int64_t vectors = softmax_vectors(task.queries, size_);
+    for (int key = task.key, span = task.span; key < task.end; key = span_end(key), ++span)
+      panel.attend(keys, key, std::min(span_end(key), task.end), softmaxes + span * vectors);
+    if (ended.value.fetch_add(1, std::memory_order_acq_rel) + 1 < split.parts) return;
+    for (int span = 1; span < split.spans; ++span) panel.merge(softmaxes, softmaxes + span * vectors);
+    panel.finish(softmaxes);
+  }
+
+  template <class Format>
+  PagedKeys paged_keys(const Batch& batch, int sequence, int64_t head) const {
+    const int64_t words = Format::words(size_);
+    const int first_page = batch.first_key(batch.cached(sequence)) / PAGE;
+    const int last_page = (batch.length(sequence) - 1) / PAGE;
+    return {batch.cache[0] + head * words, batch.cache[1] + head * words, kv_heads_ * words,
+            batch.page_table + sequence * batch.table_width, first_page, last_page};
   }
 
   const float* row(const Batch& batch, Input kind, int64_t token, int64_t head) const {
@@ -184,55 +193,39 @@ class Attention {
       }
   }
 
-  void read_query(const Batch& batch, int64_t token, int64_t head, float* to) const {
-    rotate(batch, token, row(batch, QUERY, token, head), scale_, to);
-  }
-
-  // One head of a run of tokens. A page's keys share their cache lines, so those are written close together.
-  void write_cache(const Batch& batch, int64_t part, int64_t head) const {
-    const int64_t end = std::min((part + 1) * WRITTEN_TOGETHER, batch.tokens);
-    for (int64_t token = part * WRITTEN_TOGETHER; token < end; ++token) {
-      const int sequence = std::upper_bound(batch.offsets, batch.offsets + batch.sequences, token) - batch.offsets - 1;
-      const int64_t position = batch.cached(sequence) + token - batch.offsets[sequence];
-      const PagedHead cache = paged_head(batch, sequence, head);
-      float key[MAX_HEAD_SIZE], *const column = cache.key(position);
-      rotate(batch, token, row(batch, KEY, token, head), 1, key);
-      for (int64_t i = 0; i < size_; ++i) column[i * PAGE] = key[i];
-      std::memcpy(cache.value(position), row(batch, VALUE, token, head), 4 * size_);
+  template <class Format>
+  void read_queries(const Batch& batch, const Task& task, QueryPanel<Format>& panel) const {
+    const int64_t group = batch.group, start = batch.offsets[task.sequence];
+    for (int64_t token = task.query / group; token * group < task.query + task.queries; ++token)
+      prefetch_row(row(batch, QUERY, start + token, task.head * group), group * size_);
+    int64_t token = start + task.query / group, member = task.query % group;
+    for (int64_t i = 0; i < task.queries; ++i) {
+      const int64_t head = task.head * group + member, position = batch.cached(task.sequence) + token - start;
+      float* const out = batch.out + (token * heads_ + head) * size_;
+      if (task.split < 0) prefetch_row(out, size_);
+      alignas(64) float query[MAX_HEAD_SIZE];
+      rotate(batch, token, row(batch, QUERY, token, head), scale_ * LOG2_E, query);
+      panel.add_query(query, batch.first_key(position), batch.end_key(task.sequence, position), batch.sink(head), out);
+      if (++member == group) {
+        member = 0;
+        ++token;
+      }
     }
   }
 
-  // A sequence's queries for one head of keys are numbered by token, and then by head within the group.
-  void attend_prompt(const Batch& batch, const Task& task) const {
-    const int64_t group = heads_ / kv_heads_, fresh = batch.fresh(task.sequence), start = batch.offsets[task.sequence];
-    const int count = std::min<int64_t>(PANEL, fresh * group - task.start);
-    ManyQueries many;
-    float queries[PANEL][MAX_HEAD_SIZE + LANES], *outs[PANEL];
-    for (int64_t lane = 0, token = task.start / group, member = task.start % group; lane < PANEL; ++lane) {
-      const int64_t head = task.head * group + member, position = batch.cached(task.sequence) + token;
-      read_query(batch, start + token, head, queries[lane]);
-      many.first[lane / LANES][lane % LANES] = first_key(position);
-      many.last[lane / LANES][lane % LANES] = last_key(position, fresh);
-      many.sinks[lane / LANES][lane % LANES] = batch.sink(head);
-      outs[lane] = batch.out + ((start + token) * heads_ + head) * size_;
-      for (int i = 0; i < size_; i += 16) prefetch(outs[lane] + i);
-      if (lane + 1 < count && ++member == group) member = 0, ++token;  // spare lanes repeat the last
-    }
-    Floats square[LANES];
-    for (int half : {0, 1})
-      for (int i = 0; i < size_; i += LANES) {
-        UNROLL for (int j = 0; j < LANES; ++j) square[j] = load(queries[half * LANES + j] + i);
-        transpose(square);
-        UNROLL for (int j = 0; j < LANES; ++j) many.queries[i + j][half] = square[j];
-      }
-    if (batch.cache[0]) many.attend(paged_head(batch, task.sequence, task.head));
-    else many.attend(packed_head(batch, task.sequence, task.head));
-    for (int half : {0, 1})
-      for (int i = 0; i < size_; i += LANES) {
-        UNROLL for (int j = 0; j < LANES; ++j) square[j] = many.outputs[i + j][half];
-        transpose(square);
-        UNROLL for (int j = 0; j < LANES; ++j) store(outs[half * LANES + j] + i, square[j]);
-      }
+  // One head of a sequence's new tokens, from `position` to the end of its page.
+  template <class Format>
+  void write_page(const Batch& batch, int sequence, int64_t head, int position) const {
+    const PagedKeys cache = paged_keys<Format>(batch, sequence, head);
+    const int page = position / PAGE, from = position % PAGE;
+    const int to = std::min<int64_t>(batch.length(sequence) - page * PAGE, PAGE);
+    const int64_t start = batch.offsets[sequence] + page * PAGE - batch.cached(sequence);  // among the packed tokens
+    write_keys<Format>(cache.keys_of(page), size_, from, to, [&](int token, float* scratch) {
+      rotate(batch, start + token, row(batch, KEY, start + token, head), 1, scratch);
+      return scratch;
+    });
+    for (int token = from; token < to; ++token)
+      Format::write_value(row(batch, VALUE, start + token, head), size_, token, cache.values_of(page));
   }
 
   const int64_t heads_, kv_heads_, size_, window_;

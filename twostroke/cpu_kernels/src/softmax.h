@@ -1,259 +1,369 @@
 // softmax(queries × keys) × values for one head of keys, a block of keys at a time, with no matrix of scores.
 //
-// A prompt has a query in each lane, and decoding a key in each lane. Both give each query the same operations in the
-// same order, so its answer is the same to the bit:
-//   - a score sums over the head's dimensions, in order;
-//   - a block's weights, and its weighted values, sum over its keys, in order;
-//   - blocks make a span by the online softmax, and spans are merged in order;
-//   - a sink joins last;
-//   - blocks and spans start at multiples of their size, and a key that is masked changes nothing.
-// No value outside the range given is read, and the scores of such keys are dropped: unused cache may hold anything.
+// Prompts and decoding run this one kernel, on tiles of up to six queries. No query's arithmetic depends on the others
+// in its tile, so its answer is the same to the bit in any batch, and on any number of threads:
+//   - a score sums over the head's dimensions, and a block's weighted values over its keys, in order;
+//   - blocks make a span by the online softmax, spans are merged in order, and a sink joins last;
+//   - where blocks and spans start depends only on the position, and a key that is masked changes nothing.
+// Unused cache may hold anything: its scores are dropped, and its values are not read or have an integer weight of 0.
+// Scores are in units of ln 2, so that a weight is a power of 2.
 #pragma once
 
-#include <algorithm>
+#include <array>
 #include <cfloat>
+#include <utility>
 
-#include "simd.h"
+#include "kv_pages.h"
 
-constexpr int MAX_HEAD_SIZE = 256;
-constexpr int PAGE = 16, BLOCK = 64, SPAN = 256;  // keys
+constexpr int TILE_QUERIES = 6;  // their sums fill the registers
+constexpr int PANEL_TILES = 16;
+constexpr float LOG2_E = 1.44269504f;
 
-struct Head {
-  int size;
-  float softcap;
-
-  Floats capped(Floats scores) const { return softcap ? softcap * tanh(scores / softcap) : scores; }
-};
-
-// One head of one sequence in the paged cache. A page has keys as [size, PAGE], and values as [PAGE, size].
-struct PagedHead : Head {
-  static constexpr int DIMENSION_STRIDE = PAGE;
-  float *keys, *values;  // in page 0
-  const int32_t* pages;
-  int64_t page_stride;
-
-  float* key(int index) const { return keys + pages[index / PAGE] * page_stride + index % PAGE; }
-  float* value(int index) const { return values + pages[index / PAGE] * page_stride + index % PAGE * size; }
-  int64_t value_stride() const { return size; }
-  // The key that is `later` after `first`, in the same page.
-  const float* key_after(const float* first, int later, int) const { return first + later; }
-};
-
-// One head of one sequence, where the projections left it.
-struct PackedHead : Head {
-  static constexpr int DIMENSION_STRIDE = 1;
-  const float *keys, *values;
-  int64_t stride;
-
-  const float* key(int index) const { return keys + index * stride; }
-  const float* value(int index) const { return values + index * stride; }
-  int64_t value_stride() const { return stride; }
-  const float* key_after(const float* first, int later, int most) const {
-    return first + std::min(later, most) * stride;
-  }
-};
-
-// The factors that bring two softmaxes, not yet divided by their weights, to one scale.
-struct Merger {
-  Floats most, earlier, later;
-
-  INLINE Merger(Floats earlier_most, Floats later_most)
-      : most(larger(later_most, earlier_most)), earlier(exp(earlier_most - most)), later(exp(later_most - most)) {}
-
-  INLINE Floats operator()(Floats a, Floats b) const { return fma(a, earlier, b * later); }
-};
-
-// What finishes a softmax. A sink is one more score, which has no value. -INFINITY is no sink.
-INLINE Floats inverse_weight(Floats weight, Floats most, Floats sink) { return 1.0f / (weight + exp(sink - most)); }
-
-// A panel of queries, one in each lane, so that the softmax never crosses lanes.
-class ManyQueries {
- public:
-  Pair queries[MAX_HEAD_SIZE];  // scaled
-  Ints first[2], last[2];       // the keys that each sees. Neither falls from one lane to the next.
-  Pair sinks;
-  Pair outputs[MAX_HEAD_SIZE];
-
-  template <class AnyHead>
-  void attend(const AnyHead& head) {
-    const int end = last[1][LANES - 1] + 1;
-    int stop = std::min(end, first[0][0] / SPAN * SPAN + SPAN);
-    Pair most, weight;
-    attend_span(head, first[0][0], stop, most, weight, outputs);
-    for (; stop < end; stop += SPAN) {
-      Pair span_most, span_weight, span_outputs[MAX_HEAD_SIZE];
-      attend_span(head, stop, std::min(end, stop + SPAN), span_most, span_weight, span_outputs);
-      for (int half : {0, 1}) {
-        const Merger merged(most[half], span_most[half]);
-        most[half] = merged.most;
-        weight[half] = merged(weight[half], span_weight[half]);
-        for (int i = 0; i < head.size; ++i) outputs[i][half] = merged(outputs[i][half], span_outputs[i][half]);
-      }
-    }
-    const Pair inverse = {inverse_weight(weight[0], most[0], sinks[0]), inverse_weight(weight[1], most[1], sinks[1])};
-    for (int i = 0; i < head.size; ++i) outputs[i][0] *= inverse[0], outputs[i][1] *= inverse[1];
-  }
-
- private:
-  static constexpr int ROWS = LANES / 2;
-
-  template <class AnyHead>
-  void attend_span(const AnyHead& head, int start, int end, Pair& most, Pair& weight, Pair* out) const {
-    most[0] = most[1] = splat(-FLT_MAX);
-    weight[0] = weight[1] = Floats{};
-    std::memset(out, 0, head.size * sizeof(Pair));
-    for (int block = start / BLOCK * BLOCK; block < end; block += BLOCK) {
-      const int from = std::max(start, block), to = std::min(end, block + BLOCK);
-      Pair scores[BLOCK], kept;
-      for (int key = from / ROWS * ROWS; key < to; key += ROWS) score(head, key, to, scores + (key - block));
-
-      const bool is_at_an_edge = from < first[1][LANES - 1] || to - 1 > last[0][0];
-      for (int half : {0, 1}) {
-        Floats highest = most[half], sum = {};
-        for (int key = from; key < to; ++key) {
-          Floats x = head.capped(scores[key - block][half]);
-          if (is_at_an_edge) x = ((first[half] > key) | (last[half] < key)) ? splat(-INFINITY) : x;
-          highest = larger(scores[key - block][half] = x, highest);
-        }
-        for (int i = from - block; i < to - block; ++i) sum += scores[i][half] = exp(scores[i][half] - highest);
-        kept[half] = exp(most[half] - highest);
-        most[half] = highest;
-        weight[half] = fma(weight[half], kept[half], sum);
-      }
-      for (int i = 0; i < head.size; i += ROWS) mix(head, i, from, to, scores + (from - block), kept, out + i);
-    }
-  }
-
-  template <class AnyHead>
-  void score(const AnyHead& head, int key, int end, Pair* out) const {
-    const float *const start = head.key(key), *keys[ROWS];
-    UNROLL for (int row = 0; row < ROWS; ++row) keys[row] = head.key_after(start, row, end - 1 - key);
-    Floats sums[ROWS][2] = {};
-    for (int64_t i = 0; i < head.size; ++i)
-      UNROLL for (int row = 0; row < ROWS; ++row)
-        accumulate(sums[row], keys[row][i * AnyHead::DIMENSION_STRIDE], queries[i]);
-    UNROLL for (int row = 0; row < ROWS; ++row) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
-  }
-
-  template <class AnyHead>
-  static void mix(const AnyHead& head, int dimension, int key, int end, const Pair* weights, const Pair& kept,
-                  Pair* out) {
-    Floats sums[ROWS][2] = {};
-    const int64_t stride = head.value_stride();
-    while (key < end) {
-      const float* values = head.value(key) + dimension;
-      for (const int stop = std::min(end, key / PAGE * PAGE + PAGE); key < stop; ++key, ++weights, values += stride)
-        UNROLL for (int row = 0; row < ROWS; ++row) accumulate(sums[row], values[row], *weights);
-    }
-    UNROLL for (int row = 0; row < ROWS; ++row)
-      UNROLL for (int half = 0; half < 2; ++half) out[row][half] = fma(out[row][half], kept[half], sums[row][half]);
-  }
-};
-
-// One query's softmax over one span, not yet divided by its weight. `most` and `weight` are the same in every lane.
-struct Partial {
-  Floats most, weight;
-  Floats outputs[MAX_HEAD_SIZE / LANES];
-  Floats kept, weights[BLOCK / LANES];  // of the current block
-};
-
-// One token's queries, with a key in each lane. This is decoding, which waits on memory. So while a block's keys are
-// read, its values are fetched, and while those are read, the next block's keys. The queries take turns at fetching.
-class FewQueries {
- public:
-  FewQueries(const PagedHead& head, const float* queries, int count, int length)
-      : head_(head), queries_(queries), count_(count), length_(length) {}
-
-  void attend_span(int start, int end, Partial* partials) const {
-    for (Partial* partial = partials; partial < partials + count_; ++partial) {
-      partial->most = splat(-FLT_MAX);
-      partial->weight = Floats{};
-      std::fill_n(partial->outputs, head_.size / LANES, Floats{});
-    }
-    for (int block = start / BLOCK * BLOCK; block < end; block += BLOCK) {
-      const int from = std::max(start, block), to = std::min(end, block + BLOCK);
-      for (int query = 0; query < count_; ++query) weigh(query, block, from, to, partials[query]);
-      for (int query = 0; query < count_; ++query)
-        for (int vector = 0, vectors = head_.size / LANES; vector < vectors;) {
-          if (vectors - vector >= 8) vector += mix<8>(query, vector, from, to, partials[query]);
-          else if (vectors - vector >= 4) vector += mix<4>(query, vector, from, to, partials[query]);
-          else if (vectors - vector >= 2) vector += mix<2>(query, vector, from, to, partials[query]);
-          else vector += mix<1>(query, vector, from, to, partials[query]);
-        }
-    }
-  }
-
- private:
-  static constexpr int PAGES = BLOCK / PAGE, VECTORS = BLOCK / LANES, VECTORS_A_PAGE = PAGE / LANES;
-
-  void weigh(int query, int block, int from, int to, Partial& partial) const {
-    const float *keys[PAGES], *fetched[PAGES];
-    for (int page = 0; page < PAGES; ++page) {
-      const int key = std::clamp(block + page * PAGE, from, to - 1) / PAGE * PAGE;  // one that is outside repeats one
-      keys[page] = head_.key(key);
-      fetched[page] = page % count_ == query ? head_.value(key) : keys[page];
-    }
-    Floats scores[VECTORS] = {};
-    const float* const x = queries_ + query * head_.size;
-    for (int64_t i = 0; i < head_.size; ++i) {
-      UNROLL for (int page = 0; page < PAGES; ++page) prefetch(fetched[page] + i * PAGE);
-      UNROLL for (int j = 0; j < VECTORS; ++j)
-        scores[j] = fma(load(keys[j / VECTORS_A_PAGE] + i * PAGE + j % VECTORS_A_PAGE * LANES), splat(x[i]), scores[j]);
-    }
-
-    Ints key;
-    for (int lane = 0; lane < LANES; ++lane) key[lane] = block + lane;
-    Floats highest = partial.most;
-    UNROLL for (int j = 0; j < VECTORS; ++j, key += LANES) {
-      scores[j] = ((key < from) | (key >= to)) ? splat(-INFINITY) : head_.capped(scores[j]);
-      highest = larger(scores[j], highest);
-    }
-    highest = splat(largest(highest));
-    UNROLL for (int j = 0; j < VECTORS; ++j) partial.weights[j] = exp(scores[j] - highest);
-    partial.kept = exp(partial.most - highest);
-    partial.most = highest;
-  }
-
-  // Adds the block's values to COUNT vectors of the output, and returns COUNT.
-  template <int COUNT>
-  int mix(int query, int vector, int key, int end, Partial& partial) const {
-    const float* weights = reinterpret_cast<const float*>(partial.weights) + key % BLOCK;
-    Floats sums[COUNT] = {}, weight = {};
-    while (key < end) {
-      const float* values = head_.value(key) + vector * LANES;
-      const bool fetches = key / PAGE % PAGES % count_ == query && key / PAGE * PAGE + BLOCK < length_;
-      const float* fetched = values;
-      if (fetches) fetched = head_.key(key / PAGE * PAGE + BLOCK) + key % PAGE * head_.size + vector * LANES;
-      for (const int stop = std::min(end, key / PAGE * PAGE + PAGE); key < stop; ++key) {
-        const Floats own = splat(*weights++);
-        weight += own;
-        UNROLL for (int i = 0; i < COUNT * LANES; i += 16) prefetch(fetched + i);
-        UNROLL for (int i = 0; i < COUNT; ++i) sums[i] = fma(load(values + i * LANES), own, sums[i]);
-        values += head_.size;
-        fetched += head_.size;
-      }
-    }
-    Floats* const out = partial.outputs + vector;
-    UNROLL for (int i = 0; i < COUNT; ++i) out[i] = fma(out[i], partial.kept, sums[i]);
-    if (!vector) partial.weight = fma(partial.weight, partial.kept, weight);
-    return COUNT;
-  }
-
-  const PagedHead& head_;
-  const float* const queries_;  // [count, size] scaled
-  const int count_, length_;    // the length is the sequence's
-};
-
-// Merges `count` partials that are `stride` apart into the first, and writes the answer.
-inline void merge(Partial* partials, int64_t count, int64_t stride, int size, float sink, float* out) {
-  Partial& all = partials[0];
-  for (int64_t index = 1; index < count; ++index) {
-    const Partial& span = partials[index * stride];
-    const Merger merged(all.most, span.most);
-    all.most = merged.most;
-    all.weight = merged(all.weight, span.weight);
-    for (int i = 0; i < size / LANES; ++i) all.outputs[i] = merged(all.outputs[i], span.outputs[i]);
-  }
-  const Floats inverse = inverse_weight(all.weight, all.most, splat(sink));
-  for (int i = 0; i < size / LANES; ++i) store(out + i * LANES, all.outputs[i] * inverse);
+// Where the span of keys ends that has this one. Spans are what threads share out, and each costs a merge. So they are
+// one block long in the first 1,024 keys, and then double as the position does, up to eight blocks.
+inline int span_end(int key) {
+  int length = BLOCK;
+  while (length < 8 * BLOCK && key >= 16 * length) length *= 2;
+  return key / length * length + length;
 }
+
+// Turns each x, up to 0, into 2^x, by the polynomial of Cephes' exp2f. A NaN stays. Below -100 it gives exactly 0, so
+// that a masked score has no weight and a tiny one makes no slow subnormal. The vectors take turns, to hide latency.
+template <int COUNT>
+INLINE void raise_2_to(Floats (&x)[COUNT]) {
+  constexpr float SHIFT = 0x1.8p23f + 127;
+  Floats shifted[COUNT], rest[COUNT], series[COUNT];
+  UNROLL for (int i = 0; i < COUNT; ++i) {
+    shifted[i] = x[i] + SHIFT;  // whose low bits are round(x), as a biased exponent
+    rest[i] = x[i] - (shifted[i] - SHIFT);
+    series[i] = splat(1.53533619e-4f);
+  }
+  UNROLL for (float term : {1.33988744e-3f, 9.61843736e-3f, 5.55033247e-2f, 2.40226479e-1f, 6.93147203e-1f, 1.0f})
+    UNROLL for (int i = 0; i < COUNT; ++i) series[i] = fma(series[i], rest[i], splat(term));
+  UNROLL for (int i = 0; i < COUNT; ++i)
+    x[i] = x[i] < -100.0f ? Floats{} : series[i] * Floats(WIDE(slli_epi32)(Register(shifted[i]), 23));
+}
+
+INLINE Floats power_of_2(Floats x) {
+  Floats one[] = {x};
+  raise_2_to(one);
+  return one[0];
+}
+
+// A tile's share of the next block, which it fetches while it reads its own. It takes a line from each page in turn:
+// one page after another reads at two thirds of the speed.
+struct Fetch {
+  const KeyBlock& block;
+  int64_t start;  // bytes into each page
+  int64_t pace;   // bytes for every 64 that the tile reads
+
+  // For the LINES cache lines that a product reads after its first `done`, which are a multiple of LINES.
+  template <int LINES>
+  INLINE void step(const Word* const* pages, uint64_t done) const {
+    const uint64_t page = LINES == BLOCK_PAGES ? 0 : done % BLOCK_PAGES, at = start + done * pace / BLOCK_PAGES;
+    UNROLL for (int i = 0; i < LINES; ++i) prefetch_far(reinterpret_cast<const char*>(pages[page + i]) + at);
+  }
+};
+
+// A tile's softmax over some keys, not yet divided by its weight, is an array of vectors: the highest scores and the
+// weights, each with a query in each lane, and then each query's weighted values. A panel's is its tiles', end to end.
+enum SoftmaxPart { HIGHEST, WEIGHT, OUTPUTS };
+
+constexpr int64_t softmax_vectors(int64_t queries, int size) {
+  return (queries + TILE_QUERIES - 1) / TILE_QUERIES * OUTPUTS + queries * size / LANES;
+}
+
+// Up to TILE_QUERIES queries, as the rows of two small matrix products.
+template <class Format>
+class QueryTile {
+ public:
+  void start(int size, float softcap) {
+    size_ = size;
+    softcap_ = softcap * LOG2_E;
+    rows_ = 0;
+  }
+
+  // It sees the keys from `first` up to `end`, neither of which may be less than the last query's.
+  void add_query(const float* query, int first, int end, float sink) {
+    scales_[rows_] = Format::encode(query, size_, queries_[rows_]);
+    first_[rows_] = first;
+    end_[rows_] = end;
+    sinks_[rows_] = sink * LOG2_E;
+    ++rows_;
+  }
+
+  void clear(Floats* softmax) const {
+    softmax[HIGHEST] = splat(-FLT_MAX);
+    softmax[WEIGHT] = Floats{};
+    std::fill_n(softmax + OUTPUTS, rows_ * size_ / LANES, Floats{});
+  }
+
+  // Adds the block that starts at that key to the softmax.
+  void attend(const KeyBlock& block, int start, const Fetch& fetch, Floats* softmax) const {
+    static constexpr auto products = by_rows(std::make_index_sequence<TILE_QUERIES>());
+    Work work(block, fetch);
+    work.from = std::max(first_[0] - start, 0);
+    work.to = std::min(end_[rows_ - 1] - start, BLOCK);
+    if (work.from >= work.to) return;
+    products[rows_ - 1].score(*this, work);
+    const bool sees_all = first_[rows_ - 1] <= start && start + BLOCK <= end_[0];
+    if (sees_all && !softcap_) weigh<true>(work, start, softmax);
+    else weigh<false>(work, start, softmax);
+    products[rows_ - 1].mix(*this, work, softmax + OUTPUTS);
+  }
+
+  void merge(Floats* softmax, const Floats* later) const {
+    const Floats highest = larger(later[HIGHEST], softmax[HIGHEST]);
+    const Floats kept = power_of_2(softmax[HIGHEST] - highest), added = power_of_2(later[HIGHEST] - highest);
+    softmax[HIGHEST] = highest;
+    softmax[WEIGHT] = fma(softmax[WEIGHT], kept, later[WEIGHT] * added);
+    for (int row = 0, at = OUTPUTS; row < rows_; ++row)
+      for (int i = 0; i < size_; i += LANES, ++at)
+        softmax[at] = fma(softmax[at], splat(kept[row]), later[at] * added[row]);
+  }
+
+  // Writes each query's answer. A sink is one more score, which has no value. -INFINITY is no sink.
+  void finish(const Floats* softmax, float* const* outs) const {
+    Floats sinks = {};
+    for (int row = 0; row < rows_; ++row) sinks[row] = sinks_[row];
+    const Floats highest = larger(sinks, softmax[HIGHEST]);
+    const Floats kept = power_of_2(softmax[HIGHEST] - highest);
+    const Floats factor = kept / fma(softmax[WEIGHT], kept, power_of_2(sinks - highest));
+    for (int row = 0, at = OUTPUTS; row < rows_; ++row)
+      for (int i = 0; i < size_; i += LANES, ++at) store(outs[row] + i, softmax[at] * factor[row]);
+  }
+
+ private:
+  using Sums = typename Format::Sums;
+  static constexpr int VECTORS = BLOCK / LANES, PAGE_VECTORS = PAGE / LANES;
+  static constexpr int STEPS = BLOCK / Format::PER_WORD, PAGE_STEPS = PAGE / Format::PER_WORD;  // rows of values' words
+
+  // What the three stages of a block hand on.
+  struct Work {
+    Work(const KeyBlock& block, const Fetch& fetch) : block(block), fetch(fetch) {}
+
+    const KeyBlock& block;
+    const Fetch& fetch;
+    int from, to;                        // the block's keys that any query sees
+    Floats weights[TILE_QUERIES][VECTORS];  // first the scores
+    alignas(64) int16_t levels[TILE_QUERIES][BLOCK];  // the weights, for 16-bit values
+    Floats kept, unit;                   // by query: the factors of the earlier outputs, and of a level
+
+    int first_vector() const { return from / PAGE * PAGE_VECTORS; }
+    int end_vector() const { return (to + PAGE - 1) / PAGE * PAGE_VECTORS; }
+  };
+
+  struct Products {
+    void (*score)(const QueryTile&, Work&);
+    void (*mix)(const QueryTile&, const Work&, Floats*);
+  };
+
+  template <size_t... INDEX>
+  static constexpr auto by_rows(std::index_sequence<INDEX...>) {
+    return std::array{Products{score<INDEX + 1>, mix<INDEX + 1>}...};
+  }
+
+  // For how many vectors of sums in each row the registers have room.
+  static constexpr int widest(int rows) {
+    if (LANES == 16) return 4;
+    return rows == 1 ? 8 : rows <= 3 ? 4 : 2;
+  }
+
+  // Calls part(count, vector) on runs of COUNT vectors, and then on shorter ones. The vectors make whole pages.
+  template <int COUNT, class Part>
+  static INLINE void in_runs(int vector, int end, const Part& part) {
+    for (; end - vector >= COUNT; vector += COUNT) part(std::integral_constant<int, COUNT>(), vector);
+    if constexpr (COUNT > PAGE_VECTORS) in_runs<COUNT / 2>(vector, end, part);
+  }
+
+  // One step of either product: a word of each row, times COUNT vectors.
+  template <int ROWS, int COUNT>
+  static INLINE void step(Sums (&sums)[ROWS][COUNT], const Word* words, int stride, const Floats (&vectors)[COUNT]) {
+    UNROLL for (int row = 0; row < ROWS; ++row) {
+      const Floats word = splat(load<Word>(words + row * stride));
+      UNROLL for (int i = 0; i < COUNT; ++i) sums[row][i] = Format::add(sums[row][i], vectors[i], word);
+    }
+  }
+
+  template <int ROWS>
+  static void score(const QueryTile& tile, Work& work) {
+    in_runs<widest(ROWS)>(work.first_vector(), work.end_vector(), [&](auto count, int vector) {
+      constexpr int COUNT = count, PAGES = COUNT / PAGE_VECTORS;
+      const Word* const* pages = work.block.keys + vector / PAGE_VECTORS;
+      const int64_t depth = tile.size_ / Format::PER_WORD;
+      Sums sums[ROWS][COUNT] = {};
+      for (int64_t at = 0, lines = vector / PAGE_VECTORS * depth; at < depth; ++at, lines += PAGES) {
+        work.fetch.template step<PAGES>(work.fetch.block.keys, lines);
+        Floats keys[COUNT];
+        UNROLL for (int i = 0; i < COUNT; ++i)
+          keys[i] = load(pages[i / PAGE_VECTORS] + at * PAGE + i % PAGE_VECTORS * LANES);
+        step(sums, tile.queries_[0] + at, QUERY_STRIDE, keys);
+      }
+      UNROLL for (int i = 0; i < COUNT; ++i)
+        UNROLL for (int row = 0; row < ROWS; ++row)
+          if constexpr (Format::IS_SCALED) {
+            const Floats scales = tile.scales_of(work.block.keys, vector + i) * tile.scales_[row];
+            work.weights[row][vector + i] = __builtin_convertvector(sums[row][i], Floats) * scales;
+          } else {
+            work.weights[row][vector + i] = sums[row][i];
+          }
+    });
+  }
+
+  // Turns the scores into weights. IS_PLAIN is for a block with nothing to mask or to cap.
+  template <bool IS_PLAIN>
+  void weigh(Work& work, int start, Floats* softmax) const {
+    const int first = IS_PLAIN ? 0 : work.first_vector(), end = IS_PLAIN ? VECTORS : work.end_vector();
+    Floats peaks[TILE_QUERIES], sums[TILE_QUERIES], scaled_sums[TILE_QUERIES];
+    for (int row = 0; row < rows_; ++row) {
+      Floats peak = splat(-INFINITY);
+      UNROLL for (int i = first; i < end; ++i) {
+        Floats& scores = work.weights[row][i];
+        if (!IS_PLAIN && softcap_) scores = softcap_ * tanh(scores / softcap_);
+        if (!IS_PLAIN) scores = is_seen(row, start + i * LANES) ? scores : splat(-INFINITY);
+        peak = larger(scores, peak);
+      }
+      peaks[row] = peak;
+    }
+    const Floats highest = larger(by_row(peaks, larger), softmax[HIGHEST]);
+
+    for (int row = 0; row < rows_; ++row) {
+      Floats sum = {}, scaled_sum = {};
+      in_runs<4>(first, end, [&](auto count, int vector) __attribute__((always_inline)) {
+        constexpr int COUNT = count;
+        Floats weights[COUNT];
+        UNROLL for (int i = 0; i < COUNT; ++i) weights[i] = work.weights[row][vector + i] - highest[row];
+        raise_2_to(weights);
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+          sum += weights[i];
+          if constexpr (Format::IS_SCALED) {
+            weights[i] *= scales_of(work.block.values, vector + i);
+            if (!IS_PLAIN) weights[i] = is_seen(row, start + (vector + i) * LANES) ? weights[i] : Floats{};
+            scaled_sum += weights[i];
+          }
+          work.weights[row][vector + i] = weights[i];
+        }
+      });
+      sums[row] = sum;
+      scaled_sums[row] = scaled_sum;
+    }
+    work.kept = power_of_2(softmax[HIGHEST] - highest);
+    softmax[HIGHEST] = highest;
+    softmax[WEIGHT] = fma(softmax[WEIGHT], work.kept, by_row(sums, plus));
+
+    if constexpr (Format::IS_SCALED) {  // a query's levels add up to the top one, so their products fit in 32 bits
+      const Floats whole = by_row(scaled_sums, plus);
+      const Floats factor = whole > Format::NEGLIGIBLE ? Format::TOP_LEVEL / whole : Floats{};
+      work.unit = whole * (1 / Format::TOP_LEVEL);
+      for (int row = 0; row < rows_; ++row)
+        UNROLL for (int i = first; i < end; ++i)
+          Format::store_levels(work.levels[row] + i * LANES, work.weights[row][i] * factor[row]);
+    }
+  }
+
+  template <int ROWS>
+  static void mix(const QueryTile& tile, const Work& work, Floats* outputs) {
+    const int64_t size = tile.size_;
+    const auto* weights = Format::IS_SCALED ? static_cast<const void*>(work.levels) : work.weights;
+    in_runs<widest(ROWS)>(0, size / LANES, [&](auto count, int vector) {
+      constexpr int COUNT = count, LINES = COUNT / PAGE_VECTORS;
+      Sums sums[ROWS][COUNT] = {};
+      const int64_t end = (work.to + Format::PER_WORD - 1) / Format::PER_WORD;
+      for (int64_t at = work.from / Format::PER_WORD; at < end;) {
+        const int64_t page = at / PAGE_STEPS, stop = std::min(end, (page + 1) * PAGE_STEPS);
+        const Word* from = work.block.values[page] + at % PAGE_STEPS * size + vector * LANES;
+        const int64_t onward = work.block.values[(page + 1) % BLOCK_PAGES] - work.block.values[page];
+        for (; at < stop; ++at, from += size) {
+          UNROLL for (int line = 0; line < LINES; ++line) prefetch(from + onward + 16 * line);  // from L2 into L1
+          work.fetch.template step<LINES>(work.fetch.block.values, vector / PAGE_VECTORS * STEPS + at * LINES);
+          Floats values[COUNT];
+          UNROLL for (int i = 0; i < COUNT; ++i) values[i] = load(from + i * LANES);
+          step(sums, static_cast<const Word*>(weights) + at, STEPS, values);
+        }
+      }
+      UNROLL for (int row = 0; row < ROWS; ++row)
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+          Floats added = __builtin_convertvector(sums[row][i], Floats);
+          if constexpr (Format::IS_SCALED) added *= work.unit[row];
+          Floats& out = outputs[row * (size / LANES) + vector + i];
+          out = fma(out, splat(work.kept[row]), added);
+        }
+    });
+  }
+
+  // Each row's lanes, combined into that row's lane.
+  template <class Combine>
+  INLINE Floats by_row(const Floats* rows, Combine combine) const {
+    static_assert(TILE_QUERIES == 6);
+    const auto pair = [&](int row) __attribute__((always_inline)) {
+      return fold(rows[std::min(row, rows_ - 1)], rows[std::min(row + 1, rows_ - 1)], combine);
+    };
+    const Floats last = pair(4);
+    const Floats eighths = fold(fold(pair(0), pair(2), combine), fold(last, last, combine), combine);
+    return LANES == 8 ? eighths : fold(eighths, eighths, combine);
+  }
+
+  // For the vector of keys that starts at this one.
+  INLINE Ints is_seen(int row, int key) const {
+    static constexpr int32_t LANE_NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    using Naturals = uint32_t __attribute__((vector_size(sizeof(Ints))));
+    const Naturals past_first = load<Naturals>(LANE_NUMBERS) + uint32_t(key - first_[row]);  // huge for one before it
+    return past_first < uint32_t(end_[row] - first_[row]);
+  }
+
+  INLINE Floats scales_of(const Word* const* pages, int vector) const {
+    return load(pages[vector / PAGE_VECTORS] + Format::scales_at(size_) + vector % PAGE_VECTORS * LANES);
+  }
+
+  static constexpr int QUERY_STRIDE = MAX_HEAD_SIZE / Format::PER_WORD + 16;  // words. Rows fall in different sets.
+  alignas(64) Word queries_[TILE_QUERIES][QUERY_STRIDE];
+  float scales_[TILE_QUERIES], sinks_[TILE_QUERIES];
+  int first_[TILE_QUERIES], end_[TILE_QUERIES];
+  int size_, rows_;
+  float softcap_;
+};
+
+// The queries that go through the keys together, so that each block is read from memory once for all of them.
+template <class Format>
+class QueryPanel {
+ public:
+  QueryPanel(int size, float softcap) : size_(size), stride_(softmax_vectors(TILE_QUERIES, size)), softcap_(softcap) {}
+
+  // The query is scaled, and `out` is where its answer goes. The rest is as for a tile.
+  void add_query(const float* query, int first, int end, float sink, float* out) {
+    if (queries_ % TILE_QUERIES == 0) tiles_[count_++].start(size_, softcap_);
+    tiles_[count_ - 1].add_query(query, first, end, sink);
+    outs_[queries_++] = out;
+  }
+
+  // The softmax over the keys from `start` up to `end`, which are in one span.
+  template <class Keys>
+  void attend(Keys& keys, int start, int end, Floats* softmax) const {
+    for (int i = 0; i < count_; ++i) tiles_[i].clear(softmax + i * stride_);
+    const int pace = (64 + count_ - 1) / count_, share = PAGE * size_ / Format::PER_WORD * sizeof(Word) / count_;
+    for (int key = start / BLOCK * BLOCK; key < end; key += BLOCK) {
+      const KeyBlock block = keys.read(key), next = keys.locate(key + BLOCK);
+      if constexpr (Format::IS_SCALED)
+        for (int page = 0; page < BLOCK_PAGES; ++page) {
+          prefetch_far(next.keys[page] + Format::scales_at(size_));
+          prefetch_far(next.values[page] + Format::scales_at(size_));
+        }
+      for (int i = 0; i < count_; ++i) tiles_[i].attend(block, key, {next, i * share, pace}, softmax + i * stride_);
+    }
+  }
+
+  void merge(Floats* softmax, const Floats* later) const {
+    for (int i = 0; i < count_; ++i) tiles_[i].merge(softmax + i * stride_, later + i * stride_);
+  }
+
+  void finish(const Floats* softmax) const {
+    for (int i = 0; i < count_; ++i) tiles_[i].finish(softmax + i * stride_, outs_ + i * TILE_QUERIES);
+  }
+
+ private:
+  const int size_, stride_;
+  const float softcap_;
+  int queries_ = 0, count_ = 0;  // of tiles
+  QueryTile<Format> tiles_[PANEL_TILES];
+  float* outs_[PANEL_TILES * TILE_QUERIES];
+};
