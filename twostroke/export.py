@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, get_args
 import msgspec
 
 from twostroke.bundle.integrity import seal
-from twostroke.bundle.manifest import Bundle, DType, Manifest, Quantization, Scheme
+from twostroke.bundle.manifest import Bundle, DecoderManifest, DType, Manifest, Quantization, Scheme
 from twostroke.bundle.publish import check_bundle_replaceable, publishing
 from twostroke.bundle.targets import TARGETS, Target, TargetName
 from twostroke.doctor import best_target
@@ -85,6 +85,7 @@ def export_model(
         outcome = _check(Bundle(folder, manifest), model, say)  # before quantizing, whose error would hide a fault
         if quantize and unrounded:
             manifest, size_ratio = write.quantize(manifest, quantize, unrounded, folder, say)
+            manifest = _with_16_bit_cache(manifest)
             say("measuring the loss")
             manifest, outcome = _judged(Bundle(folder, manifest), quantize, size_ratio, unrounded.calibration, max_loss)
         seal(folder, manifest)  # last: without it, nothing loads
@@ -167,6 +168,19 @@ def _check(bundle: Bundle, source: object, say: Progress) -> str:
     if difference := compare_answers(bundle):
         raise UnsupportedModelError(f"{refusal}: {difference}.")
     return report.headline()
+
+
+def _with_16_bit_cache(manifest: Manifest) -> Manifest:
+    """Only the CPU kernels have one. Where they do not run, its loss cannot be measured, so it is left in fp32."""
+    from twostroke.cpu_kernels.library import kernel_library
+
+    if not isinstance(manifest, DecoderManifest) or TARGETS[manifest.target].on_gpu:
+        return manifest
+    try:
+        kernel_library()
+    except (TwostrokeError, OSError):
+        return manifest
+    return msgspec.structs.replace(manifest, cpu_cache_bits=16)
 
 
 def _judged(

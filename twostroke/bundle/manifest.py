@@ -251,6 +251,7 @@ class DecoderManifest(TransformerManifest, frozen=True, kw_only=True, tag="gener
     chat_templates: dict[str, str]
     special_tokens: dict[str, str]
     refused_token: int | None = None  # a padding token that the model's positions skip, and the graphs' do not
+    cpu_cache_bits: Literal[16, 32] = 32  # of the CPU kernels' KV cache. 16 only if the loss was measured with it.
 
     def state_of_kind(self, kind: StateKind) -> list[StateTensor]:
         return [tensor for tensor in self.state if tensor.kind == kind]

@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from twostroke.bundle.manifest import DecoderManifest
-from twostroke.cpu_kernels import PAGE_SIZE
+from twostroke.bundle.manifest import DecoderManifest, StateTensor
+from twostroke.cpu_kernels import PAGE_SIZE, page_words
 from twostroke.runtime.backends.onnxruntime.cache import budget_of
 from twostroke.runtime.backends.onnxruntime.memory import Binding, HostMemory
 from twostroke.runtime.batch import Batch, Limits, PageCopy
@@ -26,12 +26,14 @@ class PagePool:
         self.memory = HostMemory()
         if limits.cache_bytes is None:
             limits = replace(limits, cache_bytes=_usable_memory() // 2)
-        self.capacity = plan_capacity(manifest.state, self.memory.entry_bytes, limits, PAGE_SIZE, budget_of(limits))
+        self._bits = manifest.cpu_cache_bits
+        self.capacity = plan_capacity(manifest.state, self._entry_bytes, limits, PAGE_SIZE, budget_of(limits))
         self._state = manifest.state_of_kind("paged")
-        self.tensors: list[Any] = []
+        self.tensors: list[Any] = []  # of 32-bit words, which only the kernel reads as numbers
         for tensor in self._state:
             heads, head_size = tensor.entry
-            self.tensors.append(self.memory.zeros((self.capacity.rows_of(tensor), heads, PAGE_SIZE * head_size)))
+            shape = (self.capacity.rows_of(tensor), heads, page_words(head_size, self._bits))
+            self.tensors.append(self.memory.zeros(shape))
 
     def bindings(self) -> list[Binding]:
         return self.memory.bindings(self._state, self.tensors)
@@ -43,6 +45,12 @@ class PagePool:
         for described, tensor in zip(self._state, self.tensors, strict=True):
             if self.capacity.is_windowed(described) == copy.windowed:
                 tensor[copy.destination] = tensor[copy.source]
+
+    def _entry_bytes(self, tensor: StateTensor) -> int:
+        if tensor.kind != "paged":
+            return self.memory.entry_bytes(tensor)
+        heads, head_size = tensor.entry
+        return heads * page_words(head_size, self._bits) * self.memory.item_size // PAGE_SIZE
 
 
 def _usable_memory() -> int:
