@@ -4,10 +4,9 @@ from collections import Counter
 
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 import pytest
 
-from tests.cpu.graphs import Sketch, normal, op_types, rewritten
+from tests.cpu.graphs import Sketch, normal, op_types, unchained
 from tests.families import family
 from tests.tiny import tiny_model
 from twostroke.export import export_model
@@ -132,7 +131,7 @@ def test_nothing_is_transposed_around_a_convolution(exported):
 @pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2"])
 def test_a_recurrent_layers_norm_and_projections_are_one_node(exported, name):
     file = exported(name) / "prefill.onnx"
-    nodes = ir.from_proto(onnx.load_from_string(rewritten(file, ort.SessionOptions()))).graph
+    nodes = ir.from_proto(onnx.load_from_string(unchained(file))).graph
     convolution = next(node for node in nodes if node.op_type == "Convolution")
     node = convolution.inputs[5].producer()
     while node.op_type in ("Split", "Mul"):

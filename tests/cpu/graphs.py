@@ -6,6 +6,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 from onnx_ir.passes.common import ShapeInferencePass
 
+from twostroke.cpu_kernels import rewrite
 from twostroke.cpu_kernels.library import with_kernels
 from twostroke.exporter.ops import Ops, tensor_value
 from twostroke.exporter.weights import write_weights
@@ -40,12 +41,15 @@ class Sketch:
         ir.save(model, self.folder / "model.onnx")
         return self
 
-    def session(self, threads=2, kernels=True):
+    def session(self, threads=2, kernels=True, chains=False):
         options, file = ort.SessionOptions(), self.folder / "model.onnx"
         options.intra_op_num_threads, options.log_severity_level = threads, 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # there may be more threads than cores
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self.folder))
-        return ort.InferenceSession(rewritten(file, options) if kernels else file.read_bytes(), options)
+        if not kernels:
+            return ort.InferenceSession(file.read_bytes(), options)
+        chained = rewritten(file, options)
+        return ort.InferenceSession(chained if chains else unchained(file), options)
 
     def op_types(self):
         return op_types(self.folder / "model.onnx")
@@ -55,7 +59,11 @@ def rewritten(file, options):
     return with_kernels(file.read_bytes(), file.with_name("weights.bin"), options)
 
 
+def unchained(file):
+    return rewrite.rewritten(file.read_bytes())
+
+
 def op_types(file):
     """What runs once the kernels are in."""
-    nodes = onnx.load_from_string(rewritten(file, ort.SessionOptions())).graph.node
+    nodes = onnx.load_from_string(unchained(file)).graph.node
     return [node.op_type for node in nodes if node.op_type not in ("Constant", "Cast")]

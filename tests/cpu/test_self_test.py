@@ -135,6 +135,7 @@ def test_the_tests_need_only_numpy_and_onnxruntime(sound):
         (("kv_pages.h", "std::sqrt(total(squares)) / 1.4f", "0.0f"), "16-bit cache"),
         (("kv_pages.h", " + token % PER_WORD;", ";"), "16-bit cache"),
         (("experts.h", "biases + expert * weights.columns", "biases"), "experts"),
+        (("chain.h", "best->is_free = false;", ""), "chain"),
     ],
 )
 def test_a_fault_on_any_path_is_found_and_named(tmp_path, edit, named):

@@ -81,9 +81,10 @@ def with_kernels(graph: bytes, weights: Path, options: ort.SessionOptions) -> by
     """Registers the kernels, and returns the graph that uses them. None leaves it to onnxruntime's own."""
 
     def make() -> bytes:
+        from twostroke.cpu_kernels.chain import chained
         from twostroke.cpu_kernels.rewrite import rewritten
 
-        return rewritten(graph)
+        return chained(rewritten(graph))
 
     try:
         library = register_kernels(options)

@@ -3,10 +3,9 @@
 import resource
 import signal
 import sys
-from itertools import chain
 
 from twostroke.cpu_kernels.loading import pinned_library
-from twostroke.cpu_kernels.self_test import FAILED, PASSED, TESTING, attention, experts, linear, recurrent
+from twostroke.cpu_kernels.self_test import FAILED, PASSED, TESTING, attention, chain, experts, linear, recurrent
 from twostroke.errors import summary
 
 
@@ -15,7 +14,7 @@ def main() -> int:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which ends the process, wherever it is stuck
     signal.alarm(int(sys.argv[1]))
-    for name, test in chain(linear.tests(), experts.tests(), attention.tests(), recurrent.tests()):
+    for name, test in (*linear.tests(), *experts.tests(), *attention.tests(), *recurrent.tests(), *chain.tests()):
         print(TESTING + name, flush=True)
         try:
             test(library)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime as ort
@@ -15,11 +15,20 @@ from twostroke.cpu_kernels import DOMAIN
 from twostroke.cpu_kernels.loading import configure, memory_file
 
 Array = NDArray[Any]
-Attributes = Mapping[str, int | float | list[int]]
+Attributes = Mapping[str, int | float | str | list[int]]
 Test = tuple[str, Callable[[Path], None]]  # a name, and a function of the library that raises if it is wrong
 
 _TOLERANCE = 1e-5  # as a share of the largest expected value
 _TYPES = {"float32": wire.FLOAT, "int32": wire.INT32, "int64": wire.INT64}
+
+
+class Link(NamedTuple):
+    """Its values are numbered as src/chain.h says."""
+
+    op_type: str
+    attributes: Attributes
+    inputs: list[int]
+    outputs: list[int]
 
 
 def run_operator(
@@ -31,8 +40,13 @@ def run_operator(
     in_place: Sequence[int] = (),
 ) -> list[Array]:
     """Its first output for each list of inputs. Its other outputs are written over the inputs `in_place`."""
+    count = len(feeds[0])
+    return run_chain(library, [Link(op_type, attributes, list(range(count)), [count, *in_place])], feeds, weights)
+
+
+def run_chain(library: Path, links: Sequence[Link], feeds: Sequence[Sequence[Array]], weights: bytes) -> list[Array]:
+    """Its one output for each list of inputs. A bundle's operators all run as links, so they are tested as links."""
     inputs = [f"in{index}" for index in range(len(feeds[0]))]
-    outputs = [f"out{index}" for index in range(1 + len(in_place))]
     types = [_TYPES[array.dtype.name] for array in feeds[0]]
     options = ort.SessionOptions()
     options.intra_op_num_threads = 2
@@ -41,7 +55,7 @@ def run_operator(
     options.register_custom_ops_library(str(library))
     file = memory_file("weights", weights)
     configure(options, file)
-    model = _model(op_type, attributes, dict(zip(inputs, types, strict=True)), outputs)
+    model = _model(links, dict(zip(inputs, types, strict=True)))
     session = ort.InferenceSession(model, options, ["CPUExecutionProvider"], enable_fallback=False)
     os.close(int(file.name))
 
@@ -51,9 +65,7 @@ def run_operator(
         binding = session.io_binding()
         for name, value in zip(inputs, values, strict=True):
             binding.bind_ortvalue_input(name, value)
-        binding.bind_output(outputs[0])
-        for name, index in zip(outputs[1:], in_place, strict=True):
-            binding.bind_ortvalue_output(name, values[index])
+        binding.bind_output("out")
         session.run_with_iobinding(binding)
         found.append(binding.get_outputs()[0].numpy().copy())
     return found
@@ -77,23 +89,29 @@ def pack(sequences: Sequence[Array], starts: Array, stops: Array) -> Array:
     return np.concatenate([sequence[chunk] for sequence, chunk in zip(sequences, chunks, strict=True)])
 
 
-def _model(op_type: str, attributes: Attributes, inputs: dict[str, int], outputs: list[str]) -> bytes:
-    node = [field(wire.NODE_OP_TYPE, op_type), field(wire.NODE_DOMAIN, DOMAIN)]
+def _model(links: Sequence[Link], inputs: dict[str, int]) -> bytes:
+    values = 1 + max(value for link in links for value in link.outputs)
+    attributes: dict[str, Any] = {"inputs": len(inputs), "outputs": 1, "values": values, "links": len(links)}
+    for index, link in enumerate(links):
+        own = {"op_type": link.op_type, "inputs": link.inputs, "outputs": link.outputs, **link.attributes}
+        attributes |= {f"{index}:{name}": value for name, value in own.items()}
+    node = [field(wire.NODE_OP_TYPE, "Chain"), field(wire.NODE_DOMAIN, DOMAIN), field(wire.NODE_OUTPUT, "out")]
     node += [field(wire.NODE_INPUT, name) for name in inputs]
-    node += [field(wire.NODE_OUTPUT, name) for name in outputs]
     node += [field(wire.NODE_ATTRIBUTE, _attribute(name, value)) for name, value in attributes.items()]
     graph = [field(wire.GRAPH_NODE, b"".join(node))]
     graph += [field(wire.GRAPH_INPUT, wire.value_info(name, kind)) for name, kind in inputs.items()]
-    graph += [field(wire.GRAPH_OUTPUT, wire.value_info(name, wire.FLOAT)) for name in outputs]
+    graph += [field(wire.GRAPH_OUTPUT, wire.value_info("out", wire.FLOAT))]
     ir_version = field(1, 10)
     opsets = field(8, field(1, "") + field(2, 23)) + field(8, field(1, DOMAIN) + field(2, 1))
     return ir_version + opsets + field(wire.MODEL_GRAPH, b"".join(graph))
 
 
-def _attribute(name: str, value: int | float | list[int]) -> bytes:
+def _attribute(name: str, value: int | float | str | list[int]) -> bytes:
     """An AttributeProto: its name, its type, and the field for that type."""
     if isinstance(value, list):
         return field(1, name) + field(20, 7) + b"".join(field(8, each) for each in value)
+    if isinstance(value, str):
+        return field(1, name) + field(20, 3) + field(4, value)
     if isinstance(value, float):
         return field(1, name) + field(20, 1) + field(2, value)
     return field(1, name) + field(20, 2) + field(3, value)

@@ -55,6 +55,12 @@ def tests() -> Iterator[Test]:
     yield "a gated product after layer norm", partial(_test_block, 2)
 
 
+def product_and_sum(values: Array) -> tuple[Attributes, bytes]:
+    """The attributes and the weights file of a Linear that adds its second input to the product."""
+    matrix = _floats(values)
+    return {**_BARE, **matrix.attributes, "after": _steps(("input", 1, 0), ("Add", 0, 2))}, matrix.file
+
+
 def _test_floats(precision: str, stored: str, by_column: bool, library: Path) -> None:
     matrix = _floats(normal(_DEPTH, _COLUMNS), precision, stored, by_column)
     rows = normal(max(_HEIGHTS), _DEPTH)

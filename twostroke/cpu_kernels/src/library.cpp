@@ -1,5 +1,6 @@
 // Registers the kernels as onnxruntime's custom operators. docs/cpu.md describes them.
 #include "attention.h"
+#include "chain.h"
 #include "convolution.h"
 #include "delta_rule.h"
 #include "experts.h"
@@ -38,7 +39,9 @@ struct Operator {
   int (*last_opset)(Self) = [](Self) { return 1; };
   void* aliasing[4] = {};
 
-  const char* op_type;  // past the end of what onnxruntime reads
+  // Past the end of what onnxruntime reads.
+  const char* op_type;
+  Compute (*make)(const Node&);  // as a link of a chain
 };
 
 // No exception may cross the C interface.
@@ -55,6 +58,9 @@ void* status_of(const Work& work) noexcept {
 template <class Kernel>
 const Operator* describe(const char* op_type) {
   static Operator op;
+  op.make = [](const Node& node) -> Compute {
+    return [kernel = std::make_shared<const Kernel>(node)](const Run& run) { kernel->compute(run); };
+  };
   op.op_type = op_type;
   op.create = [](const Operator*, const void*, const void* info, void** kernel) {
     return status_of([&] { *kernel = new Kernel(Node{info}); });
@@ -66,11 +72,31 @@ const Operator* describe(const char* op_type) {
   return &op;
 }
 
+const auto& operators() {
+  static const Operator* const all[] = {
+      describe<Linear>("Linear"),
+      describe<Experts>("Experts"),
+      describe<Lookup>("Lookup"),
+      describe<Attention>("Attention"),
+      describe<Convolution>("Convolution"),
+      describe<DeltaRule>("DeltaRule"),
+      describe<Softplus>("Softplus"),
+      describe<Chain>("Chain"),
+  };
+  return all;
+}
+
 struct ApiBase {
   void* const* (*get_api)(uint32_t version);
 };
 
 }  // namespace
+
+Compute make_kernel(const std::string& op_type, const Node& node) {
+  for (const Operator* op : operators())
+    if (op->op_type == op_type) return op->make(node);
+  throw std::runtime_error("a chain has an operator that the library lacks");
+}
 
 extern "C" __attribute__((visibility("default"))) void* RegisterCustomOps(void* options, const ApiBase* base) {
   [[maybe_unused]] static const auto api = ort::api = base->get_api(ort::VERSION);
@@ -78,13 +104,7 @@ extern "C" __attribute__((visibility("default"))) void* RegisterCustomOps(void* 
     static void* const domain = [] {
       void* made;
       ort::check(ort::CreateCustomOpDomain, "twostroke.cpu", &made);
-      ort::check(ort::CustomOpDomain_Add, made, describe<Linear>("Linear"));
-      ort::check(ort::CustomOpDomain_Add, made, describe<Experts>("Experts"));
-      ort::check(ort::CustomOpDomain_Add, made, describe<Lookup>("Lookup"));
-      ort::check(ort::CustomOpDomain_Add, made, describe<Attention>("Attention"));
-      ort::check(ort::CustomOpDomain_Add, made, describe<Convolution>("Convolution"));
-      ort::check(ort::CustomOpDomain_Add, made, describe<DeltaRule>("DeltaRule"));
-      ort::check(ort::CustomOpDomain_Add, made, describe<Softplus>("Softplus"));
+      for (const Operator* op : operators()) ort::check(ort::CustomOpDomain_Add, made, op);
       return made;
     }();
     ort::check(ort::AddCustomOpDomain, options, domain);

@@ -125,6 +125,7 @@ class _Graph:
         self._session = session
         self._memory = memory
         self.inputs = {value.name for value in session.get_inputs()}
+        self._outputs = {value.name for value in session.get_outputs()}
         self._binding = session.io_binding()
         self._versions: dict[Cache | SlotState, object] = {}  # as they were bound
         self._arrays: dict[str, NDArray[Any]] = {}  # what the names other than the cache's are bound to
@@ -138,7 +139,8 @@ class _Graph:
                 for tensor, shape, address in part.bindings():
                     where = (*memory.place, memory.onnx_type(tensor), shape, address)
                     binding.bind_input(tensor.input, *where)
-                    binding.bind_output(tensor.output, *where)
+                    if tensor.output in self._outputs:  # our kernels write into the input
+                        binding.bind_output(tensor.output, *where)
                 self._versions[part] = part.version
         for name in self.inputs.intersection(inputs):
             # For a GPU, binding an input is what copies it there.
