@@ -80,7 +80,7 @@ def observe(model: Any, run: Callable[[Any], object], tokens: int = 0, kept: sli
     stack = [Observation("")]
     with computing_in_fp32(model) as twin:
         for path, module in (twin.model if isinstance(twin, Named) else twin).named_modules():
-            if path and "parametrizations" not in path:
+            if path:
                 module.register_forward_pre_hook(lambda _, a, k, path=path: enter(path, a or k), with_kwargs=True)
                 module.register_forward_hook(leave)
         run(twin)

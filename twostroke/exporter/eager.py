@@ -4,34 +4,41 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.nn.utils import parametrize
 from transformers import PreTrainedModel
 
 from twostroke.bundle.reference import Calls, Case, Reference, Tensors, relative_error
 from twostroke.errors import TwostrokeError, UnsupportedModelError
-from twostroke.exporter.banks.calls import is_bank
-from twostroke.exporter.banks.widening import WidenWhenRead
+from twostroke.exporter.narrow import NARROW, as_fp32
 
 M = TypeVar("M", bound=torch.nn.Module)
 T = TypeVar("T")
 Run = Callable[[Any, T], Tensors]  # from a model and one input to outputs by name
-_NARROW = (torch.float16, torch.bfloat16)
 
 
 def sharing_copy(model: M, dtype: torch.dtype | None = None) -> M:
     """A copy on the CPU with modules and a config of its own. It shares the weights that need no converting."""
+    return _converted_copy(model, lambda tensor: tensor.to(dtype or tensor.dtype))
+
+
+def fp32_copy(model: M) -> M:
+    """As `sharing_copy` to fp32, but it shares the 16-bit matrices too."""
+    return _converted_copy(model, as_fp32)
+
+
+def _converted_copy(model: M, convert: Callable[[torch.Tensor], torch.Tensor]) -> M:
     replacements: dict[int, object] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if not isinstance(tensor, torch.Tensor):
             continue
         if tensor.is_meta:
             raise TwostrokeError(f"the model's {name} holds no data: it is offloaded. Export from the model's folder.")
-        data = tensor.detach().to("cpu", dtype if dtype and tensor.is_floating_point() else tensor.dtype)
+        data = tensor.detach().cpu()
+        if data.is_floating_point():
+            data = convert(data)
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         replacements[id(tensor)] = torch.nn.Parameter(data, requires_grad=False) if is_parameter else data
     for module in model.modules():  # deepcopy refuses a tensor that was computed from a parameter, as weight_norm's is
@@ -71,43 +78,13 @@ def run_case(model: PreTrainedModel, case: Case) -> Tensors:
 @contextmanager
 def computing_in_fp32(model: M) -> Iterator[M]:
     """A twin that widens each 16-bit weight as it is read, so that the model is never held in fp32 as a whole."""
-    twin = sharing_copy(model)
-    # peft adapts a bare parameter by a parametrization, which goes wrong beside one of ours.
-    adapters: list[Any] = [each for each in twin.modules() if type(each).__name__ == "ParamWrapper"]
-    adapted = {id(each.get_param()) for each in adapters}
-    for adapter in adapters:
-        _widen_during_calls(adapter, adapter.get_param())
-    for module in list(twin.modules()):
-        for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-            if tensor.dtype not in _NARROW or id(tensor) in adapted:
-                continue
-            if name == "weight" and type(module).forward is torch.nn.Embedding.forward and module.max_norm is None:
-                module.forward = partial(_widened_rows, tensor)
-            if isinstance(tensor, torch.nn.Parameter):
-                widen = WidenWhenRead() if is_bank(module) else _Widen()
-                parametrize.register_parametrization(module, name, widen, unsafe=True)
-            else:
-                setattr(module, name, tensor.float())
+    twin = _converted_copy(model, lambda tensor: as_fp32(tensor) if tensor.dtype in NARROW else tensor)
+    for module in twin.modules():
+        for name, buffer in module.named_buffers(recurse=False):  # those that are not saved are still narrow
+            if buffer.dtype in NARROW:
+                setattr(module, name, buffer.float())
     with torch.no_grad():
         yield twin
-
-
-def _widened_rows(table: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
-    """An embedding's forward, which spares widening the whole table. A model may still read that as `weight`."""
-    return torch.nn.functional.embedding(input, table).float()
-
-
-def _widen_during_calls(module: torch.nn.Module, weight: torch.Tensor) -> None:
-    stored = weight.data
-
-    def widen(*_: object) -> None:
-        weight.data = stored.float()
-
-    def restore(*_: object) -> None:
-        weight.data = stored
-
-    module.register_forward_pre_hook(widen)
-    module.register_forward_hook(restore)
 
 
 def first_tensor(value: object) -> torch.Tensor | None:
@@ -139,7 +116,7 @@ def _both_precisions(
         if dtype == torch.float16:
             _refuse_overflow(twin)
         exact = [run(twin, each) for each in inputs]
-        native = [run(model, each) for each in inputs] if dtype in _NARROW else exact
+        native = [run(model, each) for each in inputs] if dtype in NARROW else exact
     for name, tensor in (item for outputs in (*exact, *native) for item in outputs.items()):
         if not (tensor < np.inf).all():
             advice = ", so it needs bf16 or fp32 in place of fp16" * (dtype == torch.float16)
@@ -161,10 +138,4 @@ def _refuse_overflow(twin: torch.nn.Module) -> None:
         return check
 
     for name, module in twin.named_modules():
-        if "parametrizations" not in name:
-            module.register_forward_hook(watch(name or "the model"))
-
-
-class _Widen(torch.nn.Module):
-    def forward(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.float()
+        module.register_forward_hook(watch(name or "the model"))

@@ -17,7 +17,7 @@ from twostroke.bundle.manifest import FORMAT, FORMAT_VERSION, AttentionLayer, DT
 from twostroke.bundle.targets import Target
 from twostroke.bundle.widen import widen
 from twostroke.errors import UnsupportedModelError, summary
-from twostroke.exporter import products
+from twostroke.exporter import products, storage
 from twostroke.exporter.dtypes import check_dtypes, infer_dtypes
 from twostroke.exporter.lowering import experts, precision
 from twostroke.exporter.lowering.cache_io import attention_nodes
@@ -85,17 +85,22 @@ def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cach
         passes.append(projections.merge_projections)
     passes.append(partial(experts.stack_weights, target=job.target))
     _tidy(traced)
+    if not job.target.on_gpu:
+        storage.narrow_exact_weights(traced.graph)
     for each in passes:
         each(traced.graph)
         traced.graph.sort()
         common.RemoveUnusedNodesPass()(traced)
-    write_weights(traced.graph, job.folder)
+    storage.settle_storage(traced.graph, allows_narrow=not job.target.on_gpu)
+    write_weights(traced.graph, job.folder, progress=job.progress)
 
 
 def detach(traced: ir.Model, folder: Path) -> ir.Model:
     """A copy of a prepared trace that holds nothing of torch's, and reads its weights from the folder."""
     common.NameFixPass()(traced)
     copy = ir.serde.deserialize_model(ir.serde.serialize_model(traced))
+    for name, value in copy.graph.initializers.items():
+        value.type = traced.graph.initializers[name].type  # which may be wider than its tensor's
     ir.external_data.set_base_dir(copy.graph, folder)
     return copy
 
@@ -109,6 +114,7 @@ def save(model: ir.Model, file: str, job: Job) -> None:
     if job.target.on_gpu:
         _fit_to_the_gpu(model, job.target)
     else:
+        storage.declare_storage(model.graph)
         widen(model)
         if job.dtype != "fp32":
             scalars.drop_idle_casts(model.graph)

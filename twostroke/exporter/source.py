@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from twostroke.bundle.manifest import DType
 from twostroke.errors import TwostrokeError
-from twostroke.exporter.eager import sharing_copy
+from twostroke.exporter.eager import fp32_copy, sharing_copy
 from twostroke.exporter.fairseq import folder as fairseq
 from twostroke.exporter.heads import check_in_memory
 from twostroke.exporter.loading.adapter import read_adapted, trained_model
@@ -104,7 +104,7 @@ def _private(
             merge_adapters(source, conversion)
     kept = source if not headless and (source.can_generate() or head_of(type(source))) else source.base_model
     assert isinstance(kept, PreTrainedModel)
-    model = sharing_copy(kept, conversion)
+    model = fp32_copy(kept) if conversion == torch.float32 else sharing_copy(kept, conversion)
     if not has_adapters(source) and (not headless or source.base_model is source):
         check_in_memory(source, model.eval(), task_of(type(source)))
     return model

@@ -22,6 +22,7 @@ from twostroke.exporter.eager import sharing_copy
 from twostroke.exporter.experts import swap_experts
 from twostroke.exporter.length import pin_rope
 from twostroke.exporter.passes import scalars
+from twostroke.exporter.placeholders import hide_narrow_weights, narrow_weights
 from twostroke.progress import Progress
 
 _LIBRARIES = tuple(
@@ -85,6 +86,8 @@ def counts_in(graph: ir.Graph) -> list[ir.Node]:
 
 
 def capture(module: torch.nn.Module, example: tuple[Any, ...], shapes: Any) -> torch.export.ExportedProgram:
+    """The module is a private copy. Its weights that are held in 16 bits are replaced."""
+    hide_narrow_weights(module)
     with _refusing_failures():
         return torch.export.export(module, example, dynamic_shapes=shapes, strict=False)
 
@@ -97,6 +100,7 @@ def to_onnx(
     progress: Progress,
     translations: dict[Any, Any] | None = None,
 ) -> ir.Model:
+    narrow = narrow_weights(program)
     program = as_real_parts(program)
     _select_rows_directly(program)
     scalars.widen_arithmetic(program)
@@ -116,6 +120,8 @@ def to_onnx(
     with _refusing_failures(), _weights_hidden(exported.model.graph, set(program.graph_signature.parameters)):
         exported.optimize()
     _make_the_optimizer_forget(opset)
+    for name, value in exported.model.graph.initializers.items():
+        value.const_value = narrow.get(name, value.const_value)
     return exported.model
 
 

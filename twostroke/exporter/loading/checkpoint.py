@@ -18,6 +18,7 @@ from twostroke.exporter.heads import check_unloaded
 from twostroke.exporter.loading.compiled import SAVED_NAMES
 from twostroke.exporter.loading.files import check_is_not_gguf, reading
 from twostroke.exporter.loading.kinds import auto_class, check_saved_kind, not_for_text
+from twostroke.exporter.loading.lean import loading_leanly
 from twostroke.exporter.loading.own_code import check_model_class
 from twostroke.exporter.loading.quantized import ask_to_dequantize, without_scales
 from twostroke.exporter.sentence_files import read_sentence_files
@@ -68,7 +69,8 @@ def read_weights(
 ) -> tuple[PreTrainedModel, list[str]]:
     """The model as that class, and the names of the tensors that are still random."""
     ask_to_dequantize(config, name, subfolder, progress)
-    with reading(name):
+    is_quantized = bool(getattr(config, "quantization_config", None))  # transformers dequantizes by the stored dtypes
+    with reading(name), loading_leanly(in_fp32=dtype == torch.float32 and not is_quantized):
         model, report = kind.from_pretrained(
             name,
             subfolder=subfolder,

@@ -8,7 +8,7 @@ from twostroke.exporter.experts import OPAQUE_EXPERTS
 from twostroke.exporter.lowering import plugin_experts
 from twostroke.exporter.lowering.stacked_experts import Stacked, stacked_banks
 from twostroke.exporter.ops import Ops, dims, nodes_of, replace
-from twostroke.exporter.weights import derive, reader
+from twostroke.exporter.weights import rearrange
 
 _ACTIVATIONS = {"swish": "swiglu", "gelu_tanh": "geglu", "relu2": "relu2"}
 
@@ -40,8 +40,7 @@ def _stacked(graph: ir.Graph, gate: ir.Value | None, up: ir.Value | None, axis: 
         return graph.initializers[name]
     experts, inner, *rest = dims(up)
     shape = [experts, 2 * inner, *rest]
-    readers = [reader(gate), reader(up)]
-    return derive(graph, name, up, shape, lambda: np.stack([read() for read in readers], axis).reshape(shape))
+    return rearrange(graph, name, [gate, up], shape, lambda *arrays: np.stack(arrays, axis).reshape(shape))
 
 
 def _as_onnxruntimes(ops: Ops, bank: Stacked) -> ir.Value:

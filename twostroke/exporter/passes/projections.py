@@ -2,7 +2,6 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -12,7 +11,7 @@ from twostroke.exporter.experts import OPAQUE_EXPERTS
 from twostroke.exporter.ops import Ops, dims, nodes_of, replace
 from twostroke.exporter.passes.rows import SWAP_LAST_AXES, swap_last_axes, with_tokens_first
 from twostroke.exporter.products import Product, add_product, nearest, product_behind, products_of
-from twostroke.exporter.weights import derive, reader
+from twostroke.exporter.weights import derive, rearrange
 
 _STRIP = 64  # rows that stay in the CPU's cache as they are transposed
 
@@ -27,8 +26,7 @@ def absorb_transposes(graph: ir.Graph) -> None:
         if list(node.attributes.get_ints("perm", [1, 0])) != [1, 0]:
             continue
         if len(weight.uses()) == 1:
-            make = partial(_transposed, reader(weight))
-            replace(node, derive(graph, f"{weight.name}.T", weight, dims(weight)[::-1], make))
+            replace(node, rearrange(graph, f"{weight.name}.T", [weight], dims(weight)[::-1], _transposed))
             continue
         for product, index in list(transposed.uses()):  # a tied head, which shares the embedding's rows
             if product.op_type == "MatMul" and index == 1:
@@ -127,13 +125,11 @@ def _zero_bias(graph: ir.Graph, matrix: ir.Value) -> ir.Value:
 
 
 def _joined(graph: ir.Graph, parts: list[ir.Value]) -> ir.Value:
-    readers = [reader(part) for part in parts]
     shape = [*dims(parts[0])[:-1], sum(dims(part)[-1] for part in parts)]
-    return derive(graph, f"{parts[0].name}.merged", parts[0], shape, lambda: np.hstack([read() for read in readers]))
+    return rearrange(graph, f"{parts[0].name}.merged", parts, shape, lambda *arrays: np.hstack(arrays))
 
 
-def _transposed(read: Callable[[], np.ndarray]) -> np.ndarray:
-    matrix = read()
+def _transposed(matrix: np.ndarray) -> np.ndarray:
     result = np.empty(matrix.shape[::-1], matrix.dtype)
     for start in range(0, len(matrix), _STRIP):
         result[:, start : start + _STRIP] = matrix[start : start + _STRIP].T

@@ -51,8 +51,7 @@ def open_session(
     settings, disabled = [], set()
     if shared:
         settings += ["disable_prepacking", "force_spinning_stop"]  # another session needs the cores
-        if manifest.dtype != "fp32":
-            disabled = {"ConstantFolding"}  # it would give each session an fp32 copy of the weights
+        disabled = {"ConstantFolding"}  # it would give each session an fp32 copy of the 16-bit weights
     providers: list[object] = [CPU]
     if gpu:
         ort.preload_dlls()
@@ -64,7 +63,9 @@ def open_session(
 
     start = _starter(options, providers, disabled)
     try:
-        if not gpu and bundle.target.on_gpu and manifest.dtype != "fp32":
+        if shared:
+            model = _serialized(_widened_piecewise(bundle, file))
+        elif not gpu and bundle.target.on_gpu and manifest.dtype != "fp32":
             model = _serialized(_widened(bundle, file))
         else:
             model = bundle.file(file).read_bytes()
@@ -158,6 +159,14 @@ def _widened(bundle: Bundle, file: str) -> "ir.Model":
     model = ir.load(bundle.file(file), format="protobuf")
     if bundle.target.on_gpu:  # export has widened a CPU's graph already
         widen(model)
+    return model
+
+
+def _widened_piecewise(bundle: Bundle, file: str) -> "ir.Model":
+    from twostroke.bundle.piecewise import widen_piecewise
+
+    model = _widened(bundle, file)
+    widen_piecewise(model)
     return model
 
 

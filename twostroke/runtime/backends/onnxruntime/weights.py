@@ -6,6 +6,7 @@ A mapping of that file would change when the file is overwritten, and kill the p
 import ctypes
 import mmap
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from pathlib import Path
@@ -67,9 +68,12 @@ def start_packing(model: bytes, path: Path, options: ort.SessionOptions, start: 
     as a tensor of its own, and onnxruntime tells by letting go of it.
     """
     tensors = wire.stored_tensors(model)
-    plain = [tensor for tensor in tensors if tensor.type in _DTYPES and tensor.readers <= _PLAIN_READERS]
+    plain = [tensor for tensor in tensors if tensor.readers <= _PLAIN_READERS]
+    # A 16-bit weight is widened once. By default, one of over 1 GB would be widened again at every step.
+    options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(sys.maxsize))
     if 8 * _bytes_in(plain) <= 7 * _bytes_in(tensors):  # the others might be kept beside what is made of them
         return start_copying(model, path, options, start)
+    plain = [tensor for tensor in plain if tensor.type in _DTYPES]  # a 16-bit table is never packed
 
     with path.open("rb") as file:
         # Python's own mapping of a file would keep it open for as long as the model lives.
