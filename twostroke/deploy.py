@@ -1,6 +1,5 @@
 """From a bundle to something that runs. Whatever a GPU is to run is first checked against torch, once."""
 
-import ctypes
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +13,7 @@ from twostroke.bundle import names
 from twostroke.bundle.integrity import ReplacedError, pinned, verify
 from twostroke.bundle.manifest import Bundle, DecoderManifest, EncoderManifest, ModuleManifest
 from twostroke.errors import TwostrokeError, UnavailableError, brief
+from twostroke.heap import trim_heap
 from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import Gpu, find_gpu
 from twostroke.runtime.backends.onnxruntime.install import check_onnxruntime
@@ -101,8 +101,7 @@ def _opened(
             model = Encoder(bundle, placement.open_graph(threads), limits)
         case ModuleManifest():
             model = Module(bundle, placement.open_graph(threads))
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)  # glibc would keep what parsing the graph and the tokenizer freed: some 30 MB
+    trim_heap()  # of what parsing the graph and the tokenizer freed: some 30 MB
     return model
 
 

@@ -13,6 +13,7 @@ from twostroke.bundle.manifest import EncoderManifest, Encoding, Stretch
 from twostroke.bundle.packing import Tokens, pack
 from twostroke.checker.figures import kl_divergence
 from twostroke.checker.lanes import Feed, Lanes
+from twostroke.heap import trim_heap
 from twostroke.runtime.batch import Limits
 from twostroke.runtime.placement import Placement
 from twostroke.runtime.sampling import log_softmax
@@ -61,6 +62,7 @@ class Losses:
 
 def measure_loss(placement: Placement, samples: Sequence["Sample"], answers: Sequence[Answers]) -> Losses:
     """`answers` are torch's, for each sample."""
+    trim_heap()
     manifest = placement.bundle.manifest
     if isinstance(manifest, EncoderManifest):
         return _encoder_losses(placement, manifest.encoding, samples, answers)

@@ -9,7 +9,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from twostroke.exporter.narrow import held
 from twostroke.exporter.quantize.device import CPU
+from twostroke.heap import trim_heap
 
 
 def blocks_of(module: torch.nn.Module) -> list[torch.nn.Module]:
@@ -31,6 +33,7 @@ def run_by_blocks(blocks: list[torch.nn.Module], device: torch.device, on_call: 
 
 def _run_checkpointed(forward: Callable[..., Any], on_call: Callable[[], None], /, *args: Any, **kwargs: Any) -> Any:
     def run(*given: Any) -> Any:
+        trim_heap()  # or the gaps that earlier blocks left would add up
         on_call()
         return forward(*given, **kwargs)
 
@@ -63,7 +66,7 @@ def _weights_on(device: torch.device, block: torch.nn.Module) -> Iterator[None]:
     ]
     try:
         for module, name, tensor in originals:
-            moved = tensor.to(device)
+            moved = held(tensor).to(device).to(tensor.dtype)  # 16-bit weights travel as they are
             is_parameter = isinstance(tensor, torch.nn.Parameter)
             setattr(module, name, torch.nn.Parameter(moved, requires_grad=False) if is_parameter else moved)
         yield

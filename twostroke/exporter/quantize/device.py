@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from twostroke.errors import summary
+from twostroke.heap import trim_heap
 from twostroke.progress import Progress
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ class Devices:
 
     def run(self, work: Callable[[torch.device], T]) -> T:
         """`work` may be started twice, and must return nothing that is on the GPU."""
+        trim_heap()
         with _full_precision():
             if self._gpu is not None:
                 try:
