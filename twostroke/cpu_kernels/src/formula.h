@@ -108,10 +108,22 @@ class Formula {
       case RELU: return each([](Floats x, Floats) { return larger(Floats{}, x); });
       case SIGMOID: return each([](Floats x, Floats) { return sigmoid(x); });
       case TANH: return each([](Floats x, Floats) { return tanh(x); });
-      case GELU: return each([](Floats x, Floats) { return x * normal_cdf(x); });
+      case GELU: return gelu(a, count, out);
       case GELU_TANH:  // (1 + tanh u) / 2 is sigmoid 2u
         return each([](Floats x, Floats) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); });
       case INPUT: return;
+    }
+  }
+
+  // A few vectors at a time, since each is one long chain of operations. The last repeats to make up their number.
+  static void gelu(Strip x, int count, Floats* out) {
+    constexpr int TOGETHER = LANES == 16 ? 6 : 3;
+    static_assert(LONGEST % TOGETHER == 0);
+    for (int start = 0; start < count; start += TOGETHER) {
+      Floats vectors[TOGETHER];
+      UNROLL for (int i = 0; i < TOGETHER; ++i) vectors[i] = x[std::min(start + i, count - 1)];
+      apply_gelu(vectors);
+      UNROLL for (int i = 0; i < TOGETHER; ++i) out[start + i] = vectors[i];
     }
   }
 

@@ -27,23 +27,6 @@ inline int span_end(int key) {
   return key / length * length + length;
 }
 
-// Turns each x, up to 0, into 2^x, by the polynomial of Cephes' exp2f. A NaN stays. Below -100 it gives exactly 0, so
-// that a masked score has no weight and a tiny one makes no slow subnormal. The vectors take turns, to hide latency.
-template <int COUNT>
-INLINE void raise_2_to(Floats (&x)[COUNT]) {
-  constexpr float SHIFT = 0x1.8p23f + 127;
-  Floats shifted[COUNT], rest[COUNT], series[COUNT];
-  UNROLL for (int i = 0; i < COUNT; ++i) {
-    shifted[i] = x[i] + SHIFT;  // whose low bits are round(x), as a biased exponent
-    rest[i] = x[i] - (shifted[i] - SHIFT);
-    series[i] = splat(1.53533619e-4f);
-  }
-  UNROLL for (float term : {1.33988744e-3f, 9.61843736e-3f, 5.55033247e-2f, 2.40226479e-1f, 6.93147203e-1f, 1.0f})
-    UNROLL for (int i = 0; i < COUNT; ++i) series[i] = fma(series[i], rest[i], splat(term));
-  UNROLL for (int i = 0; i < COUNT; ++i)
-    x[i] = x[i] < -100.0f ? Floats{} : series[i] * Floats(WIDE(slli_epi32)(Register(shifted[i]), 23));
-}
-
 INLINE Floats power_of_2(Floats x) {
   Floats one[] = {x};
   raise_2_to(one);
