@@ -98,7 +98,7 @@ def test_a_quantized_16_bit_bundle_is_widened_once_and_so_fuses_its_norms(tmp_pa
     of_weights = [node for node in casts if node.inputs[0].is_initializer()]
     assert of_weights
     assert not [reader for node in of_weights for reader in node.successors() if reader in casts]
-    assert "LayerNormalization" not in op_types(path / "prefill.onnx")
+    assert {"LayerNormalization", "Norm"}.isdisjoint(op_types(path / "prefill.onnx"))
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])

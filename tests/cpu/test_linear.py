@@ -173,6 +173,16 @@ def read_elsewhere(sketch, x):
     return [normed, hidden, sketch.ops.Tanh(hidden)]
 
 
+def norms_alone(sketch, x):
+    """Only the first is over the last axis, with a scale for each column."""
+    scale, bias = map(sketch.stored, normal(2, 48))
+    return [
+        sketch.ops.LayerNormalization(x, scale, bias, epsilon=0.1),
+        sketch.ops.LayerNormalization(x, scale, axis=0),
+        sketch.ops.RMSNormalization(x, sketch.stored(normal(1))),
+    ]
+
+
 def depends_on_itself(sketch, x):
     hidden = sketch.ops.MatMul(x, sketch.stored(normal(48, 48)))
     return [sketch.ops.Add(hidden, sketch.ops.Softmax(hidden))]
@@ -205,7 +215,8 @@ def not_plain(sketch, x):
         (lambda *given: block(*given, "RMSNormalization"), "Linear Linear"),
         (lambda *given: block(*given, "LayerNormalization"), "Linear Linear"),
         (ragged_width, "Linear Linear"),
-        (read_elsewhere, "RMSNormalization Linear Tanh"),
+        (read_elsewhere, "Norm Linear Tanh"),
+        (norms_alone, "Norm LayerNormalization RMSNormalization"),
         (depends_on_itself, "Linear Softmax Add"),
         (broadcasts, "ReduceMax Mul Linear Mul"),
         (computed_scalar, "Linear Tanh Mul"),

@@ -9,6 +9,7 @@ from twostroke.cpu_kernels.attention import fuse_attention
 from twostroke.cpu_kernels.experts import fuse_experts
 from twostroke.cpu_kernels.linear import fuse_linear
 from twostroke.cpu_kernels.lookup import fuse_lookup
+from twostroke.cpu_kernels.norm import fuse_norm
 from twostroke.cpu_kernels.recurrent import fuse_recurrent, fuse_softplus
 
 
@@ -19,7 +20,7 @@ def rewritten(graph: bytes) -> bytes:
     model.opset_imports[DOMAIN] = 1
     fuse_attention(model.graph)
     fuse_recurrent(model.graph)
-    for fuse in fuse_linear, fuse_lookup, fuse_experts, fuse_softplus:
+    for fuse in fuse_linear, fuse_lookup, fuse_experts, fuse_softplus, fuse_norm:
         for node in model.graph:
             fuse(node)
     ir.passes.Sequential(common.RemoveUnusedNodesPass(), common.ClearMetadataAndDocStringPass())(model)

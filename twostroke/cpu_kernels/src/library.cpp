@@ -6,6 +6,7 @@
 #include "experts.h"
 #include "linear.h"
 #include "lookup.h"
+#include "norm.h"
 #include "softplus.h"
 
 namespace {
@@ -80,6 +81,7 @@ const auto& operators() {
       describe<Attention>("Attention"),
       describe<Convolution>("Convolution"),
       describe<DeltaRule>("DeltaRule"),
+      describe<Normalization>("Norm"),
       describe<Softplus>("Softplus"),
       describe<Chain>("Chain"),
   };
