@@ -63,6 +63,22 @@ def test_holding_fp32_weights_in_16_bits_loses_no_bit(tmp_path, dtype, last, by_
     np.testing.assert_array_equal(found, matrix)
 
 
+@pytest.mark.parametrize("by_column", [False, True])
+@pytest.mark.parametrize("outliers", [0, 60, 30_000], ids=["none", "few", "too-many"])
+def test_holding_bf16_weights_in_12_bits_changes_no_bit_of_a_product(tmp_path, outliers, by_column):
+    random = np.random.default_rng(outliers)
+    matrix = normal(1040, 77).astype(ml_dtypes.bfloat16)
+    any_finite = random.integers(0x7000, size=outliers) | random.integers(2, size=outliers) << 15
+    matrix.view(np.uint16).flat[random.choice(matrix.size, outliers, replace=False)] = any_finite
+    matrix[4:8, 3] = 0, -0.0, 1e-40, 1e9  # several in one step of the kernel
+    wide = np.hstack([np.float32(matrix), normal(1040, 1)])  # its last column keeps it in fp32
+    packed, plain = (product(Sketch(tmp_path), each, by_column).session() for each in (matrix, wide))
+    for count in ROWS:
+        feed = {"x": normal(count, 1040)}
+        np.testing.assert_array_equal(packed.run(None, feed)[0], plain.run(None, feed)[0][:, :-1])
+    np.testing.assert_array_equal(packed.run(None, {"x": np.eye(1040, dtype=np.float32)})[0], np.float32(matrix))
+
+
 @pytest.mark.parametrize("dtype", [ir.DataType.FLOAT, ir.DataType.BFLOAT16])
 @pytest.mark.parametrize(("bits", "block"), [(8, 64), (8, 32), (4, 64), (4, 32)])
 def test_a_quantized_product_rounds_each_block_of_a_row_to_8_bits_and_nothing_else(tmp_path, bits, block, dtype):
@@ -89,7 +105,7 @@ def test_no_row_or_thread_changes_a_bit_of_another_row_and_nan_is_never_lost(tmp
     x = normal(30, depth)
     x[3] *= 1e6
     x[4, 100], x[5, 7] = np.nan, -np.inf
-    (together,), alone = sketch.session(threads=3).run(None, {"x": x}), sketch.session(threads=1)
+    (together,), alone = sketch.session(threads=17).run(None, {"x": x}), sketch.session(threads=1)
     np.testing.assert_array_equal(together, [alone.run(None, {"x": row[None]})[0][0] for row in x])
     assert not np.isfinite(together[4:6]).any()
     assert np.isfinite(np.delete(together, [4, 5], 0)).all()

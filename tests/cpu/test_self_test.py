@@ -119,7 +119,10 @@ def test_the_tests_need_only_numpy_and_onnxruntime(sound):
     [
         (("products.h", "halves[lane / 4 % 2] -= 8", "halves[lane / 4 % 2] -= 7"), "int4"),
         (("products.h", "weights ^ INT8_MIN", "(weights | 1) ^ INT8_MIN"), "int8"),
-        (("weights.h", "load<Ints>(from) & ~0xFFFF)", "load<Ints>(from))"), "bf16"),
+        (("twelve_bits.h", "Floats(words & ~0xFFFF)", "Floats(words)"), "bf16"),
+        (("twelve_bits.h", "exception->place - part * sizeof(Bytes)", "exception->place"), "bf16"),
+        (("row_reader.h", "to_[row % 2 * plane_ + row / 2]", "to_[row / 2 * plane_ + row % 2]"), "bf16"),
+        (("row_reader.h", "split_halves(load<Ints>(values), pair)", "split_halves(load<Ints>(from_), pair)"), "bf16"),
         (("linear.h", "task / panels;", "0;"), "fp32"),
         (("linear.h", "/ depth + epsilon_", "/ depth"), "RMS norm"),
         (("formula.h", "0.044715f", "0.0445f"), "Gelu tanh"),

@@ -15,6 +15,7 @@ Instructions = tuple[str, ...]  # as /proc/cpuinfo names them
 HERE = Path(__file__).parent
 FLAGS = (
     *("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-Wl,-z,nodelete"),
+    "-pthread",
     "-ffp-contract=off",  # or the compiler could round one formula in two ways, for a prompt and for a decoded token
 )
 _AVX2 = ("avx2", "fma", "f16c")

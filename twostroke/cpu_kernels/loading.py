@@ -32,4 +32,5 @@ def configure(options: ort.SessionOptions, weights: Path) -> None:
     """Gives the kernels their settings. They read `weights` only while the session starts."""
     options.add_session_config_entry("twostroke.weights", str(weights))
     options.add_session_config_entry("twostroke.threads", str(options.intra_op_num_threads))
-    options.add_session_config_entry("twostroke.session", secrets.token_hex())  # whose nodes share packed matrices
+    options.add_session_config_entry("twostroke.session", secrets.token_hex())  # whose nodes share matrices and threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # the kernels' own threads need the cores

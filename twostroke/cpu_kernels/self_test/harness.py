@@ -51,7 +51,6 @@ def run_chain(library: Path, links: Sequence[Link], feeds: Sequence[Sequence[Arr
     options = ort.SessionOptions()
     options.intra_op_num_threads = 2
     options.log_severity_level = 4
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.register_custom_ops_library(str(library))
     file = memory_file("weights", weights)
     configure(options, file)

@@ -47,6 +47,8 @@ def tests() -> Iterator[Test]:
     forms = [("fp32", "fp32"), ("fp16", "fp16"), ("bf16", "bf16"), ("fp16", "fp32"), ("bf16", "fp32")]
     for (precision, stored), by_column in product(forms, (False, True)):
         yield f"{precision} weights stored as {stored}", partial(_test_floats, precision, stored, by_column)
+    yield "bf16 weights held in 12 bits", partial(_test_outliers, 1 / 2000)
+    yield "bf16 weights too spread out for 12 bits", partial(_test_outliers, 1 / 4)
     for bits, block, scales in product((8, 4), (64, 32), _TYPES):
         yield f"int{bits} weights in blocks of {block}", partial(_test_quantized, bits, block, scales)
     for name in OPERATIONS[1:]:
@@ -67,6 +69,16 @@ def _test_floats(precision: str, stored: str, by_column: bool, library: Path) ->
     _check_product(library, matrix, rows, rows @ matrix.values)
     if by_column:
         _check_lookup(library, matrix, matrix.values.T)
+
+
+def _test_outliers(share: float, library: Path) -> None:
+    """That share of the weights is zero, or far larger than the rest."""
+    random = np.random.default_rng(0)
+    factors = random.choice(np.float32([1, 0, 2**12]), (_DEPTH, _COLUMNS), p=[1 - share, share / 2, share / 2])
+    matrix = _floats(normal(_DEPTH, _COLUMNS) * factors, "bf16", "bf16", by_column=True)
+    rows = normal(max(_HEIGHTS), _DEPTH)
+    _check_product(library, matrix, rows, rows @ matrix.values)
+    _check_lookup(library, matrix, matrix.values.T)
 
 
 def _test_quantized(bits: int, block: int, scale_type: str, library: Path) -> None:

@@ -1,9 +1,6 @@
 // A bank of experts, as onnxruntime's MoE and QMoE with one expert for each row. Only the chosen experts are read.
 #pragma once
 
-#include <array>
-#include <utility>
-
 #include "products.h"
 
 class Experts {
@@ -23,16 +20,13 @@ class Experts {
   }
 
   void compute(const Run& run) const {
-    if (down_[0].format == Weights::INT8) return compute<QuantizedProduct<8>>(run);
-    if (down_[0].format == Weights::INT4) return compute<QuantizedProduct<4>>(run);
-    compute<FloatProduct<float>>(run);  // every type of float takes its rows in the same layout
+    with_product(down_[0], [&](auto product) { compute<decltype(product)>(run); });
   }
 
  private:
   enum Input { ROWS, ROUTE, GATE_UP_BIAS, DOWN_BIAS };
   enum Activation { SWIGLU, GEGLU, RELU2 };  // as experts.py has them
   static constexpr int64_t GROUP_TILES = 8;
-  static constexpr int64_t LOOKAHEAD = LANES == 16 ? 2048 : 512;  // as in linear.h
 
   // Describes one expert's matrix to `Weights`, as a Linear node's attributes would.
   struct Matrix {
@@ -41,6 +35,7 @@ class Experts {
     int64_t expert, depth, columns;
 
     std::string setting(const char* name) const { return node.setting(name); }
+    std::shared_ptr<Threads> pool() const { return node.pool(); }
 
     int64_t integer(const std::string& name) const {
       if (name == "depth") return depth;
@@ -132,7 +127,7 @@ class Experts {
     run.parallel(threads_, (plan.groups.size() - 1) * panels, [&](int64_t task) {
       const int64_t panel = task % panels;
       const int64_t first = plan.groups[task / panels];
-      const int64_t count = plan.groups[task / panels + 1] - first;
+      const int count = plan.groups[task / panels + 1] - first;
       const int64_t expert = plan.tiles[first].expert;
       const Weights& weights = matrices[expert];
       Pair bias = {};
@@ -140,39 +135,14 @@ class Experts {
         if (biases && weights.lanes(panel, half))
           bias[half] = load(biases + expert * weights.columns + weights.column(panel, half));
 
-      const char* from = weights.panel(panel);
-      for (int64_t i = 0; i < count; ++i) {
+      for (int i = 0; i < count; ++i) {
         const Tile& tile = plan.tiles[first + i];
         Pair sums[Product::TILE];
         for (int row = 0; row < tile.count; ++row) std::memcpy(sums[row], bias, sizeof bias);
-        const char* later = from + (count == 1 ? LOOKAHEAD : weights.panel_bytes() * (count + i) / count);
-        const Lookahead ahead = {later, later + weights.plane_bytes(), divide_up(64, count)};
-        multiply_tile(weights, &placed[(first + i) * pieces], tile.count, from, ahead, sums);
+        Product::multiply(weights, panel, &placed[(first + i) * pieces], tile.count, Turn{i, count}, sums);
         for (int row = 0; row < tile.count; ++row) finish(plan.order[tile.first + row], panel, sums[row]);
       }
     });
-  }
-
-  template <class Product, size_t... INDEX>
-  static constexpr auto by_rows(std::index_sequence<INDEX...>) {
-    return std::array{&Product::template multiply<INDEX + 1>...};
-  }
-
-  // Each expert's floats are held in the narrowest type that has them all, so the format may differ between experts.
-  static void multiply_tile(const Weights& weights, const void* tile, int rows, const char* from, Lookahead ahead,
-                            Pair* sums) {
-    const auto with = [&](auto product) {
-      using Product = decltype(product);
-      static constexpr auto functions = by_rows<Product>(std::make_index_sequence<Product::TILE>());
-      functions[rows - 1](weights, static_cast<const typename Product::Piece*>(tile), from, ahead, sums);
-    };
-    switch (weights.format) {
-      case Weights::FP32: return with(FloatProduct<float>{});
-      case Weights::FP16: return with(FloatProduct<Float16>{});
-      case Weights::BF16: return with(FloatProduct<BFloat16>{});
-      case Weights::INT8: return with(QuantizedProduct<8>{});
-      case Weights::INT4: return with(QuantizedProduct<4>{});
-    }
   }
 
   // A width is a multiple of 16, so half a panel is all inside it or all outside.

@@ -57,6 +57,15 @@ void* status_of(const Work& work) noexcept {
 }
 
 template <class Kernel>
+struct Instance {
+  const std::shared_ptr<Threads> pool;
+  const Kernel kernel;
+
+  explicit Instance(const Node& node) : pool(node.pool()), kernel(node) {}
+  void compute(void* context) const { kernel.compute(Run{context, *pool}); }
+};
+
+template <class Kernel>
 const Operator* describe(const char* op_type) {
   static Operator op;
   op.make = [](const Node& node) -> Compute {
@@ -64,12 +73,12 @@ const Operator* describe(const char* op_type) {
   };
   op.op_type = op_type;
   op.create = [](const Operator*, const void*, const void* info, void** kernel) {
-    return status_of([&] { *kernel = new Kernel(Node{info}); });
+    return status_of([&] { *kernel = new Instance<Kernel>(Node{info}); });
   };
   op.compute = [](void* kernel, void* context) {
-    return status_of([&] { static_cast<const Kernel*>(kernel)->compute(Run{context}); });
+    return status_of([&] { static_cast<const Instance<Kernel>*>(kernel)->compute(context); });
   };
-  op.destroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+  op.destroy = [](void* kernel) { delete static_cast<Instance<Kernel>*>(kernel); };
   return &op;
 }
 

@@ -1,9 +1,6 @@
 // after(before(norm(rows)) × weights + bias), in one pass over the weights.
 #pragma once
 
-#include <array>
-#include <utility>
-
 #include "formula.h"
 #include "products.h"
 
@@ -15,89 +12,117 @@ class Linear {
         epsilon_(node.real("epsilon")), threads_(node.threads()) {}
 
   void compute(const Run& run) const {
-    switch (weights_.format) {
-      case Weights::FP32: return compute<FloatProduct<float>>(run);
-      case Weights::FP16: return compute<FloatProduct<Float16>>(run);
-      case Weights::BF16: return compute<FloatProduct<BFloat16>>(run);
-      case Weights::INT8: return compute<QuantizedProduct<8>>(run);
-      case Weights::INT4: return compute<QuantizedProduct<4>>(run);
-    }
+    with_product(weights_, [&](auto product) { compute<decltype(product)>(run); });
   }
 
  private:
   enum Norm { NONE, RMS, LAYER };
   static constexpr int64_t GROUP_BYTES = 1 << 19;  // of rows that go through all the panels together, in the L2 cache
   static constexpr int64_t FEWEST_TILES = 8;       // in such a group, since each group reads the weights again
-  // Bytes of each plane that cover the memory's latency. CPUs with the wider vectors read faster.
-  static constexpr int64_t LOOKAHEAD = LANES == 16 ? 2048 : 512;
+
+  // Of input, that each thread makes ready for itself. That is sooner than waiting for a share from every other.
+  static constexpr int64_t MOST_REPEATED_BYTES = 64 << 10;
+
+  // One run's tensors.
+  struct Operands {
+    int64_t rows, width;  // of the output
+    const float *x, *bias;
+    float* out;
+    Formula::Inputs before, after;
+  };
 
   template <class Product>
   void compute(const Run& run) const {
-    static constexpr int TILE = Product::TILE;
-    static constexpr int64_t STACK = Formula::LONGEST / TILE;  // tiles that share one run of the formula
-    static constexpr auto multiply = by_rows<Product>(std::make_index_sequence<TILE>());
     using Piece = typename Product::Piece;
-
-    const Tensor<float> x = run.input(0), bias = bias_ ? run.input(bias_) : Tensor<float>{};
-    const int64_t depth = weights_.depth, rows = x.size / depth, width = weights_.columns / (1 + weights_.gated);
-    require(x.rank && x.width() == depth && (!bias_ || bias.size == weights_.columns), "a product's shapes do not fit");
-    Scratch<int64_t, 64> shape(x.rank);
-    std::copy_n(x.shape, x.rank, &shape[0])[-1] = width;
-    float* out = run.output(0, &shape[0], x.rank);
+    Operands operands;
+    bind(run, operands);
+    const int64_t rows = operands.rows;
     if (!rows) return;
-    Formula::Inputs before, after;
-    before_.bind(run, rows, depth, before), after_.bind(run, rows, width, after);
+    const int64_t tiles = divide_up(rows, Product::TILE);
+    const int64_t pieces = Product::pieces(weights_);
+    const int64_t panels = weights_.panels();
 
-    const int64_t tiles = divide_up(rows, TILE), pieces = Product::pieces(weights_), panels = weights_.panels();
-    const int64_t parts = std::min<int64_t>(tiles, threads_);
+    if (rows == 1 || 4 * rows * weights_.depth <= MOST_REPEATED_BYTES) {
+      return run.pool.share(threads_, panels, [&](Tasks& tasks) {
+        Lookahead::begin(weights_, tasks.first());
+        Scratch<Piece, 128 << 10> placed(tiles * pieces);
+        Scratch<float, 64 << 10> scratch(weights_.depth);
+        for (int64_t row = 0; row < rows; ++row) place<Product>(operands, row, &scratch[0], &placed[0]);
+        tasks.each([&](int64_t panel) { multiply<Product>(operands, &placed[0], 0, tiles, panel); });
+      });
+    }
+
     Scratch<Piece> placed(tiles * pieces);
-    Scratch<float> scratch(parts * depth);
-    run.parallel(threads_, parts, [&](int64_t part) {
-      for (int64_t row = tiles * part / parts * TILE; row < std::min(tiles * (part + 1) / parts * TILE, rows); ++row) {
-        const float* values = prepare(x.data + row * depth, row, before, &scratch[part * depth]);
-        Product::place(weights_, values, &placed[row / TILE * pieces], row % TILE);
-      }
+    run.pool.share(threads_, rows, [&](Tasks& tasks) {
+      Scratch<float, 64 << 10> scratch(weights_.depth);
+      tasks.each([&](int64_t row) { place<Product>(operands, row, &scratch[0], &placed[0]); });
     });
-
     const int64_t groups = divide_up(tiles, std::max<int64_t>(GROUP_BYTES / (pieces * sizeof(Piece)), FEWEST_TILES));
     run.parallel(threads_, groups * panels, [&](int64_t task) {
-      const int64_t panel = task % panels, group = task / panels;
-      const int64_t first = tiles * group / groups, count = tiles * (group + 1) / groups - first;
-      const int64_t column[] = {weights_.column(panel, 0), weights_.column(panel, 1)};
-      const int lanes[] = {weights_.lanes(panel, 0), weights_.lanes(panel, 1)};
-      const int halves = weights_.gated || !lanes[1] ? 1 : 2;  // of the output
-      Pair start = {};
-      for (int half : {0, 1})
-        if (bias_ && lanes[half]) std::memcpy(&start[half], bias.data + column[half], 4 * lanes[half]);
-
-      const char* weights = weights_.panel(panel);
-      for (int64_t i = 0; i < count;) {
-        const int64_t row = (first + i) * TILE;
-        const int height = std::min<int64_t>(TILE * std::min(STACK, count - i), rows - row);
-        for (int half = 0; half < halves; ++half) {
-          after_.fetch(after, {row, column[half], height, false});
-          for (int j = 0; j < height; ++j) prefetch(out + (row + j) * width + column[half]);
-        }
-        Pair sums[TILE * STACK];
-        for (int j = 0; j < height; ++j) sums[j][0] = start[0], sums[j][1] = start[1];
-        for (int j = 0; j < height; j += TILE, ++i) {
-          // One tile fetches just ahead of itself. Several share the fetching of the next panel.
-          const char* later = weights + (count == 1 ? LOOKAHEAD : weights_.panel_bytes() * (count + i) / count);
-          const Lookahead ahead = {later, later + weights_.plane_bytes(), divide_up(64, count)};
-          multiply[std::min(TILE, height - j) - 1](weights_, &placed[(first + i) * pieces], weights, ahead, sums + j);
-        }
-
-        const auto strip = [&](int half) { return Strip{reinterpret_cast<const float*>(&sums[0][half]), PANEL}; };
-        for (int half = 0; half < halves; ++half)
-          after_.apply(after, strip(half), strip(1), {row, column[half], height, false, lanes[half]},
-                       out + row * width + column[half], width);
-      }
+      const int64_t group = task / panels;
+      const int64_t first = tiles * group / groups;
+      multiply<Product>(operands, &placed[0], first, tiles * (group + 1) / groups - first, task % panels);
     });
   }
 
-  template <class Product, size_t... INDEX>
-  static constexpr auto by_rows(std::index_sequence<INDEX...>) {
-    return std::array{&Product::template multiply<INDEX + 1>...};
+  void bind(const Run& run, Operands& operands) const {
+    const Tensor<float> x = run.input(0);
+    const Tensor<float> bias = bias_ ? run.input(bias_) : Tensor<float>{};
+    require(x.rank && x.width() == weights_.depth && (!bias_ || bias.size == weights_.columns),
+            "a product's shapes do not fit");
+    operands.rows = x.size / weights_.depth;
+    operands.width = weights_.columns / (1 + weights_.gated);
+    operands.x = x.data;
+    operands.bias = bias.data;
+    Scratch<int64_t, 64> shape(x.rank);
+    std::copy_n(x.shape, x.rank, &shape[0])[-1] = operands.width;
+    operands.out = run.output(0, &shape[0], x.rank);
+    if (!operands.rows) return;
+    before_.bind(run, operands.rows, weights_.depth, operands.before);
+    after_.bind(run, operands.rows, operands.width, operands.after);
+  }
+
+  template <class Product>
+  void place(const Operands& operands, int64_t row, float* scratch, typename Product::Piece* tiles) const {
+    const float* values = prepare(operands.x + row * weights_.depth, row, operands.before, scratch);
+    Product::place(weights_, values, tiles + row / Product::TILE * Product::pieces(weights_), row % Product::TILE);
+  }
+
+  // `count` tiles, from the `first`, times one panel.
+  template <class Product>
+  void multiply(const Operands& operands, const typename Product::Piece* tiles, int64_t first, int count,
+                int64_t panel) const {
+    static constexpr int TILE = Product::TILE;
+    static constexpr int STACK = Formula::LONGEST / TILE;  // tiles that share one run of the formula
+    const int64_t width = operands.width;
+    const int64_t pieces = Product::pieces(weights_);
+    const int64_t column[] = {weights_.column(panel, 0), weights_.column(panel, 1)};
+    const int lanes[] = {weights_.lanes(panel, 0), weights_.lanes(panel, 1)};
+    const int halves = weights_.gated || !lanes[1] ? 1 : 2;  // of the output
+    Pair start = {};
+    UNROLL for (int half = 0; half < 2; ++half)
+      if (bias_ && lanes[half]) start[half] = load_some(operands.bias + column[half], lanes[half]);
+
+    for (int i = 0; i < count;) {
+      const int64_t row = (first + i) * TILE;
+      const int height = std::min<int64_t>(TILE * std::min(STACK, count - i), operands.rows - row);
+      float* out = operands.out + row * width;
+      for (int half = 0; half < halves; ++half) {
+        after_.fetch(operands.after, {row, column[half], height, false});
+        for (int j = 0; j < height; ++j) prefetch_to_write(out + j * width + column[half]);
+      }
+      Pair sums[TILE * STACK];
+      for (int j = 0; j < height; ++j) sums[j][0] = start[0], sums[j][1] = start[1];
+      for (int j = 0; j < height; j += TILE, ++i) {
+        const int rows = std::min(TILE, height - j);
+        Product::multiply(weights_, panel, tiles + (first + i) * pieces, rows, Turn{i, count}, sums + j);
+      }
+
+      const auto strip = [&](int half) { return Strip{reinterpret_cast<const float*>(&sums[0][half]), PANEL}; };
+      for (int half = 0; half < halves; ++half)
+        after_.apply(operands.after, strip(half), strip(1), {row, column[half], height, false, lanes[half]},
+                     out + column[half], width);
+    }
   }
 
   // The row as the product takes it: in `scratch`, if anything changes it.

@@ -1,7 +1,7 @@
 // An embedding that is tied to a product: its rows are that matrix's columns, read back out of the panels.
 #pragma once
 
-#include "weights.h"
+#include "row_reader.h"
 
 class Lookup {
  public:
@@ -26,26 +26,18 @@ class Lookup {
           ids.type == INT32 ? static_cast<const int32_t*>(ids.data)[i] : static_cast<const int64_t*>(ids.data)[i];
       require(-weights.columns <= id && id < weights.columns, "an index is outside the embedding");
       const int64_t column = id < 0 ? id + weights.columns : id;
-      const char* panel = weights.panel(column / PANEL);
+      const int64_t panel = column / PANEL;
       const int half = column % PANEL / LANES, lane = column % LANES;
-      switch (weights.format) {
-        case Weights::FP32: read_floats<float>(panel, half, lane, out); break;
-        case Weights::FP16: read_floats<Float16>(panel, half, lane, out); break;
-        case Weights::BF16: read_floats<BFloat16>(panel, half, lane, out); break;
-        case Weights::INT8:
-        case Weights::INT4: read_levels(panel + half * weights.plane_bytes(), lane, blocks, width / blocks, out);
-      }
+      if (weights.block) read_levels(weights.panel(panel, half), lane, blocks, width / blocks, out);
+      else with_reader(weights, panel, [&](auto reader) { read_floats(reader, half, lane, out); });
     }
   }
 
  private:
-  template <class Packed>
-  void read_floats(const char* panel, int half, int lane, float* out) const {
-    for (int64_t k = 0; k < weights_->depth; ++k) {
-      Pair pair;
-      unpack(reinterpret_cast<const Packed*>(panel + k % 2 * weights_->plane_bytes()) + k / 2 * PANEL, pair[0], pair[1]);
-      out[k] = pair[half][lane];
-    }
+  template <class Reader>
+  void read_floats(Reader reader, int half, int lane, float* out) const {
+    for (int64_t k = 0; k < weights_->depth; k += Reader::ROWS)
+      reader.step([&](int row, const Pair& pair) { out[k + row] = pair[half][lane]; });
   }
 
   static void read_levels(const char* from, int lane, int64_t blocks, int64_t bytes, float* out) {

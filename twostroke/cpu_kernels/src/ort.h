@@ -3,12 +3,14 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <stdexcept>
 #include <string>
 #include <vector>
+
+#include "shared.h"
+#include "threads.h"
 
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::runtime_error(message);
@@ -54,7 +56,6 @@ enum Function {
   ReleaseStatus = 93,
   ReleaseAllocator = 132,
   KernelInfoGetAttributeArray_int64 = 163,
-  KernelContext_ParallelFor = 274,
   KernelInfoGetAllocator = 278,
   GetKeyValue = 297,
   ReleaseKeyValuePairs = 300,
@@ -131,6 +132,7 @@ struct Node {
   }
 
   int threads() const { return std::stoi(setting("twostroke.threads")); }
+  std::shared_ptr<Threads> pool() const { return shared<Threads>(setting("twostroke.session"), threads()); }
 };
 
 template <class T>
@@ -160,6 +162,7 @@ struct Host {
 // One run of one node. Runs of one node may overlap, so a kernel keeps nothing between them.
 struct Run {
   void* context;
+  Threads& pool;
 
   size_t input_count() const {
     if (host) return host->input_count();
@@ -200,30 +203,9 @@ struct Run {
     return data;
   }
 
-  // Calls work(0) to work(count - 1), which must not throw, on the session's threads. Each thread goes through a range
-  // of its own, so that it reads memory in order, and then helps with the others'.
+  // Calls work(0) to work(count - 1) on up to that many of the session's threads.
   template <class Work>
   void parallel(int64_t threads, int64_t count, const Work& work) const {
-    if ((threads = std::min(threads, count)) <= 1) {
-      for (int64_t index = 0; index < count; ++index) work(index);
-      return;
-    }
-    struct alignas(128) Range {
-      std::atomic<int64_t> next;
-      int64_t end;
-    };
-    Scratch<Range, 2048> ranges(threads);
-    for (int64_t thread = 0; thread < threads; ++thread) {
-      ranges[thread].next.store(count * thread / threads, std::memory_order_relaxed);
-      ranges[thread].end = count * (thread + 1) / threads;
-    }
-    auto drain = [&](size_t thread) {
-      for (int64_t turn = 0; turn < threads; ++turn) {
-        Range& range = ranges[(thread + turn) % threads];
-        for (int64_t index; (index = range.next.fetch_add(1, std::memory_order_relaxed)) < range.end;) work(index);
-      }
-    };
-    const auto enter = +[](void* closure, size_t thread) { (*static_cast<decltype(drain)*>(closure))(thread); };
-    ort::check(ort::KernelContext_ParallelFor, context, enter, size_t(threads), size_t(0), &drain);
+    pool.parallel(threads, count, work);
   }
 };

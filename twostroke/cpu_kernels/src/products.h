@@ -2,29 +2,64 @@
 // A row's sums are added up in one order however many rows there are, so a batch changes no bit of them.
 #pragma once
 
+#include <array>
 #include <utility>
 
-#include "weights.h"
+#include "row_reader.h"
 
 constexpr int TALLEST_TILE = LANES == 16 ? 12 : 6;  // rows: their sums fill the registers
 
-// Fetches weights that are needed later, a little at each step of a loop.
-struct Lookahead {
-  const char *next, *other;  // one in each plane, taking turns
-  int64_t pace;              // bytes for every 64 that the loop itself reads
-
-  INLINE void skip(int64_t bytes) {
-    next += bytes;
-    other += bytes;
-  }
-
-  template <int BYTES>
-  INLINE void step() {
-    UNROLL for (int line = 0; line < BYTES; line += 64) prefetch(next), next = std::exchange(other, next + pace);
-  }
+// Which one a tile is, of those that one thread takes through a panel, in order.
+struct Turn {
+  int index, count;
 };
 
-template <class Stored>
+// Fetches weights that are needed later, a little at each step of a loop.
+class Lookahead {
+ public:
+  // One tile alone fetches just ahead of itself. Several share the fetching of the next panel.
+  INLINE Lookahead(const Weights& weights, int64_t panel, Turn turn) {
+    const bool is_alone = turn.count == 1;
+    const int64_t bytes = weights.panel_bytes();
+    next_ = weights.panel(panel) + (is_alone ? DISTANCE : bytes + bytes * turn.index / turn.count);
+    other_ = next_ + weights.plane_bytes();
+    pace_ = is_alone ? 64 : divide_up(64, turn.count);
+  }
+
+  // Asks for the start of a thread's first panel, which no earlier loop has fetched.
+  static void begin(const Weights& weights, int64_t panel) {
+    for (int64_t offset = 0; offset < DISTANCE; offset += 64)
+      for (int plane : {0, 1}) prefetch(weights.panel(panel, plane) + offset);
+  }
+
+  INLINE void skip(int64_t bytes) {
+    next_ += bytes;
+    other_ += bytes;
+  }
+
+  template <int BYTES>  // that the loop itself reads in this step
+  INLINE void step() {
+    constexpr int LINES = divide_up(BYTES, 64);
+    UNROLL for (int line = 0; line < LINES; ++line) {
+      prefetch(next_);
+      next_ = std::exchange(other_, next_ + pace_ * BYTES / (64 * LINES));
+    }
+  }
+
+ private:
+  // Bytes of each plane that cover the memory's latency. CPUs with the wider vectors read faster.
+  static constexpr int64_t DISTANCE = LANES == 16 ? 2048 : 512;
+
+  const char *next_, *other_;  // one in each plane, taking turns
+  uint64_t pace_;              // bytes for every 64 that the loop reads
+};
+
+// A table of a function template's instances, for 1 row and up.
+template <class Instance, size_t... INDEX>
+constexpr auto by_height(Instance instance, std::index_sequence<INDEX...>) {
+  return std::array{instance(std::integral_constant<int, INDEX + 1>())...};
+}
+
 struct FloatProduct {
   static constexpr int TILE = TALLEST_TILE, SPAN = 16;
   static constexpr int PARTIAL = 16;  // spans in a partial sum: a long running one would lose bits
@@ -40,52 +75,69 @@ struct FloatProduct {
     for (int64_t i = 0; i < pieces(weights); ++i) std::memcpy(tile[i].values[row], values + i * SPAN, 4 * SPAN);
   }
 
-  template <int ROWS>
-  static void multiply(const Weights& weights, const Piece* piece, const char* from, Lookahead ahead, Pair* out) {
-    const int64_t plane = weights.plane_bytes();
+  // Adds the products of a tile's first rows to `out`.
+  static void multiply(const Weights& weights, int64_t panel, const Piece* tile, int rows, Turn turn, Pair* out) {
+    const auto with = [&](const auto& reader) INLINED {
+      using Reader = std::decay_t<decltype(reader)>;
+      static constexpr auto functions =
+          by_height([](auto height) { return &multiply_rows<height, Reader>; }, std::make_index_sequence<TILE>());
+      functions[rows - 1](weights, panel, reader, tile, turn, out);
+    };
+    if (weights.format != Weights::BF16_IN_12 || turn.count < FEWEST_TO_KEEP) return with_reader(weights, panel, with);
+
+    // The first tile, which is full, keeps what it unpacks for the others.
+    static thread_local std::vector<Ints> kept;
+    if (turn.index) return with(KeepingReader::again(weights, kept.data()));
+    kept.resize(std::max<size_t>(kept.size(), weights.depth));
+    multiply_rows<TILE>(weights, panel, KeepingReader(weights, panel, kept.data()), tile, turn, out);
+  }
+
+ private:
+  static constexpr int FEWEST_TO_KEEP = 6;  // tiles. Fewer unpack a 12-bit panel each for itself.
+
+  template <int ROWS, class Reader>
+  static void multiply_rows(const Weights& weights, int64_t panel, const Reader& start, const Piece* piece, Turn turn,
+                            Pair* out) {
     const Piece* const end = piece + pieces(weights);
-    if constexpr (ROWS == 1 && PANEL * sizeof(Stored) < 64) {
-      ahead.skip(PARTIAL_BYTES);
-      for (; end - piece >= 2 * PARTIAL; piece += 2 * PARTIAL, from += 2 * PARTIAL_BYTES)
-        add_two_partials(piece, from, plane, ahead, *out);
+    Reader reader = start;
+    Lookahead ahead(weights, panel, turn);
+    if constexpr (ROWS == 1 && Reader::ROWS == 2 && Reader::BYTES < 128) {
+      ahead.skip(PARTIAL * SPAN / Reader::ROWS * Reader::BYTES / 2);
+      for (; end - piece >= 2 * PARTIAL; piece += 2 * PARTIAL) add_two_partials(reader, piece, ahead, *out);
     }
     while (piece < end) {
       Floats sums[ROWS][2] = {};
       for (const Piece* stop = piece + std::min<int64_t>(PARTIAL, end - piece); piece < stop; ++piece) {
-        _Pragma("GCC unroll 1") for (int k = 0; k < SPAN; k += 2, from += PANEL * sizeof(Stored)) {
-          ahead.step<2 * PANEL * sizeof(Stored)>();
-          UNROLL for (int odd = 0; odd < 2; ++odd) {
-            Pair pair;
-            unpack(reinterpret_cast<const Stored*>(from + odd * plane), pair[0], pair[1]);
-            UNROLL for (int row = 0; row < ROWS; ++row) accumulate(sums[row], piece->values[row][k + odd], pair);
-          }
+        _Pragma("GCC unroll 1") for (int k = 0; k < SPAN; k += Reader::ROWS) {
+          ahead.step<Reader::BYTES>();
+          reader.step([&](int i, const Pair& pair) INLINED {
+            UNROLL for (int row = 0; row < ROWS; ++row) accumulate(sums[row], piece->values[row][k + i], pair);
+          });
         }
       }
       UNROLL for (int row = 0; row < ROWS; ++row) out[row][0] += sums[row][0], out[row][1] += sums[row][1];
     }
   }
 
- private:
-  static constexpr int64_t PARTIAL_BYTES = PARTIAL * SPAN / 2 * PANEL * sizeof(Stored);  // in each plane
-
   // One row has only two sums, and each addition waits for the last. With narrow panels, that is slower than memory.
   // So two partial sums go side by side, each in its usual order.
-  static INLINE void add_two_partials(const Piece* piece, const char* from, int64_t plane, Lookahead& ahead,
-                                      Pair& out) {
+  template <class Reader>
+  static INLINE void add_two_partials(Reader& reader, const Piece* piece, Lookahead& ahead, Pair& out) {
+    Reader readers[2] = {reader, reader};
+    readers[1].skip(PARTIAL * SPAN);
     Pair sums[2] = {};
     for (const Piece* stop = piece + PARTIAL; piece < stop; ++piece) {
-      _Pragma("GCC unroll 1") for (int k = 0; k < SPAN; k += 2, from += PANEL * sizeof(Stored)) {
-        ahead.step<4 * PANEL * sizeof(Stored)>();
-        UNROLL for (int odd = 0; odd < 2; ++odd)
-          UNROLL for (int which = 0; which < 2; ++which) {
-            Pair pair;
-            unpack(reinterpret_cast<const Stored*>(from + which * PARTIAL_BYTES + odd * plane), pair[0], pair[1]);
-            accumulate(sums[which], piece[which * PARTIAL].values[0][k + odd], pair);
-          }
+      _Pragma("GCC unroll 1") for (int k = 0; k < SPAN; k += Reader::ROWS) {
+        ahead.step<2 * Reader::BYTES>();
+        UNROLL for (int which = 0; which < 2; ++which)
+          readers[which].step([&](int i, const Pair& pair) INLINED {
+            accumulate(sums[which], piece[which * PARTIAL].values[0][k + i], pair);
+          });
       }
     }
     UNROLL for (int which = 0; which < 2; ++which)
       UNROLL for (int half = 0; half < 2; ++half) out[half] += sums[which][half];
+    reader = readers[1];
   }
 };
 
@@ -168,7 +220,7 @@ struct QuantizedProduct {
     } rows[TILE];
   };
 
-  static int64_t pieces(const Weights& weights) { return weights.depth / weights.block; }
+  static int64_t pieces(const Weights& weights) { return weights.blocks(); }
 
   static void place(const Weights& weights, const float* values, Piece* piece, int row) {
     const int block = weights.block;
@@ -191,8 +243,17 @@ struct QuantizedProduct {
     }
   }
 
+  static void multiply(const Weights& weights, int64_t panel, const Piece* tile, int rows, Turn turn, Pair* out) {
+    static constexpr auto functions =
+        by_height([](auto height) { return &multiply_rows<height>; }, std::make_index_sequence<TILE>());
+    functions[rows - 1](weights, panel, tile, turn, out);
+  }
+
+ private:
   template <int ROWS>
-  static void multiply(const Weights& weights, const Piece* piece, const char* from, Lookahead ahead, Pair* out) {
+  static void multiply_rows(const Weights& weights, int64_t panel, const Piece* piece, Turn turn, Pair* out) {
+    const char* from = weights.panel(panel);
+    Lookahead ahead(weights, panel, turn);
     const int64_t block = weights.block, plane = weights.plane_bytes();
     for (const Piece* end = piece + pieces(weights); piece < end; ++piece) {
       const char* scales = from;
@@ -220,7 +281,6 @@ struct QuantizedProduct {
     }
   }
 
- private:
   template <int ROWS>
   static INLINE void add(Ints (&sums)[ROWS][2], const int8_t* levels, Bytes left, Bytes right) {
     UNROLL for (int row = 0; row < ROWS; ++row) {
@@ -229,3 +289,11 @@ struct QuantizedProduct {
     }
   }
 };
+
+// Calls use(product) with the one for that matrix.
+template <class Use>
+void with_product(const Weights& weights, const Use& use) {
+  if (weights.format == Weights::INT8) use(QuantizedProduct<8>());
+  else if (weights.format == Weights::INT4) use(QuantizedProduct<4>());
+  else use(FloatProduct());
+}

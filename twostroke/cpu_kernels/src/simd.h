@@ -9,6 +9,7 @@
 #include <initializer_list>
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // of a lambda
 #define UNROLL _Pragma("GCC unroll 16")
 
 #ifdef __AVX512BW__
@@ -42,6 +43,9 @@ INLINE Ints splat(int32_t x) { return Ints(WIDE(set1_epi32)(x)); }
 INLINE Floats fma(Floats a, Floats b, Floats c) { return WIDE(fmadd_ps)(a, b, c); }
 INLINE Floats magnitude(Floats x) { return Floats(Ints(x) & INT32_MAX); }
 INLINE void prefetch(const void* address) { __builtin_prefetch(address); }
+
+// Takes the line from any core that has read it, so that a store to it need not wait.
+INLINE void prefetch_to_write(const void* address) { asm volatile("prefetchw (%0)" ::"r"(address)); }
 
 // The first `count` lanes, or all if there are fewer. The others load as 0, and their memory is not touched.
 INLINE Floats load_some(const float* from, int64_t count) {
@@ -199,5 +203,21 @@ INLINE Bytes with_sign(Bytes x, Bytes signs) {
   return Bytes(_mm512_mask_sub_epi8(Register(x), _mm512_movepi8_mask(Register(signs)), Register{}, Register(x)));
 #else
   return Bytes(_mm256_sign_epi8(Register(x), Register(signs)));
+#endif
+}
+
+// 0, 1, 2 and so on.
+INLINE Bytes byte_numbers() {
+  Bytes numbers = {};
+  _Pragma("GCC unroll 64") for (int i = 0; i < 4 * LANES; ++i) numbers[i] = i;
+  return numbers;
+}
+
+// A bit for each byte.
+INLINE uint64_t differing(Bytes a, Bytes b) {
+#ifdef __AVX512BW__
+  return _mm512_cmpneq_epi8_mask(Register(a), Register(b));
+#else
+  return uint32_t(_mm256_movemask_epi8(Register(a != b)));
 #endif
 }
