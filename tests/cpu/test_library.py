@@ -123,8 +123,9 @@ class WithoutArena(ort.SessionOptions):  # so that each tensor is an allocation 
         self.enable_cpu_mem_arena = self.enable_mem_pattern = False
 
 ort.SessionOptions = WithoutArena
-files = [f"tests/cpu/test_{{name}}.py" for name in ("linear", "attention", "recurrent", "experts")]
-sys.exit(pytest.main(["-qxs", *files, "-k", "avx512_vnni or f16c"]))
+files = [f"tests/cpu/test_{{name}}.py" for name in ("linear", "attention", "recurrent", "experts", "chain")]
+files.append("tests/cpu/test_norms_and_routing.py")
+sys.exit(pytest.main(["-qxs", *files, "-k", "avx512_vnni or f16c or test_chain"]))
 """
     settings = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     run = subprocess.run([sys.executable, "-c", code], env=settings, capture_output=True, text=True)

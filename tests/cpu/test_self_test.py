@@ -137,8 +137,10 @@ def test_the_tests_need_only_numpy_and_onnxruntime(sound):
         (("softmax.h", "key += BLOCK", "key += 2 * BLOCK"), "long spans"),
         (("kv_pages.h", "std::sqrt(total(squares)) / 1.4f", "0.0f"), "16-bit cache"),
         (("kv_pages.h", " + token % PER_WORD;", ";"), "16-bit cache"),
-        (("norm.h", "(task + 1) * strip", "(task + 1) * strip - width"), "layer norm by itself"),
+        (("norm.h", "(task + 1) * strip", "(task + 1) * strip - 1"), "layer norm by itself"),
         (("experts.h", "biases + expert * weights.columns", "biases"), "experts"),
+        (("norm.h", "+ row % heads * size_", ""), "for each head"),
+        (("routing.h", "is_taken[best] = true;", ""), "router"),
         (("chain.h", "best->is_free = false;", ""), "chain"),
     ],
 )

@@ -5,7 +5,18 @@ import signal
 import sys
 
 from twostroke.cpu_kernels.loading import pinned_library
-from twostroke.cpu_kernels.self_test import FAILED, PASSED, TESTING, attention, chain, experts, linear, norm, recurrent
+from twostroke.cpu_kernels.self_test import (
+    FAILED,
+    PASSED,
+    TESTING,
+    attention,
+    chain,
+    experts,
+    linear,
+    norm,
+    recurrent,
+    routing,
+)
 from twostroke.errors import summary
 
 
@@ -14,7 +25,7 @@ def main() -> int:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which ends the process, wherever it is stuck
     signal.alarm(int(sys.argv[1]))
-    parts = linear, norm, experts, attention, recurrent, chain
+    parts = linear, norm, experts, routing, attention, recurrent, chain
     for name, test in (each for part in parts for each in part.tests()):
         print(TESTING + name, flush=True)
         try:

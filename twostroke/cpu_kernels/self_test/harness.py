@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from twostroke.bundle import wire
 from twostroke.bundle.wire import field
-from twostroke.cpu_kernels import DOMAIN
+from twostroke.cpu_kernels import DOMAIN, OPERATIONS
 from twostroke.cpu_kernels.loading import configure, memory_file
 
 Array = NDArray[Any]
@@ -82,6 +82,11 @@ def normal(*shape: int, seed: int = 0) -> Array:
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
+def adding_input(position: int) -> list[int]:
+    """A formula that adds one of the node's inputs to its argument."""
+    return [OPERATIONS.index("input"), position, 0, OPERATIONS.index("Add"), 0, 2]
+
+
 def pack(sequences: Sequence[Array], starts: Array, stops: Array) -> Array:
     """A chunk of each, end to end."""
     chunks = map(slice, starts, stops)
@@ -108,7 +113,7 @@ def _model(links: Sequence[Link], inputs: dict[str, int]) -> bytes:
 def _attribute(name: str, value: int | float | str | list[int]) -> bytes:
     """An AttributeProto: its name, its type, and the field for that type."""
     if isinstance(value, list):
-        return field(1, name) + field(20, 7) + b"".join(field(8, each) for each in value)
+        return field(1, name) + field(20, 7) + b"".join(field(8, each % 2**64) for each in value)
     if isinstance(value, str):
         return field(1, name) + field(20, 3) + field(4, value)
     if isinstance(value, float):

@@ -15,6 +15,7 @@ from twostroke.cpu_kernels.self_test.harness import (
     Array,
     Attributes,
     Test,
+    adding_input,
     compare,
     normal,
     run_operator,
@@ -60,7 +61,7 @@ def tests() -> Iterator[Test]:
 def product_and_sum(values: Array) -> tuple[Attributes, bytes]:
     """The attributes and the weights file of a Linear that adds its second input to the product."""
     matrix = _floats(values)
-    return {**_BARE, **matrix.attributes, "after": _steps(("input", 1, 0), ("Add", 0, 2))}, matrix.file
+    return {**_BARE, **matrix.attributes, "after": adding_input(1)}, matrix.file
 
 
 def _test_floats(precision: str, stored: str, by_column: bool, library: Path) -> None:

@@ -81,6 +81,16 @@ class Formula {
       else std::memcpy(out, result.data + j * result.stride, 4 * at.lanes);
   }
 
+  // To a whole row, in place. Its width is a multiple of LANES.
+  void apply_to_row(const Inputs& inputs, int64_t row, int64_t width, float* values) const {
+    if (empty()) return;
+    for (int64_t column = 0; column < width; column += LONGEST * LANES) {
+      const Strip strip = {values + column, LANES};
+      const int count = std::min<int64_t>(LONGEST, (width - column) / LANES);
+      apply(inputs, strip, strip, {row, column, count, true}, values + column, LANES);
+    }
+  }
+
   // Asks for a strip's inputs early. Down the rows, no two are near each other, so the CPU would not foresee them.
   void fetch(const Inputs& inputs, Place at) const {
     for (size_t i = 0; i < steps_.size(); ++i)

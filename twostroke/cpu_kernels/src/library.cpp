@@ -7,6 +7,7 @@
 #include "linear.h"
 #include "lookup.h"
 #include "norm.h"
+#include "routing.h"
 #include "softplus.h"
 
 namespace {
@@ -91,6 +92,8 @@ const auto& operators() {
       describe<Convolution>("Convolution"),
       describe<DeltaRule>("DeltaRule"),
       describe<Normalization>("Norm"),
+      describe<Route>("Route"),
+      describe<WeightedSum>("WeightedSum"),
       describe<Softplus>("Softplus"),
       describe<Chain>("Chain"),
   };

@@ -1,8 +1,8 @@
-// A layer norm or an RMS norm that no product can take in, as when a residual reads it too.
+// after(norm(x)), for a norm that no product takes: one whose result is read twice, one after a product, or one for
+// each head. It may read only some columns of x, which spares a Split.
 #pragma once
 
-#include "ort.h"
-#include "simd.h"
+#include "formula.h"
 
 // Scales a row to a mean square of 1, after taking its mean away if it is to be centred. `use` gets each vector.
 template <class Use>
@@ -19,28 +19,76 @@ INLINE void normalize(const float* row, int64_t width, bool is_centred, float ep
 class Normalization {
  public:
   explicit Normalization(const Node& node)
-      : is_centred_(node.integer("centred")), epsilon_(node.real("epsilon")), threads_(node.threads()) {}
+      : vectors_(node.integer("vectors")), size_(node.integer("size")), start_(node.integer("start")),
+        width_(node.integer("width")), is_centred_(node.integer("centred")), epsilon_(node.real("epsilon")),
+        shape_(node.integers("shape")), after_(node.integers("after")), threads_(node.threads()) {
+    require(size_ > 0 && size_ % 16 == 0 && start_ >= 0 && width_ > 0 && width_ % size_ == 0,
+            "a norm has a size that no kernel takes");
+  }
 
   void compute(const Run& run) const {
-    const Tensor<float> x = run.input(0), scale = run.input(1);
-    const Tensor<float> bias = run.input_count() > 2 ? run.input(2) : Tensor<float>{};
-    const int64_t width = x.width();
-    require(width && width % 16 == 0 && scale.size == width && (!bias.data || bias.size == width),
-            "a norm's shapes do not fit");
-    float* const out = run.output(0, x.shape, x.rank);
-    const int64_t strip = divide_up(STRIP, width) * width;
-    run.parallel(threads_, divide_up(x.size, strip), [&](int64_t task) {
-      for (int64_t row = task * strip; row < std::min((task + 1) * strip, x.size); row += width)
-        normalize(x.data + row, width, is_centred_, epsilon_, [&](int64_t i, Floats normal) {
-          store(out + row + i, fma(normal, load(scale.data + i), bias.data ? load(bias.data + i) : Floats{}));
-        });
+    const Tensor<float> x = run.input(0);
+    const float* const scale = vector(run, 1);
+    const float* const bias = vector(run, 2);
+    const int64_t stride = x.width();
+    require(start_ <= stride - width_, "a norm's columns are outside its input");
+    const int64_t heads = width_ / size_;
+    const int64_t rows = x.size / stride * heads;  // of `size_` numbers
+    float* const out = output(run, x, rows * size_);
+    if (!rows) return;
+    Formula::Inputs inputs;
+    after_.bind(run, rows, size_, inputs);
+
+    const int64_t strip = divide_up(STRIP, size_);
+    run.parallel(threads_, divide_up(rows, strip), [&](int64_t task) {
+      for (int64_t row = task * strip; row < std::min(rows, (task + 1) * strip); ++row) {
+        write_row(x.data + row / heads * stride + start_ + row % heads * size_, scale, bias, out + row * size_);
+        after_.apply_to_row(inputs, row, size_, out + row * size_);
+      }
     });
   }
 
  private:
   static constexpr int64_t STRIP = 8192;  // numbers in a task, made up to whole rows
 
+  // Null if the node does not have it.
+  const float* vector(const Run& run, int input) const {
+    if (input > vectors_) return nullptr;
+    const Tensor<float> tensor = run.input(input);
+    require(tensor.size == size_, "a norm's shapes do not fit");
+    return tensor.data;
+  }
+
+  // Of the shape that the node gives, in which -1 stands for what is left. If it gives none, of the input's.
+  float* output(const Run& run, const Tensor<float>& x, int64_t size) const {
+    if (shape_.empty()) {
+      require(size == x.size, "a norm of some columns must have a shape");
+      return run.output(0, x.shape, x.rank);
+    }
+    const int64_t fixed = -size_of(shape_.data(), shape_.size());
+    require(std::count(shape_.begin(), shape_.end(), -1) == 1 && fixed > 0 && size % fixed == 0,
+            "a norm's shape does not fit its input");
+    Scratch<int64_t, 64> shape(shape_.size());
+    std::replace_copy(shape_.begin(), shape_.end(), &shape[0], int64_t{-1}, size / fixed);
+    return run.output(0, &shape[0], shape_.size());
+  }
+
+  void write_row(const float* values, const float* scale, const float* bias, float* out) const {
+    if (!scale) {
+      std::copy_n(values, size_, out);
+      return;
+    }
+    normalize(values, size_, is_centred_, epsilon_, [&](int64_t i, Floats normal) {
+      store(out + i, fma(normal, load(scale + i), bias ? load(bias + i) : Floats{}));
+    });
+  }
+
+  const int64_t vectors_;  // 1 for a scale, and 2 for a bias too. With none it only copies.
+  const int64_t size_;
+  const int64_t start_, width_;  // the columns that it reads
   const bool is_centred_;
   const float epsilon_;
+  const std::vector<int64_t> shape_;
+  const Formula after_;
   const int threads_;
 };
