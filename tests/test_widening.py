@@ -22,8 +22,8 @@ def stored(monkeypatch):
 def numbers_widened(run):
     with profile(record_shapes=True) as recorded:
         run()
-    copies = [each for each in recorded.events() if each.name == "aten::_to_copy"]
-    return [torch.Size(each.input_shapes[0]).numel() for each in copies if "BFloat16" in each.input_dtypes[0]]
+    copies = [each for each in recorded.events() if each.name == "aten::copy_"]
+    return [torch.Size(each.input_shapes[0]).numel() for each in copies if "BFloat16" in each.input_dtypes[1]]
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -1,6 +1,5 @@
 """Export as a whole: write a bundle, check it against torch, and only then publish it."""
 
-import gc
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,6 +14,7 @@ from twostroke.bundle.publish import check_bundle_replaceable, publishing
 from twostroke.bundle.targets import TARGETS, Target, TargetName
 from twostroke.doctor import best_target
 from twostroke.errors import BundleError, TwostrokeError, UnsupportedModelError, needs_extra
+from twostroke.host_memory import release_memory
 from twostroke.progress import Progress
 from twostroke.runtime.placement import Placement
 from twostroke.text_file import read_text
@@ -86,8 +86,12 @@ def export_model(
         if quantize and unrounded:
             manifest, size_ratio = write.quantize(manifest, quantize, unrounded, folder, say)
             manifest = _with_16_bit_cache(manifest)
+            release_memory()
             say("measuring the loss")
-            manifest, outcome = _judged(Bundle(folder, manifest), quantize, size_ratio, unrounded.calibration, max_loss)
+            manifest, outcome = _judged(
+                Bundle(folder, manifest), quantize, size_ratio, unrounded.calibration, max_loss, say
+            )
+        say("sealing the files")
         seal(folder, manifest)  # last: without it, nothing loads
     say(f"published {out}: {outcome}")
     return out
@@ -142,9 +146,9 @@ def _publishing(out: Path, force: bool) -> AbstractContextManager[Path]:
 def _with_unmerged_reference(bundle: Bundle, source: object, say: Progress) -> Manifest:
     from twostroke.checker.unmerged import record_unmerged
 
-    gc.collect()  # the merged model's cycles
-    say("recording the unmerged model's outputs")
-    return record_unmerged(bundle, source)
+    release_memory()  # the merged model's
+    say("loading the unmerged model")
+    return record_unmerged(bundle, source, say)
 
 
 def _check(bundle: Bundle, source: object, say: Progress) -> str:
@@ -152,13 +156,13 @@ def _check(bundle: Bundle, source: object, say: Progress) -> str:
     from twostroke.checker.comparison import Comparison
     from twostroke.checker.text import compare_text
 
-    gc.collect()  # the torch model's cycles: its memory is needed now
-    say("checking the bundle against torch")
+    release_memory()  # the torch model's: the bundle's weights take its place
     refusal = f"cannot export {bundle.manifest.model_type}"
     try:
-        report = Comparison(Placement(bundle)).report()
+        report = Comparison(Placement(bundle), progress=say).report()
         if not report.passed:
-            report = Comparison(Placement(bundle), against=source).report()  # which names the module at fault
+            say("looking for the module at fault")
+            report = Comparison(Placement(bundle), against=source, progress=say).report()
             raise UnsupportedModelError(f"{refusal}: its graphs do not give torch's answers.\n{report}")
     except BundleError as error:
         raise UnsupportedModelError(f"{refusal}: onnxruntime rejects its graph ({error.__cause__}).") from error
@@ -184,7 +188,7 @@ def _with_16_bit_cache(manifest: Manifest) -> Manifest:
 
 
 def _judged(
-    bundle: Bundle, scheme: Scheme, size_ratio: float, calibrated: "Calibration", max_loss: float | None
+    bundle: Bundle, scheme: Scheme, size_ratio: float, calibrated: "Calibration", max_loss: float | None, say: Progress
 ) -> tuple[Manifest, str]:
     from twostroke.checker.comparison import Comparison
     from twostroke.checker.loss import measure_loss
@@ -215,6 +219,6 @@ def _judged(
             f"{outcome}. That is past the limit for a stretch, twice the mean's {limit}, so nothing was published. "
             f"{remedy}"
         )
-    report = Comparison(Placement(bundle)).report()
+    report = Comparison(Placement(bundle), progress=say).report()
     record = Quantization(scheme, size_ratio, loss, perplexity, report.max_rel_error, report.mean_rel_error, worst)
     return msgspec.structs.replace(bundle.manifest, quantization=record), outcome

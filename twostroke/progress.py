@@ -11,6 +11,12 @@ Item = TypeVar("Item")
 _BAR = "{desc} {percentage:3.0f}% |{bar}| {remaining} left"
 _BAR_DELAY = 1.0  # seconds before a bar appears, so that quick stages do not flicker
 _LOG_INTERVAL = 15.0  # seconds between the lines that stand for a bar in a log
+_WEIGHTS_AS_TOKENS = 20  # to read a model's weights takes as long as to multiply them by about this many tokens
+
+
+def cost_of_pass(tokens: int) -> int:
+    """The work of one forward pass, for a bar over passes of unequal lengths."""
+    return _WEIGHTS_AS_TOKENS + tokens
 
 
 class Progress:
@@ -65,3 +71,6 @@ class Progress:
             for item, amount in zip(items, costs, strict=True):
                 yield item
                 advance(amount)
+
+
+SILENT = Progress(shown=False)

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 from onnx_ir.tape import Tape
 
-LARGEST_PIECE = 2**26  # numbers of one matrix, which take 256 MB in fp32
+LARGEST_PIECE = 2**24  # numbers of one matrix, which take 64 MB in fp32
 
 
 def widen_piecewise(model: ir.Model) -> None:
@@ -38,8 +38,11 @@ def _multiply_in_pieces(node: ir.Node) -> None:
         piece = ir.val(f"{node.outputs[0].name}.piece{start}", const_value=_rows_of(tensor, start, stop))
         node.graph.register_initializer(piece)
         read = rows if by_output else tape.op("Slice", [rows, *(_index(tape, each) for each in (start, stop, -1))])
-        products.append(tape.op(node.op_type, [read, _cast(tape, piece)], dict(node.attributes)))
-    result = tape.op("Concat", products, {"axis": -1}) if by_output else tape.op("Sum", products)
+        product = tape.op(node.op_type, [read, _cast(tape, piece)], dict(node.attributes))
+        if products and not by_output:  # at once, so that the partial sums are not all kept
+            product = tape.op("Add", [products.pop(), product])
+        products.append(product)
+    result = tape.op("Concat", products, {"axis": -1}) if by_output else products[0]
     for addend in filter(None, bias):
         result = tape.op("Add", [result, addend])
     ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, [result])

@@ -14,14 +14,15 @@ from twostroke.checker.report import DivergingToken
 from twostroke.checker.runners import Side
 from twostroke.checker.taps import Observation, Tapped, observe
 from twostroke.errors import TwostrokeError
+from twostroke.progress import Progress, cost_of_pass
 from twostroke.runtime.placement import Placement
 from twostroke.runtime.prompts import PromptReader, for_each
 
 
 class CallingTrial:
-    def __init__(self, placement: Placement, model: Any, prompts: Sequence[Any]) -> None:
+    def __init__(self, placement: Placement, model: Any, prompts: Sequence[Any], progress: Progress) -> None:
         bundle, manifest = placement.bundle, placement.bundle.manifest
-        self._placement, self._model = placement, model
+        self._placement = placement
         assert isinstance(manifest, StatelessManifest)
         self._encoding = manifest.encoding if isinstance(manifest, EncoderManifest) else None
         read = PromptReader(bundle, manifest.max_length) if isinstance(manifest, EncoderManifest) else None
@@ -35,7 +36,7 @@ class CallingTrial:
                 if read is None or self._encoding is None:
                     raise TwostrokeError("a module takes no prompts. Give export_module check_inputs instead.")
                 own = [pack([Tokens(ids, [0] * len(ids))], self._encoding) for ids in for_each(prompts, read)]
-            calls = record_calls(model, TORCH_DTYPES[manifest.dtype], self._run_torch(), own or calls.inputs)
+            calls = record_calls(model, TORCH_DTYPES[manifest.dtype], self._run_torch(), own or calls.inputs, progress)
             if calls.outputs[0].keys() != {name for name in manifest.outputs if not is_check(name)}:
                 raise TwostrokeError("the model's outputs are not the bundle's, so it is not its source.")
         spec = placement.engines.spec if placement.engines else None
@@ -48,6 +49,7 @@ class CallingTrial:
             raise TwostrokeError("these engines are too small to be checked. Raise max_batch or max_length.")
         self._inputs = [calls.inputs[index] for index in fitting]
         self.expected, self.torch_errors = [calls.outputs[index] for index in fitting], calls.torch_errors
+        self.costs = [cost_of_pass(max((each.size for each in feed.values()), default=0)) for feed in self._inputs]
         self.prompts: list[str] = []
         if read and read.codec:
             self.prompts = [read.codec.decode(list(each.ids)) for feed in self._inputs for each in unpack(feed)]
@@ -61,12 +63,12 @@ class CallingTrial:
     def diverging_tokens(self, pairs: Sequence[Pair]) -> list[DivergingToken]:
         return []
 
-    def look_inside(self, step: int, output: str) -> tuple[list[Observation], Tapped]:
+    def look_inside(self, load: Callable[[], Any], step: int, output: str) -> tuple[list[Observation], Tapped]:
         bundle, feed = self._placement.bundle, self._inputs[step]
         if self._encoding:  # torch runs one sequence at a time
             feed = _longest(feed, self._encoding)
         run = self._run_torch()
-        return observe(self._model, lambda model: run(model, feed)), Tapped(bundle, names.MODEL, self._least_run(feed))
+        return observe(load, lambda model: run(model, feed)), Tapped(bundle, names.MODEL, self._least_run(feed))
 
     def _least_run(self, feed: Tensors) -> Tensors:
         """What the graph itself must take to serve this call. A padded one may take its sequences one at a time."""

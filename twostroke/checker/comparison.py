@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from twostroke.checker.calling import CallingTrial
 from twostroke.checker.decoding import DecodingTrial
 from twostroke.checker.figures import FP32_TOLERANCE, MASK_TOLERANCE, Pair, allowance, measure
 from twostroke.checker.report import Divergence, Report
-from twostroke.checker.runners import Side, StepRunner, feed
+from twostroke.checker.runners import StepRunner, feed
 from twostroke.checker.taps import explain
 from twostroke.errors import TwostrokeError, needs_extra, summary
+from twostroke.host_memory import release_memory
+from twostroke.progress import SILENT, Progress
 from twostroke.runtime.placement import Placement
 
 GPU_MARGIN = 3  # times torch's own worst error in the bundle's dtype
@@ -28,32 +31,40 @@ _LISTED = 20
 class Comparison:
     """With the outputs that the bundle keeps from torch, or with those of the live model `against`."""
 
-    def __init__(self, placement: Placement, against: Any = None, prompts: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, placement: Placement, against: Any = None, prompts: Sequence[Any] = (), progress: Progress = SILENT
+    ) -> None:
         manifest = placement.bundle.manifest
         if prompts and against is None:
             raise TwostrokeError("prompts of your own need the model to run them. Name it with --against.")
-        self._placement, self._is_live = placement, against is not None
+        self._placement = placement
+        self._source = against
         self._has_own_prompts = bool(prompts)
         self._rounds_a_merge = False
         self._against = "the bundle's torch outputs"
         kind = DecodingTrial if isinstance(manifest, DecoderManifest) else CallingTrial
         if against is None:
-            self._trial = kind(placement, None, ())
+            self._trial = kind(placement, None, (), progress)
         else:
             self._against = type(against).__name__ if callable(against) else str(against)
             model = live_model(manifest, against)
             self._rounds_a_merge = _rounds_a_merge(manifest, model)
             try:
-                self._trial = kind(placement, model, prompts)
+                self._trial = kind(placement, model, prompts, progress)
             except (IndexError, RuntimeError, TypeError) as error:
                 raise TwostrokeError(
                     f"the model fails on the bundle's inputs ({summary(error)}). Is it the bundle's source, with the "
                     "same vocabulary and length?"
                 ) from error
+            del model
+            release_memory()  # the model and the bundle are never in memory together
         expected = self._trial.expected
-        sides: dict[str, Side] = {"torch": lambda: nullcontext(expected.__getitem__), **self._trial.sides()}
-        with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
-            runners = [StepRunner(name, side) for name, side in sides.items()]
+        sides = self._trial.sides()
+        costs = self._trial.costs
+        stage = progress.stage("checking the bundle against torch", len(sides) * sum(costs))
+        with G_LOGGER.verbosity(G_LOGGER.CRITICAL), stage as advance:
+            runners = [StepRunner("torch", lambda: nullcontext(expected.__getitem__))]
+            runners += [StepRunner(name, side, lambda step: advance(costs[step])) for name, side in sides.items()]
             self._results = Comparator.run(runners, data_loader=list(map(feed, range(len(expected)))))
 
     def save(self, file: Path) -> None:
@@ -83,9 +94,10 @@ class Comparison:
             failures = [(figures.worst.step, figures.worst.output)]
         step, output = min(failures, key=lambda each: each[0], default=(0, next(iter(trial.expected[0]))))
         layer, module, by_layer = None, None, dict[str, float]()
-        if self._is_live:
+        if self._source is not None:
+            load = partial(live_model, self._placement.bundle.manifest, self._source)
             # A fault may be small beside a hidden state's scale, which a few huge features set.
-            layer, module, by_layer = explain(*trial.look_inside(step, output), tolerance / 4)
+            layer, module, by_layer = explain(*trial.look_inside(load, step, output), tolerance / 4)
         by_output = {(each.step, each.output): each for each in sorted(worst, key=lambda each: each.rel_error)}
         by_step = [
             [each.rel_error for (at, _), each in by_output.items() if at == i] for i in range(len(trial.expected))

@@ -20,6 +20,7 @@ from twostroke.checker.report import DivergingToken
 from twostroke.checker.runners import Side
 from twostroke.checker.taps import Observation, Tapped, observe
 from twostroke.errors import TwostrokeError
+from twostroke.progress import Progress, cost_of_pass
 from twostroke.runtime.batch import Backend, Batch, Chunk, LaunchingBackend, Limits
 from twostroke.runtime.placement import Placement
 from twostroke.runtime.prompts import PromptReader, for_each
@@ -37,16 +38,17 @@ class Span(NamedTuple):
 
 
 class DecodingTrial:
-    def __init__(self, placement: Placement, model: Any, prompts: Sequence[Any]) -> None:
+    def __init__(self, placement: Placement, model: Any, prompts: Sequence[Any], progress: Progress) -> None:
         bundle = placement.bundle
-        self._placement, self._model = placement, model
+        self._placement = placement
         self._manifest = bundle.manifest_as(DecoderManifest)
         self._read = PromptReader(bundle, self._manifest.max_length)
         reference = Reference.load(bundle.file(names.REFERENCE))
         if model is not None:
             from twostroke.exporter.eager import record_reference
 
-            reference = record_reference(model, list(map(_case, for_each(prompts, self._read))) or reference.cases)
+            own_cases = list(map(_case, for_each(prompts, self._read)))
+            reference = record_reference(model, own_cases or reference.cases, progress)
             if reference.logits[0].shape[1] != self._manifest.vocab_size:
                 raise TwostrokeError("the model's vocabulary is not the bundle's, so it is not its source.")
         self._cases, self.torch_errors = reference.cases, reference.torch_errors
@@ -57,6 +59,7 @@ class DecodingTrial:
                 min(self._limits.max_batch, spec.max_batch), min(self._limits.max_length, spec.max_length)
             )
         self._steps = _plan(self._cases, self._limits)
+        self.costs = [cost_of_pass(sum(span.stop - span.start for span in step)) for step in self._steps]
         self._rows = {
             _name(i, token): (i, int(token)) for i, case in enumerate(self._cases) for token in case.logit_indices
         }
@@ -81,7 +84,7 @@ class DecodingTrial:
                 )
         return sorted(found.values(), key=lambda each: each.step)
 
-    def look_inside(self, step: int, output: str) -> tuple[list[Observation], Tapped]:
+    def look_inside(self, load: Callable[[], Any], step: int, output: str) -> tuple[list[Observation], Tapped]:
         """Both sides' tensors for that output's sequence alone, in the graph that the step ran."""
         from twostroke.exporter.eager import run_case
 
@@ -91,7 +94,7 @@ class DecodingTrial:
         whole = Case(
             case.token_ids[: span.stop], case.position_ids[: span.stop], 0, np.arange(span.stop, dtype=np.int32)
         )
-        observations = observe(self._model, partial(run_case, case=whole), span.stop, slice(span.start, None))
+        observations = observe(load, partial(run_case, case=whole), span.stop, slice(span.start, None))
 
         paged = manifest.state_of_kind("paged")
         if manifest.page_size:

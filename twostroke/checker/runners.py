@@ -19,9 +19,11 @@ def feed(step: int) -> Tensors:
 
 
 class StepRunner(BaseRunner):  # type: ignore[misc]
-    def __init__(self, name: str, side: Side) -> None:
+    def __init__(self, name: str, side: Side, on_step: Callable[[int], object] = lambda step: None) -> None:
         super().__init__(name=name)
-        self._side, self._stack = side, ExitStack()
+        self._side = side
+        self._on_step = on_step
+        self._stack = ExitStack()
 
     def activate_impl(self) -> None:
         self._outputs = self._stack.enter_context(self._side())
@@ -30,9 +32,11 @@ class StepRunner(BaseRunner):  # type: ignore[misc]
         return TensorMetadata().add("step", np.dtype(np.int64), (1,))
 
     def infer_impl(self, feed_dict: Tensors) -> Tensors:
+        step = int(feed_dict["step"][0])
         start = time.perf_counter()
-        outputs = self._outputs(int(feed_dict["step"][0]))
+        outputs = self._outputs(step)
         self.inference_time = time.perf_counter() - start
+        self._on_step(step)
         return outputs
 
     def deactivate_impl(self) -> None:

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from twostroke.bundle.manifest import Bundle
 from twostroke.bundle.reference import Tensors, relative_error
+from twostroke.host_memory import release_memory
 from twostroke.runtime.backends.onnxruntime.session import failure, open_tapped
 
 
@@ -59,8 +60,16 @@ class Tapped:
         return min(relative_error(values, flat) for _, values in closest)
 
 
-def observe(model: Any, run: Callable[[Any], object], tokens: int = 0, kept: slice = slice(None)) -> list[Observation]:
+def observe(
+    load: Callable[[], Any], run: Callable[[Any], object], tokens: int = 0, kept: slice = slice(None)
+) -> list[Observation]:
     """The calls that the model's children get. Of tensors with an axis of `tokens`, only those `kept` are."""
+    observations = _observe(load(), run, tokens, kept)
+    release_memory()  # the model's, before a graph's weights take its place
+    return observations
+
+
+def _observe(model: Any, run: Callable[[Any], object], tokens: int, kept: slice) -> list[Observation]:
     from twostroke.exporter.eager import computing_in_fp32, first_tensor
     from twostroke.exporter.module import Named
 

@@ -11,11 +11,12 @@ from twostroke.bundle.integrity import file_sizes
 from twostroke.bundle.manifest import Bundle, DecoderManifest, Manifest
 from twostroke.bundle.reference import Calls, Reference, relative_error
 from twostroke.checker.comparison import GPU_MARGIN, live_model
+from twostroke.progress import Progress
 
 Floats = NDArray[np.float32]
 
 
-def record_unmerged(bundle: Bundle, source: object) -> Manifest:
+def record_unmerged(bundle: Bundle, source: object, progress: Progress) -> Manifest:
     """Replaces the outputs that export recorded from the merged model, which need no longer be in memory."""
     from twostroke.exporter.eager import record_calls, record_reference
     from twostroke.exporter.encoder_outputs import run_unpacked
@@ -27,12 +28,12 @@ def record_unmerged(bundle: Bundle, source: object) -> Manifest:
     with quiet():
         if isinstance(manifest, DecoderManifest):
             merged = Reference.load(file)
-            logits = record_reference(model, merged.cases).logits
+            logits = record_reference(model, merged.cases, progress).logits
             rows = zip(np.concatenate(merged.logits), np.concatenate(logits), strict=True)
             Reference(merged.cases, logits, _with_rounding(merged.torch_errors, rows)).save(file)
         else:
             calls = Calls.load(file)
-            found = record_calls(model, TORCH_DTYPES[manifest.dtype], run_unpacked, calls.inputs).outputs
+            found = record_calls(model, TORCH_DTYPES[manifest.dtype], run_unpacked, calls.inputs, progress).outputs
             outputs = [{name: whole[name] for name in kept} for kept, whole in zip(calls.outputs, found, strict=True)]
             pairs = [(kept[name], own[name]) for kept, own in zip(calls.outputs, outputs, strict=True) for name in kept]
             Calls(calls.inputs, outputs, _with_rounding(calls.torch_errors, pairs)).save(file)

@@ -29,7 +29,7 @@ class _Decoder(Opaque):
 
 def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> tuple[DecoderManifest, ir.Model, Reach]:
     """Also returns the prepared trace, and the positions to calibrate on."""
-    layers, vocab_size, length, numbering = probe_decoder(model)
+    layers, vocab_size, length, numbering = probe_decoder(model, job.progress)
     layers = job.fit_layers(layers)
     if length.reason:
         job.progress(f"the bundle will hold {length.tokens:,} tokens: {length.reason}")
@@ -42,11 +42,10 @@ def write_decoder(model: PreTrainedModel, text: TextModel | None, job: Job) -> t
     traced = trace_packed(decoder, sizes, [names.LOGITS], length.tokens, job.target.opset, job.progress, may_count=True)
     counts = replace_counts(traced.graph, numbering)
 
-    job.progress("recording torch's logits")
     tokenizer = text.tokenizer if text else None
     may_jump = not counts and not numbering.offset
     cases = choose_cases(vocab_size, length.tokens, layers, tokenizer, may_jump, numbering.padding)
-    record_reference(model, cases).save(job.folder / names.REFERENCE)
+    record_reference(model, cases, job.progress).save(job.folder / names.REFERENCE)
 
     prepare(traced, layers, job)
     state = kv_cache(layers, job.dtype if job.target.on_gpu else "fp32")

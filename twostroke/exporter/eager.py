@@ -13,6 +13,8 @@ from transformers import PreTrainedModel
 from twostroke.bundle.reference import Calls, Case, Reference, Tensors, relative_error
 from twostroke.errors import TwostrokeError, UnsupportedModelError
 from twostroke.exporter.narrow import NARROW, as_fp32
+from twostroke.exporter.pace import paced
+from twostroke.progress import SILENT, Progress, cost_of_pass
 
 M = TypeVar("M", bound=torch.nn.Module)
 T = TypeVar("T")
@@ -94,29 +96,42 @@ def first_tensor(value: object) -> torch.Tensor | None:
     return value if isinstance(value, torch.Tensor) else None
 
 
-def record_reference(model: PreTrainedModel, cases: list[Case]) -> Reference:
-    exact, native = _both_precisions(model, model.dtype, run_case, cases)
+def record_reference(model: PreTrainedModel, cases: list[Case], progress: Progress = SILENT) -> Reference:
+    costs = [cost_of_pass(len(case.token_ids)) for case in cases]
+    exact, native = _both_precisions(model, model.dtype, run_case, cases, costs, progress)
     rows = (row for a, b in zip(native, exact, strict=True) for row in zip(a["logits"], b["logits"], strict=True))
     return Reference(
         cases, [each["logits"] for each in exact], np.array([relative_error(*r) for r in rows], np.float32)
     )
 
 
-def record_calls(model: torch.nn.Module, dtype: torch.dtype, run: Run[Tensors], inputs: list[Tensors]) -> Calls:
-    exact, native = _both_precisions(model, dtype, run, inputs)
+def record_calls(
+    model: torch.nn.Module, dtype: torch.dtype, run: Run[Tensors], inputs: list[Tensors], progress: Progress = SILENT
+) -> Calls:
+    costs = [cost_of_pass(max((each.size for each in feed.values()), default=0)) for feed in inputs]
+    exact, native = _both_precisions(model, dtype, run, inputs, costs, progress)
     pairs = [(a[name], b[name]) for a, b in zip(native, exact, strict=True) for name in b if b[name].dtype.kind == "f"]
     return Calls(inputs, exact, np.array([relative_error(*pair) for pair in pairs] or [0], np.float32))
 
 
 def _both_precisions(
-    model: torch.nn.Module, dtype: torch.dtype, run: Run[T], inputs: Sequence[T]
+    model: torch.nn.Module, dtype: torch.dtype, run: Run[T], inputs: Sequence[T], costs: list[int], progress: Progress
 ) -> tuple[list[Tensors], list[Tensors]]:
     """The outputs when it computes in fp32, and when in its own dtype."""
-    with computing_in_fp32(model) as twin:
+    total = sum(costs) * (2 if dtype in NARROW else 1)
+    with computing_in_fp32(model) as twin, progress.stage("recording torch's outputs", total) as advance:
+
+        def run_all(runner: torch.nn.Module) -> list[Tensors]:
+            outputs = []
+            for each, cost in zip(inputs, costs, strict=True):
+                with paced(runner, advance, cost):
+                    outputs.append(run(runner, each))
+            return outputs
+
         if dtype == torch.float16:
             _refuse_overflow(twin)
-        exact = [run(twin, each) for each in inputs]
-        native = [run(model, each) for each in inputs] if dtype in NARROW else exact
+        exact = run_all(twin)
+        native = run_all(model) if dtype in NARROW else exact
     for name, tensor in (item for outputs in (*exact, *native) for item in outputs.items()):
         if not (tensor < np.inf).all():
             advice = ", so it needs bf16 or fp32 in place of fp16" * (dtype == torch.float16)

@@ -52,8 +52,7 @@ def write_encoder(
         recipe=make_recipe(files, model, text, max_length),
     )
 
-    job.progress("recording torch's outputs")
-    _record(model, text, encoding, trace).save(job.folder / names.REFERENCE)
+    _record(model, text, encoding, trace, job).save(job.folder / names.REFERENCE)
     prepare(trace.model, trace.layers, job, cached=False)
     graph = lower_encoder(trace.model, trace.layers, head, job)
     manifest = EncoderManifest(
@@ -98,7 +97,7 @@ def _trace(model: PreTrainedModel, has_types: bool, job: Job) -> EncoderTrace:
         raise UnsupportedModelError(f"{error}. It cannot be packed either, because {misfit}") from error
 
 
-def _record(model: PreTrainedModel, text: TextModel | None, encoding: Encoding, trace: EncoderTrace) -> Calls:
+def _record(model: PreTrainedModel, text: TextModel | None, encoding: Encoding, trace: EncoderTrace, job: Job) -> Calls:
     vocab_size, random = readable_tokens(model), np.random.default_rng(0)
 
     def sequence(length: int, natural: bool = False) -> Tokens:
@@ -117,7 +116,9 @@ def _record(model: PreTrainedModel, text: TextModel | None, encoding: Encoding, 
         batches += [[sequence(1), sequence(1)], [sequence(10), sequence(10)]]
         batches.append([sequence(5), sequence(_LONGEST_CASE, natural=True)])
     try:
-        calls = record_calls(model, model.dtype, run_unpacked, [pack(batch, encoding) for batch in batches])
+        calls = record_calls(
+            model, model.dtype, run_unpacked, [pack(batch, encoding) for batch in batches], job.progress
+        )
     except (IndexError, RuntimeError, ValueError) as error:
         raise UnsupportedModelError(f"torch cannot run it at every length and dtype ({summary(error)})") from error
     longest = calls.outputs[-1]

@@ -50,6 +50,13 @@ def check_in_memory(source: PreTrainedModel, kept: PreTrainedModel, task: str) -
         raise _refusal(type(source).__name__, dropped)
 
 
+def exported_parameters(model: PreTrainedModel) -> list[torch.nn.Parameter]:
+    """Those that a bundle is sure to hold."""
+    head = model.get_output_embeddings() if model.can_generate() else None
+    of_head = {id(weight) for weight in head.parameters()} if head is not None else set()
+    return [weight for key, weight in model.named_parameters() if id(weight) in of_head or not _is_left_out(key, model)]
+
+
 def _part(key: str, model: PreTrainedModel) -> str:
     """The child of the model, or of its body, that holds the tensor."""
     return _inside(key, model).partition(".")[0]

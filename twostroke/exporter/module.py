@@ -146,9 +146,8 @@ def write_module(
             "it fails on all inputs but the example, so it cannot be checked. Pass check_inputs"
         )
 
-    job.progress("recording torch's outputs")
     try:
-        record_calls(named, dtype, run_named, feeds).save(job.folder / names.REFERENCE)
+        record_calls(named, dtype, run_named, feeds, job.progress).save(job.folder / names.REFERENCE)
     except UnsupportedModelError as error:
         raise UnsupportedModelError(
             f"{error}{''.join(f'; see the infinite constant at {p}' for p in infinities[:1])}"

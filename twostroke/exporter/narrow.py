@@ -142,7 +142,9 @@ def _product(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     inputs, outputs = matrix.shape
     result = rows.new_empty(len(rows), outputs)
     width = max(_STRIP // max(inputs, 1), 64)
+    stored = held(matrix)
+    buffer = torch.empty_like(stored[:, :width], dtype=torch.float32)
     for start in range(0, outputs, width):
-        strip = held(matrix)[:, start : start + width].float()
-        torch.mm(rows, strip, out=result[:, start : start + width])
+        strip = stored[:, start : start + width]
+        torch.mm(rows, buffer[:, : strip.shape[1]].copy_(strip), out=result[:, start : start + width])
     return result

@@ -18,18 +18,23 @@ from twostroke.exporter.constants import EndlessConstants
 from twostroke.exporter.eager import computing_in_fp32, first_tensor, logits_of
 from twostroke.exporter.length import Length, stated_length
 from twostroke.exporter.loading.kinds import readable_tokens
+from twostroke.exporter.pace import paced
 from twostroke.exporter.positions import Numbering, find_padding
 from twostroke.exporter.recurrent import Convolution, Scan, swap_mixers
+from twostroke.progress import SILENT, Progress
 
 _TOKENS, _TAIL = 11, 3
+_PASSES = 5  # over a decoder whose positions start at 0
 
 Run = Callable[[PreTrainedModel, torch.Tensor, torch.Tensor | None], torch.Tensor]  # ids and positions to rows
 Outputs = list[tuple[str, torch.Tensor]]  # each module's output for the last tokens, in the order they finish
 
 
-def probe_decoder(model: PreTrainedModel) -> tuple[tuple[AttentionLayer, ...], int, Length, Numbering]:
+def probe_decoder(
+    model: PreTrainedModel, progress: Progress = SILENT
+) -> tuple[tuple[AttentionLayer, ...], int, Length, Numbering]:
     """Its attention layers, vocabulary size, length and positions. A refusal is a clause that names the feature."""
-    with computing_in_fp32(model) as twin:
+    with computing_in_fp32(model) as twin, progress.stage("probing", _PASSES) as advance, paced(twin, advance, 1):
         probe = Probe(twin, lambda twin, ids, places: logits_of(twin, ids, places, torch.arange(len(ids))))
         swap_mixers(twin, probe)
         layers = probe.check_is_token_local(may_count=True)

@@ -21,6 +21,7 @@ from twostroke.exporter.complex_numbers import as_real_parts
 from twostroke.exporter.eager import sharing_copy
 from twostroke.exporter.experts import swap_experts
 from twostroke.exporter.length import pin_rope
+from twostroke.exporter.pace import paced
 from twostroke.exporter.passes import scalars
 from twostroke.exporter.placeholders import hide_narrow_weights, narrow_weights
 from twostroke.progress import Progress
@@ -64,8 +65,8 @@ def trace_packed(
 ) -> ir.Model:
     """`sizes` names the int32 vectors that `forward` takes, and gives each a length to trace at."""
     example = tuple(torch.zeros(size, dtype=torch.int32) for size in sizes.values())
-    progress("tracing")
-    program = capture(traceable, example, [{0: torch.export.Dim.DYNAMIC}] * len(sizes))
+    with progress.stage("tracing", 1) as advance, paced(traceable.model, advance, 1):
+        program = capture(traceable, example, [{0: torch.export.Dim.DYNAMIC}] * len(sizes))
     # A Python branch on the length leaves only its side of the branch in the trace, and a bound behind.
     for symbol, bounds in program.range_constraints.items():
         is_a_length = not free_unbacked_symbols(symbol)  # others count what a mask selects

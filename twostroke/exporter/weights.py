@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from twostroke.bundle import names
-from twostroke.progress import Progress
+from twostroke.progress import SILENT, Progress
 
 _ALIGNMENT = 64
 _INLINE_BYTES = 128  # shape inference reads small constants, and cannot see into the weights file
@@ -46,12 +46,12 @@ def reader(weight: ir.Value) -> Callable[[], np.ndarray]:
     return weight.const_value.numpy
 
 
-def write_weights(graph: ir.Graph, folder: Path, merge_equal: bool = True, progress: Progress | None = None) -> None:
+def write_weights(graph: ir.Graph, folder: Path, merge_equal: bool = True, progress: Progress = SILENT) -> None:
     """Moves the initializers' data to the weights file."""
     large = [value for value in graph.initializers.values() if _bytes_of(value) > _INLINE_BYTES]
     written: dict[tuple[object, ...], ir.Value] = {}
     with (folder / "weights.partial").open("wb") as file:  # the tensors may be in the file that it replaces
-        for value in (progress or Progress(shown=False)).track("writing the weights", large, _bytes_of):
+        for value in progress.track("writing the weights", large, _bytes_of):
             _write(value, file, written if merge_equal else None)
     Path(file.name).replace(folder / names.WEIGHTS)
 

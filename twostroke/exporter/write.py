@@ -16,6 +16,7 @@ from twostroke.bundle.integrity import file_sizes
 from twostroke.bundle.manifest import DecoderManifest, DType, EncoderManifest, Manifest, Scheme, write_json
 from twostroke.bundle.targets import TARGETS, Target
 from twostroke.errors import TwostrokeError, UnsupportedModelError
+from twostroke.exporter import room
 from twostroke.exporter.decoder import write_decoder
 from twostroke.exporter.encoder import calibration_positions, write_encoder
 from twostroke.exporter.graphs import Job, detach
@@ -60,7 +61,9 @@ def write_model_bundle(
         progress(f"loading the adapter onto {source.base}" if isinstance(source, SavedAdapter) else "loading the model")
         job = Job(folder, target, dtype or (narrow_dtype(source) if target.on_gpu else "fp32"), progress)
         files = sentence_files_of(source)
+        room.check_before_loading(source, files, job, scheme)
         model = load_model(source, job.dtype, progress, headless=files.pooling is not None)
+        room.check_before_writing(source, model, job, scheme)
         if model.can_generate():
             write_json(folder / names.GENERATION_CONFIG, generation_defaults(source, model))
         if tokenizer is None:

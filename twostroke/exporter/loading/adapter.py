@@ -83,6 +83,12 @@ def trained_model(adapter: SavedAdapter) -> PreTrainedModel:
     return _trained_model(adapter, loading_config(adapter), _read_weights(adapter))
 
 
+def adapted_weights(adapter: SavedAdapter, model: PreTrainedModel) -> list[torch.nn.Parameter]:
+    """Those of the trained model's layers that the adapter has tensors for."""
+    paths = {name.removeprefix(_PREFIX).rsplit(".", 2)[0] for name in _read_weights(adapter)}
+    return [weight for name, weight in model.named_parameters() if name.removesuffix(".weight") in paths]
+
+
 def _peft_config(adapter: SavedAdapter) -> Any:
     import peft
 
@@ -122,7 +128,7 @@ def _trained_model(adapter: SavedAdapter, config: PreTrainedConfig, weights: Wei
         hints = [getattr(transformers, name, None) for name in (by_task, by_name)]
     hints += [auto_class(config, headless=False), *saved_classes(config)]
     hints += [transformers.AutoModel, transformers.AutoModelForSequenceClassification]
-    models = [model for hint in dict.fromkeys(hints) if (model := _without_weights(hint, config)) is not None]
+    models = [model for hint in dict.fromkeys(hints) if (model := without_weights(hint, config)) is not None]
     if not models:
         raise TwostrokeError(f"transformers cannot build the model that config.json of {adapter.base} describes.")
 
@@ -135,7 +141,7 @@ def _trained_model(adapter: SavedAdapter, config: PreTrainedConfig, weights: Wei
     return max(models, key=placed)
 
 
-def _without_weights(kind: Any, config: PreTrainedConfig) -> PreTrainedModel | None:
+def without_weights(kind: Any, config: PreTrainedConfig) -> PreTrainedModel | None:
     is_model = isinstance(kind, type) and issubclass(kind, PreTrainedModel)
     if is_model and kind.config_class is not type(config):
         return None
@@ -153,7 +159,7 @@ def _count_labels(config: PreTrainedConfig, kind: type[PreTrainedModel], weights
     """peft does not save their number, which the head's shape gives. The config's names stay if there are as many."""
     marked = copy.deepcopy(config)
     marked.num_labels = 7919  # a prime, which no other size of a model is
-    model = _without_weights(kind, marked)
+    model = without_weights(kind, marked)
     for name, parameter in model.named_parameters() if model else ():
         saved = weights.get(_PREFIX + name)
         if saved is not None and parameter.shape[:1] == (marked.num_labels,):

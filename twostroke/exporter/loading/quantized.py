@@ -52,7 +52,7 @@ def ask_to_dequantize(config: PreTrainedConfig, name: str, subfolder: str, progr
     if package := _PACKAGES[method]:
         require_package(package, f"{name} is quantized with {method}")
     with reading(name):
-        tensors = _stored_tensors(name, subfolder)
+        tensors = stored_tensors(name, subfolder)
         if method == "compressed-tensors":
             _check_compressed(settings, tensors)
         elif method != "mxfp4":
@@ -78,7 +78,7 @@ def _method(settings: Any) -> str:
     return str(settings.get("quant_method", "an unnamed method"))
 
 
-def _stored_tensors(name: str, subfolder: str) -> dict[str, _Stored]:
+def stored_tensors(name: str, subfolder: str) -> dict[str, _Stored]:
     """From the files' headers."""
     shards = {"model.safetensors"}
     if not find_file(name, "model.safetensors", subfolder):

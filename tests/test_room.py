@@ -1,0 +1,108 @@
+"""Too little memory or disk is said before the weights are read, and enough is never refused."""
+
+import shutil
+from types import SimpleNamespace
+
+import peft
+import pytest
+from transformers import LlamaConfig
+
+from tests.tiny import tiny_model
+from twostroke import TwostrokeError, host_memory
+from twostroke.cpu_kernels.library import SWITCH
+from twostroke.export import export_model
+from twostroke.exporter import room, write
+
+GB = 10**9
+
+
+class StartedError(Exception):
+    """The export got past its checks."""
+
+
+@pytest.fixture
+def attempt(monkeypatch, tmp_path):
+    def started(*_):
+        raise StartedError
+
+    def attempt(source, memory=1000 * GB, disk=1000 * GB, target="cpu", **options):
+        monkeypatch.setattr(write, "write_decoder", started)
+        monkeypatch.setattr(room, "available_memory", lambda: memory)
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=disk))
+        with pytest.raises((TwostrokeError, StartedError)) as caught:
+            export_model(source, tmp_path / "bundle", target, tokenizer=False, progress=False, **options)
+        assert not (tmp_path / "bundle").exists()
+        return str(caught.value) or "started"
+
+    return attempt
+
+
+def test_the_config_alone_gives_the_figures(attempt, tmp_path):
+    LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(folder := tmp_path / "7B")
+    assert "13.8 GB of memory, quantized or not, for 13.5 GB of weights, and 8.0 GB is" in attempt(folder, 8 * GB)
+    assert "13.5 GB of disk, and 9.0 GB is free" in attempt(folder, disk=9 * GB)
+    assert "27.0 GB of disk" in attempt(folder, disk=20 * GB, quantize="int8")
+    assert "27.0 GB of disk" in attempt(folder, disk=20 * GB, target="tensorrt", dtype="fp32")
+    assert "cannot load" in attempt(folder, 16 * GB, 14 * GB)
+
+
+def test_the_stored_dtype_counts_and_not_the_configs(attempt, tmp_path):
+    model = tiny_model("llama")
+    halved = 2 * model.num_parameters()
+    model.save_pretrained(tmp_path / "fp32")
+    assert "With --dtype bf16" in attempt(tmp_path / "fp32", memory=1.5 * halved)
+    assert "of disk" in attempt(tmp_path / "fp32", disk=1.5 * halved)
+    assert attempt(tmp_path / "fp32", 1.5 * halved, 1.5 * halved, dtype="bf16") == "started"
+
+    model.bfloat16().save_pretrained(tmp_path / "bf16")
+    shutil.copy(tmp_path / "fp32/config.json", tmp_path / "bf16")
+    assert attempt(tmp_path / "bf16", 1.5 * halved, 1.01 * halved) == "started"
+
+
+def test_a_merged_layer_counts_in_fp32(attempt, tmp_path):
+    model = tiny_model("llama").bfloat16()
+    memory = 1.5 * 2 * model.num_parameters()
+    model.save_pretrained(tmp_path / "base")
+    peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")).save_pretrained(tmp_path / "adapter")
+    assert "With --dtype bf16" in attempt(tmp_path / "adapter", memory, base=tmp_path / "base")
+
+
+def test_a_callers_model_stays_beside_the_check(attempt, monkeypatch):
+    model = tiny_model("llama").bfloat16()
+    size = 2 * model.num_parameters()
+    assert "delete it from memory" in attempt(model, memory=size / 2)
+    assert attempt(model, memory=1.5 * size) == "started"
+    monkeypatch.setenv(SWITCH, "0")
+    assert "twostroke doctor" in attempt(model, memory=1.5 * size)
+
+
+VERSION_2 = {
+    "proc/self/cgroup": "0::/pod/job\n",
+    "cgroup/pod/job/memory.max": "max",
+    "cgroup/pod/job/memory.current": "100",
+    "cgroup/pod/job/memory.stat": "active_file 0\ninactive_file 0\n",
+    "cgroup/pod/memory.max": "5000",
+    "cgroup/pod/memory.current": "3000",
+    "cgroup/pod/memory.stat": "anon 2300\nactive_file 300\ninactive_file 400\n",
+}
+VERSION_1 = {
+    "proc/self/cgroup": "4:memory:/hidden/from/the/container\n1:cpu:/\n0::/\n",
+    "cgroup/memory/memory.limit_in_bytes": "5000",
+    "cgroup/memory/memory.usage_in_bytes": "3000",
+    "cgroup/memory/memory.stat": "total_active_file 300\ntotal_inactive_file 400\n",
+}
+NO_SWAP = {"cgroup/pod/memory.swap.max": "0", "cgroup/pod/memory.swap.current": "0"}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [({}, 101 * 1024), (VERSION_2, 2700 + 1024), (VERSION_2 | NO_SWAP, 2700), (VERSION_1, 2700 + 1024)],
+)
+def test_available_memory_is_the_least_that_any_limit_leaves(files, expected, tmp_path, monkeypatch):
+    machine = {"proc/meminfo": "MemAvailable: 100 kB\nSwapFree: 1 kB\n", "proc/self/cgroup": "0::/\n"}
+    for name, text in (machine | files).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(host_memory, "_PROC", tmp_path / "proc")
+    monkeypatch.setattr(host_memory, "_CGROUP", tmp_path / "cgroup")
+    assert host_memory.available_memory() == expected

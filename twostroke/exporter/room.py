@@ -1,0 +1,141 @@
+"""Says at the start if an export lacks the memory or the disk for its weights.
+
+It refuses only by what the export cannot do without, so an export that would work is never refused.
+"""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from transformers import PreTrainedModel
+
+from twostroke.bundle.manifest import Scheme
+from twostroke.cpu_kernels.library import kernel_library
+from twostroke.errors import TwostrokeError
+from twostroke.exporter.fairseq import folder as fairseq
+from twostroke.exporter.graphs import Job
+from twostroke.exporter.heads import exported_parameters
+from twostroke.exporter.loading.adapter import adapted_weights, trained_model, without_weights
+from twostroke.exporter.loading.adapter_files import SavedAdapter
+from twostroke.exporter.loading.checkpoint import read_config
+from twostroke.exporter.loading.kinds import auto_class, check_saved_kind
+from twostroke.exporter.loading.quantized import stored_tensors
+from twostroke.exporter.loading.sentence_objects import SentenceObject
+from twostroke.exporter.narrow import NARROW, held
+from twostroke.exporter.sentence_files import SentenceFiles
+from twostroke.exporter.source import Source, location
+from twostroke.host_memory import available_memory
+
+# Beside a large model's weights: the tracer's graphs, activations, logits, and one matrix that is being rearranged.
+_LEAST_EXTRA = 0.3e9
+_LIKELY_EXTRA = 1e9
+_LIKELY_SHARE = 0.08
+_ROUNDED_BYTES = {"int8": 1, "int4": 0.5}
+_SAMPLE = 1024  # of a matrix's numbers, which tell whether it fits in 16 bits
+
+
+def check_before_loading(source: Source, files: SentenceFiles, job: Job, scheme: Scheme | None) -> None:
+    """By the config, so that not even the download starts in vain, and then by the headers of the files."""
+    if isinstance(source, PreTrainedModel | SentenceObject) or fairseq.is_fairseq(Path(location(source))):
+        return
+    model: PreTrainedModel | None
+    if isinstance(source, SavedAdapter):
+        name, subfolder = source.base, source.base_subfolder
+        model = trained_model(source)
+    else:
+        name, subfolder = location(source), files.subfolder
+        config = read_config(name, subfolder)
+        check_saved_kind(config)
+        model = without_weights(auto_class(config, headless=files.pooling is not None), config)
+    if model is None:  # loading it will say why
+        return
+    exported = sum(weight.numel() for weight in exported_parameters(model))
+    loaded = model.num_parameters()
+    _check_disk(exported, exported * (4 if _is_always_wide(job) else 2), job, scheme)
+    _check_memory(2 * loaded, available_memory())
+
+    wide = 0  # how many of the numbers are held in fp32
+    if job.dtype == "fp32":
+        if getattr(model.config, "quantization_config", None) or _is_stored_in_fp32(name, subfolder):
+            wide = loaded
+        elif isinstance(source, SavedAdapter):
+            wide = sum(weight.numel() for weight in adapted_weights(source, model))
+    size = 2 * (loaded + wide)
+    free = available_memory()
+    if wide:
+        _check_memory(size, free, f" With --dtype bf16, which rounds them, the weights take {_size(2 * loaded)}.")
+    likely = size + min(_LIKELY_EXTRA, size) + _LIKELY_SHARE * size
+    if free < likely:
+        job.progress.warn(f"this export may need {_size(likely)} of memory, and only {_size(free)} is available.")
+
+
+def check_before_writing(source: Source, model: PreTrainedModel, job: Job, scheme: Scheme | None) -> None:
+    """Now that each weight's dtype is known. The self-check will hold the bundle's weights in place of the model."""
+    weights = exported_parameters(model)
+    numbers = sum(weight.numel() for weight in weights)
+    size = sum(weight.numel() * _stored_itemsize(weight, job) for weight in weights)
+    _check_disk(numbers, size, job, scheme)
+
+    callers = source.model if isinstance(source, SentenceObject) else source
+    kept = {weight.data_ptr() for weight in callers.parameters()} if isinstance(callers, PreTrainedModel) else set()
+    freed = sum(weight.nbytes for weight in map(held, model.parameters()) if weight.data_ptr() not in kept)
+    free = available_memory() + freed
+    if kept:
+        _check_memory(size, free, " Or save the model, delete it from memory, and export its folder.")
+    if not job.target.on_gpu and free < 4 * numbers and not _has_kernels():
+        way_out = " With twostroke's CPU kernels, 16-bit weights take half as much: run `twostroke doctor`."
+        _check_memory(4 * numbers, free, way_out)
+
+
+def _check_memory(weights: int, free: float, other_way_out: str = "") -> None:
+    least = weights + min(_LEAST_EXTRA, weights / 4)
+    if free < least:
+        raise TwostrokeError(
+            f"this export needs at least {_size(least)} of memory, quantized or not, for {_size(weights)} of weights, "
+            f"and {_size(free)} is available. Free some, or export on a larger machine and copy the bundle."
+            f"{other_way_out}"
+        )
+
+
+def _check_disk(numbers: int, weights: int, job: Job, scheme: Scheme | None) -> None:
+    """Rounded weights are written beside the unrounded ones, first to a scratch file and then to the bundle."""
+    least = weights + (2 * numbers * _ROUNDED_BYTES[scheme] if scheme else 0)
+    free = shutil.disk_usage(job.folder).free
+    if free < least:
+        raise TwostrokeError(
+            f"this export needs at least {_size(least)} of disk, and {_size(free)} is free where the bundle goes. "
+            "Free some, or write the bundle to another disk."
+        )
+
+
+def _is_always_wide(job: Job) -> bool:
+    return job.target.on_gpu and job.dtype == "fp32"
+
+
+def _is_stored_in_fp32(name: str, subfolder: str) -> bool:
+    with suppress(Exception):  # it has no safetensors, or loading them will say what is wrong
+        return all(each.dtype == "F32" for each in stored_tensors(name, subfolder).values() if each.shape[1:])
+    return False
+
+
+def _stored_itemsize(weight: torch.Tensor, job: Job) -> int:
+    if _is_always_wide(job):
+        return 4
+    sample = held(weight)
+    while sample.ndim > 1 and sample.numel():
+        sample = sample[-1]
+    sample = sample.flatten()[:_SAMPLE]
+    return 2 if any(torch.equal(sample.to(dtype).to(sample.dtype), sample) for dtype in NARROW) else 4
+
+
+def _has_kernels() -> bool:
+    try:
+        kernel_library()
+    except (TwostrokeError, OSError):
+        return False
+    return True
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

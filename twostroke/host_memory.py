@@ -1,0 +1,74 @@
+"""How much more memory this process can take, and giving back what it has freed."""
+
+import ctypes
+import gc
+import math
+import resource
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_PROC = Path("/proc")
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def available_memory() -> float:
+    """In bytes, with any swap. Cached files count as free, since the kernel drops them when it must."""
+    try:
+        machine = _figures(_PROC / "meminfo")
+        swap = 1024 * machine["SwapFree:"]
+        limits = [1024 * machine["MemAvailable:"] + swap, *_room_in_cgroups(swap)]
+        addresses, _ = resource.getrlimit(resource.RLIMIT_AS)
+        if addresses != resource.RLIM_INFINITY:
+            limits.append(addresses - 1024 * _figures(_PROC / "self/status")["VmSize:"])
+    except (OSError, KeyError):
+        return math.inf
+    return max(min(limits), 0)
+
+
+def release_memory() -> None:
+    """Frees a torch model, which has cycles. glibc would keep its smaller tensors' pages for later allocations."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def _room_in_cgroups(swap: float) -> Iterator[float]:
+    """Under the limit of the process's group, and of each above it. A container may see its own as the root."""
+    for line in (_PROC / "self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for each in group, *group.parents:
+            with suppress(OSError, KeyError):  # that group has no limit on memory, or is hidden
+                if not controllers:
+                    yield _room_in_version_2(_CGROUP / each, swap)
+                elif "memory" in controllers.split(","):
+                    yield _room_in_version_1(_CGROUP / "memory" / each, swap)
+
+
+def _room_in_version_2(group: Path, swap: float) -> float:
+    used = _figures(group / "memory.stat")
+    room = _number(group / "memory.max") - _number(group / "memory.current")
+    with suppress(OSError):
+        swap = min(swap, _number(group / "memory.swap.max") - _number(group / "memory.swap.current"))
+    return room + used["active_file"] + used["inactive_file"] + swap
+
+
+def _room_in_version_1(group: Path, swap: float) -> float:
+    used = _figures(group / "memory.stat")
+    room = _number(group / "memory.limit_in_bytes") - _number(group / "memory.usage_in_bytes") + swap
+    with suppress(OSError):
+        with_swap = _number(group / "memory.memsw.limit_in_bytes") - _number(group / "memory.memsw.usage_in_bytes")
+        room = min(room, with_swap)
+    return room + used["total_active_file"] + used["total_inactive_file"]
+
+
+def _number(file: Path) -> float:
+    text = file.read_text().strip()
+    return int(text) if text.isdecimal() else math.inf
+
+
+def _figures(file: Path) -> dict[str, int]:
+    """From the lines that have a name and then a number."""
+    lines = map(str.split, file.read_text().splitlines())
+    return {words[0]: int(words[1]) for words in lines if words[1:] and words[1].isdecimal()}
