@@ -1,6 +1,7 @@
 """`embed` and its command, apart from the model's settings."""
 
 import json
+import threading
 import tracemalloc
 
 import numpy as np
@@ -10,7 +11,8 @@ from sentence_transformers import SentenceTransformer
 import twostroke
 from tests.helpers import assert_close, python
 from tests.sentence_models import LONG, TEXTS, edit, save_embedder
-from twostroke import RequestError
+from twostroke import RequestError, TwostrokeError
+from twostroke.cpu_kernels import library
 from twostroke.export import export_model
 from twostroke.runtime import encoder
 
@@ -54,6 +56,31 @@ def test_texts_keep_their_order_and_their_numbers_across_windows(model, referenc
     assert_close(model.embed(texts), reference.encode(texts))
     with pytest.raises(RequestError, match="input 101 of 101"):
         model.embed([*texts, None])
+
+
+@pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2")
+def test_batches_side_by_side_give_the_same_bits_and_leave_no_thread(path, model, monkeypatch):
+    monkeypatch.setattr(encoder, "ENCODER_TOKENS", 60)
+    monkeypatch.setattr(encoder, "_WORKER_TOKENS", 30)
+    monkeypatch.setattr(encoder, "_LONGEST_ON_A_WORKER", 20)
+    texts = [LONG[index % 7 : index * 13 % 90] for index in range(100)]
+    wide = twostroke.load(path, threads=5)
+    run, on_the_caller = wide._graph.run, []
+
+    def spy(*arguments):
+        on_the_caller.append(threading.current_thread() is threading.main_thread())
+        return run(*arguments)
+
+    monkeypatch.setattr(wide._graph, "run", spy)
+    np.testing.assert_array_equal(wide.embed(texts), model.embed(texts))
+    assert set(on_the_caller) == {True, False}  # the long texts share the threads
+    np.testing.assert_array_equal(wide.encode(texts).last_hidden_state, model.encode(texts).last_hidden_state)
+
+    monkeypatch.setattr(wide._graph, "run", run)
+    wide.close()
+    with pytest.raises(TwostrokeError, match="closed"):
+        wide.embed(["Fox"] * 100)
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("twostroke-batch")]
 
 
 def test_memory_grows_by_the_vectors_alone(model, monkeypatch):

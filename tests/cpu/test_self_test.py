@@ -124,7 +124,7 @@ def test_the_tests_need_only_numpy_and_onnxruntime(sound):
         (("row_reader.h", "to_[row % 2 * plane_ + row / 2]", "to_[row / 2 * plane_ + row % 2]"), "bf16"),
         (("row_reader.h", "split_halves(load<Ints>(values), pair)", "split_halves(load<Ints>(from_), pair)"), "bf16"),
         (("linear.h", "task / panels;", "0;"), "fp32"),
-        (("linear.h", "/ depth + epsilon_", "/ depth"), "RMS norm"),
+        (("norm.h", "/ width + epsilon", "/ width"), "RMS norm"),
         (("formula.h", "0.044715f", "0.0445f"), "Gelu tanh"),
         (("lookup.h", "id + weights.columns", "-id"), "fp32"),
         (("attention.h", "fma(high, cosine, low * sine)", "fma(high, cosine, -low * sine)"), "RoPE"),

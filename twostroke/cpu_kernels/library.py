@@ -71,7 +71,9 @@ def kernel_library(afresh: bool = False) -> Library:
 def register_kernels(options: ort.SessionOptions, afresh: bool = False) -> Library:
     try:
         library = kernel_library(afresh)
-        options.register_custom_ops_library(str(pinned_library(library.content)))
+        path = str(pinned_library(library.content))
+        options.register_custom_ops_library(path)
+        options.add_session_config_entry("twostroke.library", path)
     except (OSError, Fail) as error:
         raise TwostrokeError(f"they cannot be loaded ({summary(error)}). Set {SWITCH}=0 to do without.") from error
     return library

@@ -1,6 +1,7 @@
 """The public face of an encoder."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from twostroke.runtime.prompts import as_many, for_each, is_integer, is_sequence
 
 # `embed` and `predict` tokenize about this many at a time: enough to find neighbours in length, and a few megabytes.
 WINDOW_TOKENS = 128 * ENCODER_TOKENS
+_WORKER_TOKENS = 192  # in a batch that has a thread to itself, so that it stays in that core's cache
+_LONGEST_ON_A_WORKER = 512  # tokens in a text
 _MOST_PADDING = 64  # tokens in a batch of a padded graph. More would cost more than another pass does.
 
 
@@ -99,8 +102,8 @@ class Encoder(Stateless):
 
         wanted = [name for name in manifest.outputs if name not in states or name in {states[n] for n in layers}]
         rows: dict[str, list[Any]] = {name: [None] * len(read) for name in wanted}
-        for batch in self._batches(read):
-            for name, outputs in self._run([read[index] for index in batch], wanted).items():
+        for batch, by_name in self._run_all(read, wanted):
+            for name, outputs in by_name.items():
                 for index, own in zip(batch, outputs, strict=True):
                     rows[name][index] = own
         return Encoded(manifest, read, rows, {n: states[n] for n in layers}, self._answers)
@@ -114,9 +117,8 @@ class Encoder(Stateless):
     ) -> Iterator[tuple[list[int], list[Input], list[Floats]]]:
         """Batch by batch: the places in `items`, their inputs, and each one's output."""
         for start, window in self._windows(items, prompt_name):
-            for batch in self._batches(window):
-                inputs = [window[index] for index in batch]
-                yield [start + index for index in batch], inputs, self._run(inputs, [output])[output]
+            for batch, outputs in self._run_all(window, [output]):
+                yield [start + index for index in batch], [window[index] for index in batch], outputs[output]
 
     def _windows(self, items: list[Any], prompt_name: str | None) -> Iterator[tuple[int, list[Input]]]:
         """Runs of tokenized items, each with the place of its first."""
@@ -135,12 +137,30 @@ class Encoder(Stateless):
                 window = []
                 tokens = 0
 
-    def _batches(self, inputs: list[Input]) -> Iterator[list[int]]:
-        """Neighbours in length, the longest first, since onnxruntime's own attention pads each to the longest."""
+    def _run_all(self, inputs: list[Input], wanted: list[str]) -> Iterator[tuple[list[int], dict[str, list[Floats]]]]:
+        """Batch by batch: the places in `inputs`, and their outputs."""
+
+        def run(batch: list[int]) -> tuple[list[int], dict[str, list[Floats]]]:
+            return batch, self._run([inputs[index] for index in batch], wanted)
+
         lengths = [len(each.tokens.ids) for each in inputs]
-        order = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+        shared = list(self._batches(lengths, range(len(lengths)), ENCODER_TOKENS))
+        if workers := self._graph.workers:
+            # One long text on each thread could take too much memory.
+            long = [batch for batch in shared if lengths[batch[0]] > _LONGEST_ON_A_WORKER]
+            apart = shared[len(long) :]
+            if not is_padded(self._manifest):  # whose last bits depend on the batch, and must not on the threads
+                apart = list(self._batches(lengths, chain.from_iterable(apart), _WORKER_TOKENS))
+            if len(apart) > workers.count:
+                yield from workers.map(run, apart)
+                shared = long
+        yield from map(run, shared)
+
+    def _batches(self, lengths: list[int], places: Iterable[int], tokens: int) -> Iterator[list[int]]:
+        """Neighbours in length, the longest first, since onnxruntime's own attention pads each to the longest."""
+        order = sorted(places, key=lambda index: -lengths[index])
         while order:
-            count = min(max(ENCODER_TOKENS // lengths[order[0]], 1), self._limits.max_batch)
+            count = min(max(tokens // lengths[order[0]], 1), self._limits.max_batch)
             if is_padded(self._manifest):
                 padding = np.cumsum([lengths[order[0]] - lengths[index] for index in order[:count]])
                 count = int((padding <= _MOST_PADDING).sum())

@@ -15,6 +15,7 @@ class PaddedGraph:
     def __init__(self, graph: Graph, manifest: EncoderManifest, most_sequences: int | None) -> None:
         """`most_sequences` is how many one run of the graph takes, if that is limited."""
         self._graph = graph
+        self.workers = graph.workers
         self._inputs = list(manifest.inputs)
         self._most_sequences = most_sequences
 

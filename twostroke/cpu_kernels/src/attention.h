@@ -16,7 +16,7 @@ class Attention {
 
   void compute(const Run& run) const {
     const Batch batch = bind(run);
-    const AttentionPlan plan(batch, threads_);
+    const AttentionPlan plan(batch, run.pool.count());
     if (!batch.cache[0]) compute_uncached(run, batch, plan);
     else if (batch.is_16_bit) compute_cached<Int16Pages>(run, batch, plan);
     else compute_cached<Fp32Pages>(run, batch, plan);

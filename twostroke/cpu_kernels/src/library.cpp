@@ -57,13 +57,16 @@ void* status_of(const Work& work) noexcept {
   }
 }
 
+thread_local bool works_alone = false;  // see twostroke_work_alone
+Threads no_helpers(1);
+
 template <class Kernel>
 struct Instance {
   const std::shared_ptr<Threads> pool;
   const Kernel kernel;
 
   explicit Instance(const Node& node) : pool(node.pool()), kernel(node) {}
-  void compute(void* context) const { kernel.compute(Run{context, *pool}); }
+  void compute(void* context) const { kernel.compute(Run{context, works_alone ? no_helpers : *pool}); }
 };
 
 template <class Kernel>
@@ -111,6 +114,9 @@ Compute make_kernel(const std::string& op_type, const Node& node) {
     if (op->op_type == op_type) return op->make(node);
   throw std::runtime_error("a chain has an operator that the library lacks");
 }
+
+// From now on, the calling thread runs every kernel by itself. The session's other cores have batches of their own.
+extern "C" __attribute__((visibility("default"))) void twostroke_work_alone() { works_alone = true; }
 
 extern "C" __attribute__((visibility("default"))) void* RegisterCustomOps(void* options, const ApiBase* base) {
   [[maybe_unused]] static const auto api = ort::api = base->get_api(ort::VERSION);

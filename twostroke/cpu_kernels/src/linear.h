@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formula.h"
+#include "norm.h"
 #include "products.h"
 
 class Linear {
@@ -129,14 +130,7 @@ class Linear {
   const float* prepare(const float* values, int64_t row, const Formula::Inputs& inputs, float* scratch) const {
     const int64_t depth = weights_.depth;
     if (norm_ != NONE) {
-      Floats sum = {}, squares = {};
-      if (norm_ == LAYER)
-        for (int64_t i = 0; i < depth; i += LANES) sum += load(values + i);
-      const float mean = total(sum) / depth;
-      for (int64_t i = 0; i < depth; i += LANES)
-        squares = fma(load(values + i) - mean, load(values + i) - mean, squares);
-      const float factor = 1 / std::sqrt(total(squares) / depth + epsilon_);
-      for (int64_t i = 0; i < depth; i += LANES) store(scratch + i, (load(values + i) - mean) * factor);
+      normalize(values, depth, norm_ == LAYER, epsilon_, [&](int64_t i, Floats normal) { store(scratch + i, normal); });
       values = scratch;
     }
     if (before_.empty()) return values;

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from twostroke.bundle import names
 from twostroke.bundle.manifest import Bundle
 from twostroke.bundle.reference import Tensors
+from twostroke.cpu_kernels.workers import Workers
 from twostroke.errors import TwostrokeError
 from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.backends.onnxruntime.session import failure, open_session
@@ -13,6 +14,7 @@ from twostroke.runtime.backends.onnxruntime.session import failure, open_session
 class OnnxRuntimeGraph:
     def __init__(self, bundle: Bundle, threads: int | None, gpu: Gpu | None) -> None:
         self._session = open_session(bundle, names.MODEL, threads, gpu)
+        self.workers = Workers.of(self._session)
 
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
         if (session := self._session) is None:

@@ -19,6 +19,8 @@ from twostroke.runtime.backends.tensorrt.store import Engines
 
 
 class TensorRTGraph:
+    workers = None
+
     def __init__(self, bundle: Bundle, engines: Engines, gpu: Gpu) -> None:
         assert isinstance(bundle.manifest, StatelessManifest)
         self._manifest = bundle.manifest
