@@ -1,12 +1,18 @@
 """Mean-pooled embeddings of 512 texts of mixed lengths, from text to vectors, beside other engines.
 
-Name models to run only those: python -m benchmarks.encoders mpnet modernbert deberta --texts 128
+Each peer's time is that of its fastest setting. Name models to run only those:
+python -m benchmarks.encoders mpnet modernbert deberta --texts 128
 With --memory: how far embedding 100,000 short texts raises the process's peak.
 """
 
 import argparse
 import resource
+import warnings
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 
@@ -20,8 +26,9 @@ MODELS = {
     "modernbert": "answerdotai/ModernBERT-base",
     "deberta": str(STORE / "random-deberta-v3-base"),
 }
-IN_CTRANSLATE2 = ("minilm", "bert")  # it has no converter for the others
-ROUNDS = 3
+IN_CTRANSLATE2 = ("minilm", "bert")  # it has no converter for the others, which are timed in fp32 only
+BATCH_TOKENS = 256  # in each of CTranslate2's batches
+MOST_DISTANCE = {"fp32": 1e-5, "int8": 0.1}  # past this cosine distance, an engine has done other work
 WORDS = "the engine fires once on every turn and its piston draws a fresh charge into a case below unbelievably quickly"
 
 
@@ -47,39 +54,64 @@ def mean(hidden, mask):
     return np.einsum("btw,bt->bw", hidden, mask.astype(np.float32)) / mask.sum(1, keepdims=True)
 
 
-def twostroke(model):
+def twostroke(model, precision="fp32"):
     import twostroke
 
-    return twostroke.load(bundle_of(model), threads=THREADS).embed
+    return twostroke.load(bundle_of(model, precision), threads=THREADS).embed
 
 
-def sentence_transformers(model):
+def sentence_transformers(model, precision):
     import torch
     from sentence_transformers import SentenceTransformer
 
     torch.set_num_threads(THREADS)
-    return SentenceTransformer(model, device="cpu").encode
+    loaded = SentenceTransformer(model, device="cpu")
+    if precision == "int8":
+        with warnings.catch_warnings(action="ignore"):  # of its deprecation
+            torch.ao.quantization.quantize_dynamic(loaded, {torch.nn.Linear}, inplace=True)
+    return partial(loaded.encode, batch_size=8)  # it pads less than the default of 32, and is faster
 
 
-def ctranslate2(model):
+def ctranslate2(model, precision, workers):
+    """The threads are shared out between that many workers, each of which runs a batch."""
     import ctranslate2
-    from transformers import AutoTokenizer
+    from tokenizers import Tokenizer
 
     converter = ["ctranslate2.converters.transformers", "--model", model, "--quantization", "float32", "--force"]
     folder = converted("ctranslate2", model, lambda out: [*converter, "--output_dir", out])
-    loaded = ctranslate2.Encoder(str(folder), compute_type="float32", intra_threads=THREADS)
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    kind = "int8" if precision == "int8" else "float32"
+    loaded = ctranslate2.Encoder(
+        str(folder), compute_type=kind, inter_threads=workers, intra_threads=THREADS // workers
+    )
+    tokenizer = Tokenizer.from_pretrained(model)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
 
-    def embed(given, batch=16):
-        ids = tokenizer(given)["input_ids"]
-        order, vectors = np.argsort(list(map(len, ids))), []
-        for start in range(0, len(ids), batch):
-            rows = [ids[index] for index in order[start : start + batch]]
-            hidden = np.array(loaded.forward_batch(rows).last_hidden_state)
-            vectors.append(mean(hidden, np.arange(hidden.shape[1]) < np.array(list(map(len, rows)))[:, None]))
-        return np.concatenate(vectors)[np.argsort(order)]
+    def embed_batch(rows):
+        hidden = np.asarray(loaded.forward_batch(rows).last_hidden_state)
+        lengths = np.array(list(map(len, rows)))
+        return mean(hidden, np.arange(hidden.shape[1]) < lengths[:, None])
+
+    def embed(given):
+        ids = [each.ids for each in tokenizer.encode_batch_fast(given)]
+        order = np.argsort([-len(row) for row in ids])
+        batches = [[]]
+        for index in order:
+            if batches[-1] and (len(batches[-1]) + 1) * len(batches[-1][0]) > BATCH_TOKENS:
+                batches.append([])
+            batches[-1].append(ids[index])
+        with ThreadPoolExecutor(workers) as pool:
+            return np.concatenate(list(pool.map(embed_batch, batches)))[np.argsort(order)]
 
     return embed
+
+
+ENGINES = {  # each one's settings
+    "twostroke": [twostroke],
+    "sentence-transformers": [sentence_transformers],
+    "CTranslate2": [partial(ctranslate2, workers=1), partial(ctranslate2, workers=THREADS)],
+}
+PEERS = list(ENGINES)[1:]
 
 
 def memory(count=100_000):
@@ -92,36 +124,61 @@ def memory(count=100_000):
     print(f"{count:,} texts: the peak rose by {growth / 1e6:.0f} MB, for {vectors.nbytes / 1e6:.0f} MB of vectors")
 
 
-def main(chosen, count):
-    engines = {"twostroke": twostroke, "sentence-transformers": sentence_transformers, "CTranslate2": ctranslate2}
-    rows = []
+def distance(vectors, exact):
+    """The mean cosine distance."""
+    lengths = np.linalg.norm(vectors, axis=1) * np.linalg.norm(exact, axis=1)
+    return float(1 - np.mean((vectors * exact).sum(axis=1) / lengths))
+
+
+def measure(key, precision, count, rounds):
+    """By engine: the seconds of each round at its fastest setting, and its vectors for a few texts."""
+    names = [name for name in ENGINES if name != "CTranslate2" or key in IN_CTRANSLATE2]
+    workers = [(name, Worker(load, MODELS[key], precision)) for name in names for load in ENGINES[name]]
+    for name, worker in workers:
+        if worker.failure:
+            print(f"{name} was not run: {worker.failure}")
+    running = [(name, worker) for name, worker in workers if not worker.failure]
+    vectors = {name: worker.timed(texts(8))[1] for name, worker in running}
+    by_round = [[worker.timed(texts(count))[0] for _, worker in running] for _ in range(rounds)]
+    for _, worker in workers:
+        worker.close()
+    fastest = {}
+    for (name, _), times in zip(running, np.transpose(by_round), strict=True):
+        fastest[name] = min(fastest.get(name, times), times, key=np.median)
+    return fastest, vectors
+
+
+def main(chosen, count, rounds):
+    rows, losses, ratios = [], [], defaultdict(list)
     for key in chosen:
-        model = MODELS[key]
-        if key == "deberta" and not Path(model, "model.safetensors").exists():
-            save_random_deberta(model)
-        names = [name for name in engines if name != "CTranslate2" or key in IN_CTRANSLATE2]
-        workers = {name: Worker(engines[name], model) for name in names}
-        times = {name: [] for name, worker in workers.items() if not worker.failure}
-        warm = {name: workers[name].timed(texts(8))[1] for name in times}
-        for name, vectors in warm.items():
-            unit = [each / np.linalg.norm(each, axis=1, keepdims=True) for each in (vectors, warm["twostroke"])]
-            assert np.allclose(*unit, atol=1e-3), f"{name} and twostroke give different vectors"
-        for _ in range(ROUNDS):
-            for name in times:
-                times[name].append(workers[name].timed(texts(count))[0])
-        cells = [spread(times[name], 2) if name in times else "not run" for name in engines]
-        peers = list(engines)[1:]
-        ratios = [f"{np.median(np.divide(times[n], times['twostroke'])):.2f}" if n in times else "" for n in peers]
-        rows.append([model.split("/")[-1], *cells, *ratios])
-        for worker in workers.values():
-            worker.close()
-    print_table(["Seconds", *engines, "× sentence-transformers", "× CTranslate2"], rows)
+        if key == "deberta" and not Path(MODELS[key], "model.safetensors").exists():
+            save_random_deberta(MODELS[key])
+        for precision in ("fp32", "int8") if key in IN_CTRANSLATE2 else ("fp32",):
+            times, vectors = measure(key, precision, count, rounds)
+            if precision == "fp32":
+                exact = vectors["twostroke"]
+            distances = {name: distance(found, exact) for name, found in vectors.items()}
+            assert all(each < MOST_DISTANCE[precision] for each in distances.values()), f"vectors differ: {distances}"
+            leads = {name: np.median(times[name] / times["twostroke"]) for name in PEERS if name in times}
+            for name, lead in leads.items():
+                ratios[name, precision].append(lead)
+            label = f"{Path(MODELS[key]).name} {precision}"
+            cells = [spread(times[name], 2) if name in times else "not run" for name in ENGINES]
+            rows.append([label, *cells, *(f"{leads[name]:.2f}" if name in leads else "" for name in PEERS)])
+            if precision == "int8":
+                losses.append([label, *(f"{distances[name]:.5f}" if name in times else "" for name in ENGINES)])
+    print_table(["Seconds", *ENGINES, *(f"× {name}" for name in PEERS)], rows)
+    if losses:
+        print_table(["Cosine distance from fp32", *ENGINES], losses)
+    for (name, precision), leads in sorted(ratios.items()):
+        print(f"Over {name} in {precision}, the geometric mean is {geometric_mean(leads):.2f}.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}. The default is all.")
     parser.add_argument("--texts", type=int, default=512)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--memory", action="store_true")
     arguments = parser.parse_args()
     if unknown := set(arguments.models) - set(MODELS):
@@ -129,4 +186,4 @@ if __name__ == "__main__":
     if arguments.memory:
         memory()
     else:
-        main(arguments.models or MODELS, arguments.texts)
+        main(arguments.models or MODELS, arguments.texts, arguments.rounds)
