@@ -210,7 +210,8 @@ def test_a_plain_model_embeds_through_its_chat_template_and_encodes_without_it(t
     (source / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
     model = exported(source, tmp_path)
     assert model.encode("Fox").token_ids == [tokenizer().encode("Fox")]
-    assert_close(model.embed(TEXTS), SentenceTransformer(str(source)).encode(TEXTS))
+    texts = [text for text in TEXTS if "[SEP]" not in text]  # in a template, a control token stays text
+    assert_close(model.embed(texts), SentenceTransformer(str(source)).encode(texts))
 
 
 @pytest.mark.parametrize(
