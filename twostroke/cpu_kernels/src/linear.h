@@ -10,7 +10,7 @@ class Linear {
   explicit Linear(const Node& node)
       : owner_(Weights::shared(node)), weights_(*owner_), before_(node.integers("before")),
         after_(node.integers("after")), norm_(node.integer("norm")), bias_(node.integer("bias")),
-        epsilon_(node.real("epsilon")), threads_(node.threads()) {}
+        epsilon_(node.real("epsilon")), threads_(node.threads()), succession_{weights_.layout(), {}} {}
 
   void compute(const Run& run) const {
     with_product(weights_, [&](auto product) { compute<decltype(product)>(run); });
@@ -44,13 +44,14 @@ class Linear {
     const int64_t panels = weights_.panels();
 
     if (rows == 1 || 4 * rows * weights_.depth <= MOST_REPEATED_BYTES) {
-      return run.pool.share(threads_, panels, [&](Tasks& tasks) {
+      const auto body = [&](Tasks& tasks) {
         Lookahead::begin(weights_, tasks.first());
         Scratch<Piece, 128 << 10> placed(tiles * pieces);
         Scratch<float, 64 << 10> scratch(weights_.depth);
         for (int64_t row = 0; row < rows; ++row) place<Product>(operands, row, &scratch[0], &placed[0]);
         tasks.each([&](int64_t panel) { multiply<Product>(operands, &placed[0], 0, tiles, panel); });
-      });
+      };
+      return run.pool.share(threads_, panels, body, &succession_);
     }
 
     Scratch<Piece> placed(tiles * pieces);
@@ -59,11 +60,12 @@ class Linear {
       tasks.each([&](int64_t row) { place<Product>(operands, row, &scratch[0], &placed[0]); });
     });
     const int64_t groups = divide_up(tiles, std::max<int64_t>(GROUP_BYTES / (pieces * sizeof(Piece)), FEWEST_TILES));
-    run.parallel(threads_, groups * panels, [&](int64_t task) {
+    const auto work = [&](int64_t task) {
       const int64_t group = task / panels;
       const int64_t first = tiles * group / groups;
       multiply<Product>(operands, &placed[0], first, tiles * (group + 1) / groups - first, task % panels);
-    });
+    };
+    run.pool.share(threads_, groups * panels, [&](Tasks& tasks) { tasks.each(work); }, &succession_);
   }
 
   void bind(const Run& run, Operands& operands) const {
@@ -148,4 +150,5 @@ class Linear {
   const int64_t norm_, bias_;  // the bias is that input, unless this is 0
   const float epsilon_;
   const int threads_;
+  mutable Succession succession_;  // which only the pool's present caller touches
 };

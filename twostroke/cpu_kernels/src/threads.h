@@ -18,6 +18,8 @@
 #include <utility>
 #include <vector>
 
+#include "read_ahead.h"
+
 struct Range {
   uint32_t begin, end;
 
@@ -30,6 +32,7 @@ class Tasks;
 struct Job {
   void (*call)(const void* body, Tasks& tasks);
   const void* body;
+  Layout upcoming = {};  // the weights of a later job, if they are known
 };
 
 // One thread's share of a job. The owner takes tasks from the front, so that it reads memory in order, and others from
@@ -79,9 +82,9 @@ class Tasks {
     } while (claim());
   }
 
-  // Works on a job, if there is one with tasks left.
-  void join() {
-    if (!claim()) return;
+  // Works on a job, if there is one with tasks left, and returns its upcoming weights.
+  Layout join() {
+    if (!claim()) return {};
     const Job job = current().job;
     try {
       job.call(job.body, *this);
@@ -91,6 +94,7 @@ class Tasks {
     }
     std::atomic<uint64_t>& done = shares_[thread_].done;
     done.store(done.load(std::memory_order_relaxed) + finished_, std::memory_order_release);
+    return job.upcoming;
   }
 
  private:
@@ -129,9 +133,9 @@ class Threads {
   // Has tasks 0 to count - 1 done by up to that many threads, this one among them. Each that gets any calls
   // body(tasks) once, which must call tasks.each. No thread that is absent is waited for.
   template <class Body>
-  void share(int64_t threads, int64_t count, const Body& body) {
+  void share(int64_t threads, int64_t count, const Body& body, Succession* weights = nullptr) {
     const Job job = {[](const void* body, Tasks& tasks) { (*static_cast<const Body*>(body))(tasks); }, &body};
-    if (count) run(std::min({threads, count, int64_t{this->count()}}), count, job);
+    if (count) run(std::min({threads, count, int64_t{this->count()}}), count, job, weights);
   }
 
   // The same, with work(task) for each task.
@@ -146,11 +150,16 @@ class Threads {
   static constexpr std::chrono::microseconds SPIN{20};          // then a waiting thread lets others have its core
   static constexpr std::chrono::microseconds STAY_AWAKE{1000};  // longer than the pause between two steps
 
-  void run(int threads, int64_t count, Job job) {
+  void run(int threads, int64_t count, Job job, Succession* weights) {
     // Runs of one session may overlap. The later one does without help.
     if (threads <= 1 || is_busy_.exchange(true, std::memory_order_acquire)) {
       Tasks all(count);
       return job.call(job.body, all);
+    }
+    if (weights) {
+      if (last_weights_) last_weights_->next = weights->own;
+      last_weights_ = weights;
+      job.upcoming = weights->next;
     }
     for (int thread = 0; thread < threads; ++thread) {
       const Range range = {uint32_t(count * thread / threads), uint32_t(count * (thread + 1) / threads)};
@@ -178,9 +187,11 @@ class Threads {
 
   void serve(int thread) {
     const auto is_called = [&] { return shares_[thread].left.load().size() || is_stopping_; };
-    while (!is_stopping_) {
-      if (wait(is_called, STAY_AWAKE)) Tasks(shares_.data(), count(), thread, std::min(NEIGHBOURS, count() - 1)).join();
-      else sleep(is_called);
+    for (ReadAhead ahead; !is_stopping_;) {
+      while (!is_called() && ahead.step()) continue;
+      if (!wait(is_called, STAY_AWAKE)) sleep(is_called);
+      const Layout upcoming = Tasks(shares_.data(), count(), thread, std::min(NEIGHBOURS, count() - 1)).join();
+      if (upcoming.start) ahead = ReadAhead(upcoming, thread, count());
     }
   }
 
@@ -223,6 +234,7 @@ class Threads {
   std::atomic<bool> is_stopping_ = false;
   alignas(128) std::atomic<bool> is_busy_ = false;  // from here on, a spinning worker reads nothing
   uint64_t posted_ = 0;                             // tasks, ever
+  Succession* last_weights_ = nullptr;
   std::atomic<bool> has_sleepers_ = false;
   std::atomic<uint32_t> alarms_ = 0;
 };

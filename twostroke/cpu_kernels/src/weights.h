@@ -48,6 +48,7 @@ class Weights {
   int64_t panel_bytes() const { return panel_bytes_; }  // in each plane
   int64_t plane_bytes() const { return panels() * panel_bytes_; }
   char* panel(int64_t index, int plane = 0) const { return packed_.get() + (plane * panels() + index) * panel_bytes_; }
+  Layout layout() const { return {panel(0), int32_t(panels()), int32_t(panel_bytes_)}; }
 
   // The first column of that half of a panel.
   int64_t column(int64_t panel, int half) const {
