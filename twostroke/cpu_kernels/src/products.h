@@ -29,7 +29,7 @@ class Lookahead {
   // Asks for the start of a thread's first panel, which no earlier loop has fetched.
   static void begin(const Weights& weights, int64_t panel) {
     for (int64_t offset = 0; offset < DISTANCE; offset += 64)
-      for (int plane : {0, 1}) prefetch(weights.panel(panel, plane) + offset);
+      for (int plane : {0, 1}) fetch(weights.panel(panel, plane) + offset);
   }
 
   INLINE void skip(int64_t bytes) {
@@ -41,14 +41,17 @@ class Lookahead {
   INLINE void step() {
     constexpr int LINES = divide_up(BYTES, 64);
     UNROLL for (int line = 0; line < LINES; ++line) {
-      prefetch(next_);
+      fetch(next_);
       next_ = std::exchange(other_, next_ + pace_ * BYTES / (64 * LINES));
     }
   }
 
  private:
   // Bytes of each plane that cover the memory's latency. CPUs with the wider vectors read faster.
-  static constexpr int64_t DISTANCE = LANES == 16 ? 2048 : 512;
+  static constexpr int64_t DISTANCE = LANES == 16 ? 3072 : 512;
+
+  // The L1 cache has too few places for so many lines on their way, so there they stop at the L2.
+  static INLINE void fetch(const char* line) { __builtin_prefetch(line, 0, LANES == 16 ? 2 : 3); }
 
   const char *next_, *other_;  // one in each plane, taking turns
   uint64_t pace_;              // bytes for every 64 that the loop reads
