@@ -11,7 +11,8 @@ TEXTS := MODEL PROMPT TARGET OUT PORT SM TENSORRT_ROOT PYTHON_VERSION REPORT
 $(foreach name,$(TEXTS),$(eval override $(name) := $$(value $(name))))
 export $(TEXTS)
 
-.PHONY: plugins gpu-wheels gpu-check export serve test test-full lint sweep sweep-encoders soak serve-proof bench
+.PHONY: plugins gpu-wheels gpu-check export serve test test-full lint sweep sweep-encoders soak serve-proof
+.PHONY: bench bench-serving bench-models
 
 export: .venv/has-export $(if $(filter tensorrt,$(TARGET)),.venv/tensorrt)
 	@set -e; out="$${OUT:-bundles/$$(basename -- "$$MODEL")}"; \
@@ -74,11 +75,16 @@ serve-proof: .venv/has-dev
 	$(BIN)/python -m tests.server.outside
 
 bench: .venv/has-bench
+	$(BIN)/python -m benchmarks.encoders minilm bert
 	$(BIN)/python -m benchmarks.peers
+
+bench-serving: .venv/has-bench
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.http_serving
 	$(BIN)/python -m benchmarks.callers
+
+bench-models: .venv/has-bench
 	$(BIN)/python -m benchmarks.encoders
 	$(BIN)/python -m benchmarks.hybrids
 	$(BIN)/python -m benchmarks.quality

@@ -1,20 +1,16 @@
 """Each engine under test, at its best settings, behind one interface."""
 
 import json
-import subprocess
 import sys
 import time
-from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 
+from benchmarks.store import STORE, NotRunError, bundle_of, converted, downloaded
+
 THREADS = 2
 TOP_P = 0.9
-STORE = Path("build/bench")  # converted models, kept between runs
-
-
-class NotRunError(Exception):
-    """The engine cannot run this model, in this precision, here."""
 
 
 class Engine:
@@ -22,10 +18,15 @@ class Engine:
 
     precisions = ("fp32",)
 
-    def __init__(self, model, precision="fp32"):
+    def __init__(self, model, precision="fp32", **settings):
         if precision not in self.precisions:
             raise NotRunError(f"it has no {precision}")
-        self.load(model, precision)
+        self.load(self.convert(model, precision, **settings), precision, **settings)
+
+    @staticmethod
+    def convert(model, precision, **settings):
+        """What `load` takes. It is made on first use, and kept."""
+        return model
 
     def __call__(self, method, *arguments, **options):
         return getattr(self, method)(*arguments, **options)
@@ -38,33 +39,22 @@ class Engine:
         steps = 1e3 * np.diff(ticks)
         return steps[0], float(np.median(steps[1:])), tokens
 
-
-def converted(name, model, command):
-    """Converts in a process of its own, so that the converter's memory is not counted as the engine's."""
-    out = STORE / f"{model.split('/')[-1]}-{name}"
-    if not out.exists():
-        STORE.mkdir(parents=True, exist_ok=True)
-        partial, start = out.with_name(f"{out.name}.partial"), time.perf_counter()
-        run = subprocess.run([sys.executable, "-m", *command(str(partial))], capture_output=True, text=True)
-        if run.returncode:
-            raise NotRunError(run.stderr.strip().splitlines()[-1])
-        partial.rename(out)
-        Path(f"{out}.seconds").write_text(f"{time.perf_counter() - start:.0f}")
-    return out
-
-
-def bundle_of(model, precision="fp32"):
-    flags = ["--target", "cpu", *(["--quantize", precision] if precision != "fp32" else [])]
-    return converted(f"twostroke-{precision}", model, lambda out: ["twostroke", "export", model, "-o", out, *flags])
+    def logprobs(self, ids):
+        """Of each token after the first."""
+        logits = self.logits(ids[:-1]).astype(np.float64)
+        logits -= logits.max(axis=1, keepdims=True)
+        return logits[np.arange(len(logits)), ids[1:]] - np.log(np.exp(logits).sum(axis=1))
 
 
 class Twostroke(Engine):
     precisions = ("fp32", "int8", "int4")
 
-    def load(self, model, precision):
+    convert = staticmethod(bundle_of)
+
+    def load(self, bundle, precision):
         import twostroke
 
-        self.model = twostroke.load(bundle_of(model, precision), threads=THREADS, prefix_reuse=False)
+        self.model = twostroke.load(bundle, threads=THREADS, prefix_reuse=False)
 
     def generate(self, prompts, count, tick=lambda: None, sample=False, beams=1):
         backend = self.model._engine.core.backend
@@ -109,21 +99,25 @@ class Transformers(Engine):
             return self.model.generate(ids, attention_mask=self.torch.ones_like(ids), **options)[:, -count:].tolist()
 
     def logits(self, ids):
-        return self.model(self.torch.tensor([ids])).logits[0].numpy()
+        return self.model(self.torch.tensor([ids])).logits[0].float().numpy()
 
 
 class CTranslate2(Engine):
-    precisions = ("fp32", "int8")
+    kinds = MappingProxyType({"fp32": "float32", "int8": "int8"})
+    precisions = tuple(kinds)
 
-    def load(self, model, precision):
+    @staticmethod
+    def convert(model, precision):
+        kind = CTranslate2.kinds[precision]
+        converter = ["ctranslate2.converters.transformers", "--model", model, "--quantization", kind, "--force"]
+        return converted(f"ctranslate2-{precision}", model, lambda out: [*converter, "--output_dir", out])
+
+    def load(self, folder, precision):
         sys.modules.setdefault("torch", None)  # which it imports only for its converters
         sys.modules.setdefault("transformers", None)
         import ctranslate2
 
-        kind = {"fp32": "float32", "int8": "int8"}[precision]
-        converter = ["ctranslate2.converters.transformers", "--model", model, "--quantization", kind, "--force"]
-        folder = converted(f"ctranslate2-{precision}", model, lambda out: [*converter, "--output_dir", out])
-        self.model = ctranslate2.Generator(str(folder), compute_type=kind, intra_threads=THREADS)
+        self.model = ctranslate2.Generator(str(folder), compute_type=self.kinds[precision], intra_threads=THREADS)
         self.vocabulary = json.loads((folder / "vocabulary.json").read_text())
 
     def generate(self, prompts, count, tick=lambda: None, sample=False, beams=1):
@@ -142,23 +136,21 @@ class CTranslate2(Engine):
 class Genai(Engine):
     precisions = ("fp32", "int8", "int4")
 
-    def load(self, model, precision):
-        import onnxruntime_genai as genai
-
-        builder = [
-            "onnxruntime_genai.models.builder",
-            "-m",
-            model,
-            "-p",
-            precision,
-            "-e",
-            "cpu",
-            "-c",
-            str(STORE / "cache"),
-        ]
+    @staticmethod
+    def convert(model, precision):
+        builder = ["onnxruntime_genai.models.builder", "-p", precision, "-e", "cpu", "-c", str(STORE / "cache")]
         extras = ["--extra_options", "hf_token=false", "hf_remote=false", "prune_lm_head=true"]
         extras += ["accuracy_level=4"] * (precision != "fp32")
-        config = genai.Config(str(converted(f"genai-{precision}", model, lambda out: [*builder, "-o", out, *extras])))
+
+        def command(out):
+            return [*builder, "-i", downloaded(model), "-o", out, *extras]
+
+        return converted(f"genai-{precision}", model, command)
+
+    def load(self, folder, precision):
+        import onnxruntime_genai as genai
+
+        config = genai.Config(str(folder))
         config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": THREADS}}}}))
         self.genai, self.model = genai, genai.Model(config)
 

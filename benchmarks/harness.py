@@ -1,18 +1,16 @@
 """Runs each engine in a process of its own, so that runs can be interleaved and no two share a thread pool."""
 
 import multiprocessing
-import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.engines import NotRunError
+from benchmarks.store import NotRunError
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 _loaded = None
 
 

@@ -1,40 +1,57 @@
-"""llama.cpp, through llama-cpp-python's bindings of its C API. As a program, this converts a model for it."""
-
-import ctypes
-import sys
+"""llama.cpp, through llama-cpp-python's bindings of its C API."""
 
 import numpy as np
 
-from benchmarks.engines import THREADS, TOP_P, Engine, converted
+from benchmarks.engines import THREADS, TOP_P, Engine
+from benchmarks.llama_cpp_files import gguf_of
+
+_MOST_TOKENS = 8192  # in one call
+_PADDING = 256  # it rounds each sequence's cache up to this
 
 
 class LlamaCpp(Engine):
-    precisions = ("fp32", "int8", "int4")  # F32, Q8_0 and Q4_0
+    precisions = ("fp32", "int8", "int4")
 
-    def load(self, model, precision):
+    @staticmethod
+    def convert(model, precision, stored, weights, **settings):
+        return gguf_of(model, stored, weights)
+
+    def load(self, file, precision, stored, weights, **settings):
+        """`settings` are fields of llama_context_params."""
         import llama_cpp as llama
 
         self._quiet = llama.llama_log_callback(lambda *_: None)
         llama.llama_log_set(self._quiet, None)
         llama.llama_backend_init()
-        source = [model] if precision == "fp32" else [str(_file(model, "fp32", [model])), precision]
-        file = _file(model, precision, source)
-        self.llama, self.model = (
-            llama,
-            llama.llama_model_load_from_file(bytes(file), llama.llama_model_default_params()),
-        )
+        self.llama = llama
+        self.model = llama.llama_model_load_from_file(bytes(file), llama.llama_model_default_params())
         self.vocab = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(self.model))
-        self.batch, self.contexts = llama.llama_batch_init(8192, 0, 1), {}
+        self.batch = llama.llama_batch_init(_MOST_TOKENS, 0, 1)
+        self.settings = settings
+        self._context = None
+        self._shape = None
 
-    def context(self, rows):
+    def context(self, rows, length):
+        """An empty one, which is made again only when its shape changes."""
         llama = self.llama
-        if rows not in self.contexts:
-            settings = llama.llama_context_default_params()
-            settings.n_ctx, settings.n_seq_max, settings.n_batch = 1024 * rows, rows, 1024 * rows
-            settings.n_threads = settings.n_threads_batch = THREADS
-            self.contexts[rows] = llama.llama_init_from_model(self.model, settings)
-        llama.llama_memory_clear(llama.llama_get_memory(self.contexts[rows]), False)
-        return self.contexts[rows]
+        capacity = -(-length // _PADDING) * _PADDING
+        if self._shape != (rows, capacity):
+            if self._context:
+                llama.llama_free(self._context)
+            parameters = llama.llama_context_default_params()
+            parameters.n_ctx = parameters.n_batch = rows * capacity
+            parameters.n_seq_max = rows
+            parameters.n_threads = parameters.n_threads_batch = THREADS
+            for name, value in self.settings.items():
+                setattr(parameters, name, value)
+            self._context = llama.llama_init_from_model(self.model, parameters)
+            self._shape = (rows, capacity)
+        llama.llama_memory_clear(llama.llama_get_memory(self._context), False)
+        return self._context
+
+    def timed(self, prompts, count, sample=False):
+        self.context(len(prompts), len(prompts[0]) + count)  # so that making it is not timed
+        return super().timed(prompts, count, sample)
 
     def decode(self, context, entries):
         """Each entry is a token, its position, its row, and whether it wants logits."""
@@ -46,7 +63,8 @@ class LlamaCpp(Engine):
         assert self.llama.llama_decode(context, batch) == 0
 
     def generate(self, prompts, count, tick=lambda: None, sample=False):
-        llama, context, length, new = self.llama, self.context(len(prompts)), len(prompts[0]), []
+        llama, length, new = self.llama, len(prompts[0]), []
+        context = self.context(len(prompts), length + count)
         chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
         if sample:
             for each in (
@@ -74,58 +92,6 @@ class LlamaCpp(Engine):
         return np.ctypeslib.as_array(self.llama.llama_get_logits_ith(context, index), (self.vocab,))
 
     def logits(self, ids):
-        self.decode(context := self.context(1), [(token, i, 0, True) for i, token in enumerate(ids)])
+        context = self.context(1, len(ids))
+        self.decode(context, [(token, i, 0, True) for i, token in enumerate(ids)])
         return np.stack([self.row(context, i) for i in range(len(ids))])
-
-
-def _file(model, precision, source):
-    return converted(f"{precision}.gguf", model, lambda out: ["benchmarks.llama_cpp_engine", out, *source])
-
-
-def _convert(out, name):
-    """GPT-2 and Llama, without a vocabulary, since the benchmark gives token ids."""
-    import gguf
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    config, is_llama = model.config, model.config.model_type == "llama"
-    writer = gguf.GGUFWriter(out, config.model_type)
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_feed_forward_length(config.intermediate_size if is_llama else 4 * config.hidden_size)
-    if is_llama:
-        writer.add_head_count_kv(config.num_key_value_heads)
-        writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-        writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    else:
-        writer.add_layer_norm_eps(config.layer_norm_epsilon)
-    names = gguf.get_tensor_name_map(
-        gguf.MODEL_ARCH.LLAMA if is_llama else gguf.MODEL_ARCH.GPT2, config.num_hidden_layers
-    )
-    for key, parameter in model.named_parameters():
-        tensor = parameter.detach()
-        if key.endswith(("q_proj.weight", "k_proj.weight")):  # its RoPE pairs neighbours, not halves
-            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        tensor = tensor.T if ".c_" in key and tensor.ndim == 2 else tensor
-        writer.add_tensor(names.get_name(key, try_suffixes=(".weight", ".bias")), tensor.contiguous().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def _quantize(out, source, precision):
-    import llama_cpp as llama
-
-    settings = llama.llama_model_quantize_default_params()
-    settings.ftype = {"int8": llama.LLAMA_FTYPE_MOSTLY_Q8_0, "int4": llama.LLAMA_FTYPE_MOSTLY_Q4_0}[precision]
-    sys.exit(llama.llama_model_quantize(source.encode(), out.encode(), ctypes.byref(settings)))
-
-
-if __name__ == "__main__":
-    (_convert if len(sys.argv) == 3 else _quantize)(*sys.argv[1:])

@@ -10,10 +10,13 @@ from benchmarks.engines import THREADS, TOP_P, Engine, converted
 class TransformersOnnx(Engine):
     """The exporter comes with no generation loop, so this is the plainest one."""
 
-    def load(self, model, precision):
+    @staticmethod
+    def convert(model, precision):
+        return converted("transformers-onnx", model, lambda out: ["benchmarks.transformers_onnx", out, model])
+
+    def load(self, folder, precision):
         import onnxruntime as ort
 
-        folder = converted("transformers-onnx", model, lambda out: ["benchmarks.transformers_onnx", out, model])
         options = ort.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = THREADS, 3
         options.add_session_config_entry("session.force_spinning_stop", "1")
