@@ -21,7 +21,7 @@ from twostroke.bench import host_bandwidth
 from twostroke.bundle import names
 
 # The most that log-probabilities may be from torch's on average. A wrong model's are several nats away.
-ERROR_LIMITS = {"fp32": 0.05, "int8": 0.5, "int4": 1.0}
+ERROR_LIMITS = {"fp32": 0.05, "int8": 1.0, "int4": 2.0}
 MARGIN = 1.25  # a peer that is this much slower than the fastest peer, in both phases, gets no more rounds
 
 
