@@ -18,6 +18,7 @@ import numpy as np
 
 from benchmarks.engines import STORE, THREADS, bundle_of, converted
 from benchmarks.harness import Worker, print_table, spread
+from benchmarks.peers import results
 
 MODELS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
@@ -172,6 +173,9 @@ def main(chosen, count, rounds):
         print_table(["Cosine distance from fp32", *ENGINES], losses)
     for (name, precision), leads in sorted(ratios.items()):
         print(f"Over {name} in {precision}, the geometric mean is {geometric_mean(leads):.2f}.")
+    if set(IN_CTRANSLATE2) <= set(chosen):  # for the table of targets
+        leads = {precision: list(map(float, ratios["CTranslate2", precision])) for precision in ("fp32", "int8")}
+        results.save(leads, "encoders")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Runs one contest: loads its entrants, checks their answers, and times them in turns."""
 
+import compileall
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+import twostroke
 from benchmarks.engines import THREADS
 from benchmarks.harness import Worker, prompts, seconds
 from benchmarks.peers import results
@@ -95,6 +97,7 @@ def _time(contest: Contest, cell: Cell, workers: dict[str, Worker]) -> Timed:
 
 def _start_seconds(contest: Contest, checked: Sequence[str]) -> dict[str, list[float]]:
     """From the start of a process to its first token, with the files in the page cache."""
+    compileall.compile_dir(Path(twostroke.__file__).parent, quiet=1)  # as pip has done for the peer
     programs = {}
     for entrant in contest.entrants:
         if entrant.engine in (OURS, LLAMA_CPP) and entrant.name in checked:

@@ -72,7 +72,8 @@ class Contest:
     precision: str
     cells: tuple[Cell, ...]
     peers: tuple[str, ...]
-    rounds: int
+    rounds: int = 3
+    only: tuple[str, ...] = ()  # if given, the peers try no other settings than these
 
     @property
     def name(self) -> str:
@@ -81,7 +82,8 @@ class Contest:
     @property
     def entrants(self) -> list[Entrant]:
         engines = [name for name in (OURS, *self.peers) if self.precision in ENGINES[name].precisions]
-        return [entrant for name in engines for entrant in _settings(name, self.model.stored, self.precision)]
+        entrants = [entrant for name in engines for entrant in _settings(name, self.model.stored, self.precision)]
+        return [each for each in entrants if not self.only or each.setting in ("", *self.only)]
 
     def convert(self, entrant: Entrant) -> Path | str:
         return ENGINES[entrant.engine].convert(self.model.hub_id, self.precision, **entrant.options)
@@ -128,17 +130,19 @@ _SMALL_CELLS = (Cell(1, 128, 32), Cell(1, 128, 16, sampled=True), Cell(8, 128, 2
 _LARGE_CELLS = (Cell(1, 128, 12), Cell(8, 32, 10))
 _LONG_CELLS = (Cell(1, 8176, 16),)
 
-# onnxruntime-genai has no GPT-2. Neither it nor CTranslate2 has Granite's mixture, or 16-bit weights on a CPU, and
-# their fp32 copies of the 1.7B model do not fit in memory beside the others.
+# onnxruntime-genai has neither GPT-2 nor this mixture, and its fp32 copy of the 1.7B model does not fit in memory
+# beside the others. CTranslate2 and transformers run the small models only, to save time.
 _GPT2_PEERS = (LLAMA_CPP, OPENVINO, CTRANSLATE2, TRANSFORMERS_ONNX, TRANSFORMERS)
 _SMALL_PEERS = (LLAMA_CPP, OPENVINO, GENAI, CTRANSLATE2, TRANSFORMERS)
-_QUANTIZED_PEERS = (LLAMA_CPP, OPENVINO, GENAI, CTRANSLATE2)
+_FAST_PEERS = (LLAMA_CPP, OPENVINO, GENAI)
 
 CONTESTS = (
-    *(Contest("gpt2", _GPT2, each, _SMALL_CELLS, _GPT2_PEERS, rounds=3) for each in PRECISIONS),
-    *(Contest("135m", _SMALL, each, _SMALL_CELLS, _SMALL_PEERS, rounds=3) for each in PRECISIONS),
-    Contest("1.7b", _LARGE, "fp32", _LARGE_CELLS, (LLAMA_CPP, OPENVINO), rounds=3),
-    *(Contest("1.7b", _LARGE, each, _LARGE_CELLS, _QUANTIZED_PEERS, rounds=3) for each in ("int8", "int4")),
-    Contest("moe", _MIXTURE, "fp32", _LARGE_CELLS, (LLAMA_CPP, OPENVINO), rounds=3),
-    *(Contest("long", _SMALL, each, _LONG_CELLS, (LLAMA_CPP, OPENVINO, GENAI), rounds=1) for each in ("fp32", "int4")),
+    *(Contest("gpt2", _GPT2, each, _SMALL_CELLS, _GPT2_PEERS) for each in PRECISIONS),
+    *(Contest("135m", _SMALL, each, _SMALL_CELLS, _SMALL_PEERS) for each in PRECISIONS),
+    Contest("1.7b", _LARGE, "fp32", _LARGE_CELLS, (LLAMA_CPP, OPENVINO)),
+    *(Contest("1.7b", _LARGE, each, _LARGE_CELLS, _FAST_PEERS) for each in ("int8", "int4")),
+    Contest("moe", _MIXTURE, "fp32", _LARGE_CELLS, (LLAMA_CPP, OPENVINO)),
+    # A prefill takes half a minute, so each peer runs it once, at the setting that prefills shorter prompts fastest.
+    Contest("long", _SMALL, "fp32", _LONG_CELLS, _FAST_PEERS, rounds=1, only=("BF16, flash", "f32")),
+    Contest("long", _SMALL, "int4", _LONG_CELLS, _FAST_PEERS, rounds=1, only=("Q4_0, flash", "defaults")),
 )
