@@ -133,7 +133,7 @@ class Attention {
       QueryPanel<Format> panel(size_, softcap_);
       const PagedKeys keys = paged_keys<Format>(batch, task.sequence, task.head);
       if (task.writes) {
-        keys.fetch(task.key, Format::words(size_));
+        keys.locate(task.key / BLOCK * BLOCK).fetch(0, Format::words(size_) * sizeof(Word));
         for (int at = std::max<int>(task.key, batch.cached(task.sequence)); at < task.end; at = page_end(at))
           write_page<Format>(batch, task.sequence, task.head, at);
       }

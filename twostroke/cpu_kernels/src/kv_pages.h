@@ -100,14 +100,6 @@ struct Int16Pages {
   }
 
  private:
-  // The greatest magnitude. As integers, magnitudes keep their order and NaN is the greatest.
-  static float peak(const float* row, int size) {
-    const auto greater = [](Floats a, Floats b) { return Floats(WIDE(max_epi32)(Register(a), Register(b))); };
-    Floats most = {};
-    for (int i = 0; i < size; i += LANES) most = greater(most, magnitude(load(row + i)));
-    return reduce(most, greater);
-  }
-
   // `bound` becomes the top level. Returns the scale.
   static float round_row(const float* row, int size, float bound, int16_t* out) {
     const float factor = bound > NEGLIGIBLE ? TOP_LEVEL / bound : 0;
@@ -141,10 +133,20 @@ void write_keys(Word* page, int size, int from, int to, const Read& read) {
 // One head's pages for a block of keys. In place of a page that no query sees, it has any other.
 struct KeyBlock {
   const Word *keys[BLOCK_PAGES], *values[BLOCK_PAGES];
+
+  // Asks for those bytes of every page.
+  INLINE void fetch(int64_t from, int64_t to) const {
+    for (int64_t at = from; at < to; at += 64)
+      UNROLL for (int i = 0; i < BLOCK_PAGES; ++i) {
+        prefetch_far(keys[i] + at / sizeof(Word));
+        prefetch_far(values[i] + at / sizeof(Word));
+      }
+  }
 };
 
 // One head of one sequence in the cache. `read` gives the block that starts at a key, and `locate` its addresses.
 struct PagedKeys {
+  static constexpr bool IS_FAR = true;  // whether its blocks are worth fetching ahead
   Word *keys, *values;  // in the pool's page 0
   int64_t page_stride;
   const int32_t* table;
@@ -163,21 +165,13 @@ struct PagedKeys {
     }
     return block;
   }
-
-  // Asks for the block that has this key, in pages of so many words.
-  void fetch(int key, int64_t words) const {
-    const KeyBlock block = locate(key / BLOCK * BLOCK);
-    for (int64_t at = 0; at < words; at += 16)
-      UNROLL for (int i = 0; i < BLOCK_PAGES; ++i) {
-        prefetch_far(block.keys[i] + at);
-        prefetch_far(block.values[i] + at);
-      }
-  }
 };
 
 // One head of one sequence that has no cache. Each block is copied into fp32 pages from where the projections left it.
 class PackedKeys {
  public:
+  static constexpr bool IS_FAR = false;
+
   PackedKeys(const float* keys, const float* values, int64_t stride, int size, int end)
       : keys_(keys), values_(values), stride_(stride), size_(size), end_(end) {}
 

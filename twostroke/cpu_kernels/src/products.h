@@ -227,12 +227,9 @@ struct QuantizedProduct {
 
   static void place(const Weights& weights, const float* values, Piece* piece, int row) {
     const int block = weights.block;
-    // As integers, magnitudes keep their order and NaN is the greatest, so it reaches the scale.
-    const auto greater = [](Floats a, Floats b) { return Floats(WIDE(max_epi32)(Register(a), Register(b))); };
     for (const float* end = values + weights.depth; values < end; values += block, ++piece) {
-      Floats most = {};
-      for (int i = 0; i < block; i += LANES) most = greater(most, magnitude(load(values + i)));
-      const float size = reduce(most, greater), factor = size > 1e-30f ? 127 / size : 0;
+      const float size = peak(values, block);  // a NaN reaches the scale
+      const float factor = size > 1e-30f ? 127 / size : 0;
       Ints sum = {};
       for (int i = 0; i < block; i += LANES) {
         const Ints levels = std::isfinite(size) ? Ints(WIDE(cvtps_epi32)(load(values + i) * factor)) : Ints{};

@@ -97,8 +97,32 @@ INLINE float reduce(Floats x, Combine combine) {
 
 INLINE Floats plus(Floats a, Floats b) { return a + b; }
 INLINE float total(Floats x) { return reduce(x, plus); }
-INLINE int total(Ints x) { return total(WIDE(cvtepi32_ps)(Register(x))); }  // exact up to 2^24
 INLINE float largest(Floats x) { return reduce(x, larger); }
+
+// As `reduce`, for integers. Their order does not matter, so it can take the quickest.
+template <class Combine>
+INLINE int32_t reduce_integers(Register x, Combine combine) {
+#ifdef __AVX512BW__
+  const __m128i upper = combine(_mm512_extracti32x4_epi32(x, 2), _mm512_extracti32x4_epi32(x, 3));
+  __m128i four = combine(combine(_mm512_castsi512_si128(x), _mm512_extracti32x4_epi32(x, 1)), upper);
+#else
+  __m128i four = combine(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
+#endif
+  four = combine(four, _mm_shuffle_epi32(four, 0x4E));
+  return _mm_cvtsi128_si32(combine(four, _mm_shuffle_epi32(four, 0xB1)));
+}
+
+INLINE int total(Ints x) {
+  return reduce_integers(Register(x), [](__m128i a, __m128i b) { return _mm_add_epi32(a, b); });
+}
+
+// The greatest magnitude among some vectors, or NaN. As integers, magnitudes keep their order and NaN is the greatest.
+INLINE float peak(const float* values, int count) {
+  Register most = {};
+  for (int i = 0; i < count; i += LANES) most = WIDE(max_epi32)(most, Register(magnitude(load(values + i))));
+  const int32_t bits = reduce_integers(most, [](__m128i a, __m128i b) { return _mm_max_epi32(a, b); });
+  return load<float>(&bits);
+}
 
 INLINE void transpose(Floats (&rows)[LANES]) {
   UNROLL for (int count = LANES; count > 1; count /= 2) {

@@ -2,7 +2,7 @@
 //
 // Prompts and decoding run this one kernel, on tiles of up to six queries. No query's arithmetic depends on the others
 // in its tile, so its answer is the same to the bit in any batch, and on any number of threads:
-//   - a score sums over the head's dimensions, and a block's weighted values over its keys, in order;
+//   - a score sums over the head's dimensions, and a block's weighted values over its keys, in one order;
 //   - blocks make a span by the online softmax, spans are merged in order, and a sink joins last;
 //   - where blocks and spans start depends only on the position, and a key that is masked changes nothing.
 // Unused cache may hold anything: its scores are dropped, and its values are not read or have an integer weight of 0.
@@ -38,11 +38,12 @@ INLINE Floats power_of_2(Floats x) {
 struct Fetch {
   const KeyBlock& block;
   int64_t start;  // bytes into each page
-  int64_t pace;   // bytes for every 64 that the tile reads
+  int64_t pace;   // bytes for every 64 that the tile reads, or 0 to fetch nothing
 
   // For the LINES cache lines that a product reads after its first `done`, which are a multiple of LINES.
   template <int LINES>
   INLINE void step(const Word* const* pages, uint64_t done) const {
+    if (!pace) return;
     const uint64_t page = LINES == BLOCK_PAGES ? 0 : done % BLOCK_PAGES, at = start + done * pace / BLOCK_PAGES;
     UNROLL for (int i = 0; i < LINES; ++i) prefetch_far(reinterpret_cast<const char*>(pages[page + i]) + at);
   }
@@ -64,6 +65,7 @@ class QueryTile {
     size_ = size;
     softcap_ = softcap * LOG2_E;
     rows_ = 0;
+    sinks_ = Floats{};
   }
 
   // It sees the keys from `first` up to `end`, neither of which may be less than the last query's.
@@ -71,7 +73,7 @@ class QueryTile {
     scales_[rows_] = Format::encode(query, size_, queries_[rows_]);
     first_[rows_] = first;
     end_[rows_] = end;
-    sinks_[rows_] = sink * LOG2_E;
+    reinterpret_cast<float*>(&sinks_)[rows_] = sink * LOG2_E;
     ++rows_;
   }
 
@@ -100,20 +102,26 @@ class QueryTile {
     const Floats kept = power_of_2(softmax[HIGHEST] - highest), added = power_of_2(later[HIGHEST] - highest);
     softmax[HIGHEST] = highest;
     softmax[WEIGHT] = fma(softmax[WEIGHT], kept, later[WEIGHT] * added);
-    for (int row = 0, at = OUTPUTS; row < rows_; ++row)
-      for (int i = 0; i < size_; i += LANES, ++at)
-        softmax[at] = fma(softmax[at], splat(kept[row]), later[at] * added[row]);
+    const int vectors = size_ / LANES;
+    for (int row = 0; row < rows_; ++row) {
+      const Floats own_kept = splat(kept[row]), own_added = splat(added[row]);
+      for (int at = OUTPUTS + row * vectors; at < OUTPUTS + (row + 1) * vectors; ++at)
+        softmax[at] = fma(softmax[at], own_kept, later[at] * own_added);
+    }
   }
 
   // Writes each query's answer. A sink is one more score, which has no value. -INFINITY is no sink.
   void finish(const Floats* softmax, float* const* outs) const {
-    Floats sinks = {};
-    for (int row = 0; row < rows_; ++row) sinks[row] = sinks_[row];
-    const Floats highest = larger(sinks, softmax[HIGHEST]);
+    const Floats highest = larger(sinks_, softmax[HIGHEST]);
     const Floats kept = power_of_2(softmax[HIGHEST] - highest);
-    const Floats factor = kept / fma(softmax[WEIGHT], kept, power_of_2(sinks - highest));
-    for (int row = 0, at = OUTPUTS; row < rows_; ++row)
-      for (int i = 0; i < size_; i += LANES, ++at) store(outs[row] + i, softmax[at] * factor[row]);
+    const Floats factor = kept / fma(softmax[WEIGHT], kept, power_of_2(sinks_ - highest));
+    const int size = size_;
+    const Floats* from = softmax + OUTPUTS;
+    for (int row = 0; row < rows_; ++row) {
+      float* const out = outs[row];
+      const Floats own = splat(factor[row]);
+      for (int i = 0; i < size; i += LANES) store(out + i, *from++ * own);
+    }
   }
 
  private:
@@ -127,10 +135,10 @@ class QueryTile {
 
     const KeyBlock& block;
     const Fetch& fetch;
-    int from, to;                        // the block's keys that any query sees
-    Floats weights[TILE_QUERIES][VECTORS];  // first the scores
+    int from, to;                                     // the block's keys that any query sees
+    Floats weights[TILE_QUERIES][VECTORS];            // first the scores
     alignas(64) int16_t levels[TILE_QUERIES][BLOCK];  // the weights, for 16-bit values
-    Floats kept, unit;                   // by query: the factors of the earlier outputs, and of a level
+    Floats kept, unit;                                // by query: what scales the earlier outputs, and a level
 
     int first_vector() const { return from / PAGE * PAGE_VECTORS; }
     int end_vector() const { return (to + PAGE - 1) / PAGE * PAGE_VECTORS; }
@@ -174,22 +182,23 @@ class QueryTile {
       constexpr int COUNT = count, PAGES = COUNT / PAGE_VECTORS;
       const Word* const* pages = work.block.keys + vector / PAGE_VECTORS;
       const int64_t depth = tile.size_ / Format::PER_WORD;
+      const Fetch fetch = work.fetch;
       Sums sums[ROWS][COUNT] = {};
       for (int64_t at = 0, lines = vector / PAGE_VECTORS * depth; at < depth; ++at, lines += PAGES) {
-        work.fetch.template step<PAGES>(work.fetch.block.keys, lines);
+        fetch.step<PAGES>(fetch.block.keys, lines);
         Floats keys[COUNT];
         UNROLL for (int i = 0; i < COUNT; ++i)
           keys[i] = load(pages[i / PAGE_VECTORS] + at * PAGE + i % PAGE_VECTORS * LANES);
         step(sums, tile.queries_[0] + at, QUERY_STRIDE, keys);
       }
-      UNROLL for (int i = 0; i < COUNT; ++i)
-        UNROLL for (int row = 0; row < ROWS; ++row)
-          if constexpr (Format::IS_SCALED) {
-            const Floats scales = tile.scales_of(work.block.keys, vector + i) * tile.scales_[row];
-            work.weights[row][vector + i] = __builtin_convertvector(sums[row][i], Floats) * scales;
-          } else {
-            work.weights[row][vector + i] = sums[row][i];
-          }
+      Floats* const out = work.weights[0] + vector;
+      Floats scales[COUNT];
+      UNROLL for (int i = 0; i < COUNT; ++i) scales[i] = tile.scales_of(work.block.keys, vector + i);
+      UNROLL for (int row = 0; row < ROWS; ++row) {
+        const float scale = Format::IS_SCALED ? tile.scales_[row] : 1.0f;
+        UNROLL for (int i = 0; i < COUNT; ++i)
+          out[row * VECTORS + i] = __builtin_convertvector(sums[row][i], Floats) * (scales[i] * scale);
+      }
     });
   }
 
@@ -199,20 +208,20 @@ class QueryTile {
     const int first = IS_PLAIN ? 0 : work.first_vector(), end = IS_PLAIN ? VECTORS : work.end_vector();
     Floats peaks[TILE_QUERIES], sums[TILE_QUERIES], scaled_sums[TILE_QUERIES];
     for (int row = 0; row < rows_; ++row) {
-      Floats peak = splat(-INFINITY);
+      Floats most = splat(-INFINITY);
       UNROLL for (int i = first; i < end; ++i) {
         Floats& scores = work.weights[row][i];
         if (!IS_PLAIN && softcap_) scores = softcap_ * tanh(scores / softcap_);
         if (!IS_PLAIN) scores = is_seen(row, start + i * LANES) ? scores : splat(-INFINITY);
-        peak = larger(scores, peak);
+        most = larger(scores, most);
       }
-      peaks[row] = peak;
+      peaks[row] = most;
     }
     const Floats highest = larger(by_row(peaks, larger), softmax[HIGHEST]);
 
     for (int row = 0; row < rows_; ++row) {
       Floats sum = {}, scaled_sum = {};
-      in_runs<4>(first, end, [&](auto count, int vector) __attribute__((always_inline)) {
+      in_runs<4>(first, end, [&](auto count, int vector) INLINED {
         constexpr int COUNT = count;
         Floats weights[COUNT];
         UNROLL for (int i = 0; i < COUNT; ++i) weights[i] = work.weights[row][vector + i] - highest[row];
@@ -244,33 +253,35 @@ class QueryTile {
     }
   }
 
+  // Adds the weighted values to the outputs. It reads from each page in turn, which memory serves faster.
   template <int ROWS>
   static void mix(const QueryTile& tile, const Work& work, Floats* outputs) {
-    const int64_t size = tile.size_;
-    const auto* weights = Format::IS_SCALED ? static_cast<const void*>(work.levels) : work.weights;
-    in_runs<widest(ROWS)>(0, size / LANES, [&](auto count, int vector) {
+    in_runs<widest(ROWS)>(0, tile.size_ / LANES, [&tile, &work, outputs](auto count, int vector) {
       constexpr int COUNT = count, LINES = COUNT / PAGE_VECTORS;
+      const uint64_t size = tile.size_;
+      const Fetch fetch = work.fetch;
+      const auto* weights = Format::IS_SCALED ? static_cast<const void*>(work.levels) : work.weights;
       Sums sums[ROWS][COUNT] = {};
-      const int64_t end = (work.to + Format::PER_WORD - 1) / Format::PER_WORD;
-      for (int64_t at = work.from / Format::PER_WORD; at < end;) {
-        const int64_t page = at / PAGE_STEPS, stop = std::min(end, (page + 1) * PAGE_STEPS);
-        const Word* from = work.block.values[page] + at % PAGE_STEPS * size + vector * LANES;
-        const int64_t onward = work.block.values[(page + 1) % BLOCK_PAGES] - work.block.values[page];
-        for (; at < stop; ++at, from += size) {
-          UNROLL for (int line = 0; line < LINES; ++line) prefetch(from + onward + 16 * line);  // from L2 into L1
-          work.fetch.template step<LINES>(work.fetch.block.values, vector / PAGE_VECTORS * STEPS + at * LINES);
+      const uint64_t end = (work.to + Format::PER_WORD - 1) / Format::PER_WORD;
+      const uint64_t first = work.from / Format::PER_WORD;
+      uint64_t lines = vector / PAGE_VECTORS * STEPS;  // that have been read
+      for (uint64_t in_page = 0; in_page < std::min<uint64_t>(PAGE_STEPS, end); ++in_page) {
+        const uint64_t offset = in_page * size + vector * LANES;
+        uint64_t page = (first + PAGE_STEPS - 1 - in_page) / PAGE_STEPS;  // the first where this row is seen
+        for (uint64_t at = page * PAGE_STEPS + in_page; at < end; at += PAGE_STEPS, ++page, lines += LINES) {
+          fetch.step<LINES>(fetch.block.values, lines);
+          const Word* const from = work.block.values[page] + offset;
           Floats values[COUNT];
           UNROLL for (int i = 0; i < COUNT; ++i) values[i] = load(from + i * LANES);
           step(sums, static_cast<const Word*>(weights) + at, STEPS, values);
         }
       }
-      UNROLL for (int row = 0; row < ROWS; ++row)
-        UNROLL for (int i = 0; i < COUNT; ++i) {
-          Floats added = __builtin_convertvector(sums[row][i], Floats);
-          if constexpr (Format::IS_SCALED) added *= work.unit[row];
-          Floats& out = outputs[row * (size / LANES) + vector + i];
-          out = fma(out, splat(work.kept[row]), added);
-        }
+      Floats* out = outputs + vector;
+      UNROLL for (int row = 0; row < ROWS; ++row, out += size / LANES) {
+        const Floats kept = splat(work.kept[row]), unit = splat(Format::IS_SCALED ? work.unit[row] : 1.0f);
+        UNROLL for (int i = 0; i < COUNT; ++i)
+          out[i] = fma(out[i], kept, __builtin_convertvector(sums[row][i], Floats) * unit);
+      }
     });
   }
 
@@ -278,7 +289,7 @@ class QueryTile {
   template <class Combine>
   INLINE Floats by_row(const Floats* rows, Combine combine) const {
     static_assert(TILE_QUERIES == 6);
-    const auto pair = [&](int row) __attribute__((always_inline)) {
+    const auto pair = [&](int row) INLINED {
       return fold(rows[std::min(row, rows_ - 1)], rows[std::min(row + 1, rows_ - 1)], combine);
     };
     const Floats last = pair(4);
@@ -286,7 +297,7 @@ class QueryTile {
     return LANES == 8 ? eighths : fold(eighths, eighths, combine);
   }
 
-  // For the vector of keys that starts at this one.
+  // Which of the vector of keys that starts at this one the row's query sees.
   INLINE Ints is_seen(int row, int key) const {
     static constexpr int32_t LANE_NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     using Naturals = uint32_t __attribute__((vector_size(sizeof(Ints))));
@@ -295,12 +306,16 @@ class QueryTile {
   }
 
   INLINE Floats scales_of(const Word* const* pages, int vector) const {
-    return load(pages[vector / PAGE_VECTORS] + Format::scales_at(size_) + vector % PAGE_VECTORS * LANES);
+    if constexpr (Format::IS_SCALED)
+      return load(pages[vector / PAGE_VECTORS] + Format::scales_at(size_) + vector % PAGE_VECTORS * LANES);
+    else
+      return splat(1.0f);
   }
 
   static constexpr int QUERY_STRIDE = MAX_HEAD_SIZE / Format::PER_WORD + 16;  // words. Rows fall in different sets.
   alignas(64) Word queries_[TILE_QUERIES][QUERY_STRIDE];
-  float scales_[TILE_QUERIES], sinks_[TILE_QUERIES];
+  Floats sinks_;
+  float scales_[TILE_QUERIES];
   int first_[TILE_QUERIES], end_[TILE_QUERIES];
   int size_, rows_;
   float softcap_;
@@ -323,7 +338,9 @@ class QueryPanel {
   template <class Keys>
   void attend(Keys& keys, int start, int end, Floats* softmax) const {
     for (int i = 0; i < count_; ++i) tiles_[i].clear(softmax + i * stride_);
-    const int pace = (64 + count_ - 1) / count_, share = PAGE * size_ / Format::PER_WORD * sizeof(Word) / count_;
+    const int share = PAGE * size_ / Format::PER_WORD * sizeof(Word) / count_;  // bytes of each page
+    const bool has_small_shares = count_ >= PANEL_TILES / 2;  // which are fetched at once, to spare the products
+    const int pace = has_small_shares || !Keys::IS_FAR ? 0 : (64 + count_ - 1) / count_;
     for (int key = start / BLOCK * BLOCK; key < end; key += BLOCK) {
       const KeyBlock block = keys.read(key), next = keys.locate(key + BLOCK);
       if constexpr (Format::IS_SCALED)
@@ -331,7 +348,10 @@ class QueryPanel {
           prefetch_far(next.keys[page] + Format::scales_at(size_));
           prefetch_far(next.values[page] + Format::scales_at(size_));
         }
-      for (int i = 0; i < count_; ++i) tiles_[i].attend(block, key, {next, i * share, pace}, softmax + i * stride_);
+      for (int i = 0; i < count_; ++i) {
+        if (Keys::IS_FAR && has_small_shares) next.fetch(i * share, (i + 1) * share);
+        tiles_[i].attend(block, key, {next, i * share, pace}, softmax + i * stride_);
+      }
     }
   }
 
