@@ -76,6 +76,11 @@ def test_batches_side_by_side_give_the_same_bits_and_leave_no_thread(path, model
     assert set(on_the_caller) == {True, False}  # the long texts share the threads
     np.testing.assert_array_equal(wide.encode(texts).last_hidden_state, model.encode(texts).last_hidden_state)
 
+    mixed = [*texts[:9], ("Fox", LONG), LONG * 50, (LONG * 3, LONG * 2), ("Dog",)]  # some are tokenized together
+    np.testing.assert_array_equal(wide.embed(mixed, "query"), model.embed(mixed, "query"))
+    with pytest.raises(RequestError, match=r"input 11 of 11: .*Unicode"):
+        wide.embed([*texts[:10], "\ud800"])
+
     monkeypatch.setattr(wide._graph, "run", run)
     wide.close()
     with pytest.raises(TwostrokeError, match="closed"):

@@ -1,7 +1,7 @@
 """The public face of an encoder."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from twostroke.runtime.prompts import as_many, for_each, is_integer, is_sequence
 
 # `embed` and `predict` tokenize about this many at a time: enough to find neighbours in length, and a few megabytes.
 WINDOW_TOKENS = 128 * ENCODER_TOKENS
+_READ_TOGETHER = 256  # texts
 _WORKER_TOKENS = 192  # in a batch that has a thread to itself, so that it stays in that core's cache
 _LONGEST_ON_A_WORKER = 512  # tokens in a text
 _MOST_PADDING = 64  # tokens in a batch of a padded graph. More would cost more than another pass does.
@@ -124,7 +125,7 @@ class Encoder(Stateless):
         """Runs of tokenized items, each with the place of its first."""
         window: list[Input] = []
         tokens = 0
-        for number, item in enumerate(items, 1):
+        for number, item in enumerate(self._read_ahead(items, prompt_name), 1):
             try:
                 window.append(self._inputs.as_saved(item, prompt_name))
             except RequestError as error:
@@ -136,6 +137,12 @@ class Encoder(Stateless):
                 yield number - len(window), window
                 window = []
                 tokens = 0
+
+    def _read_ahead(self, items: list[Any], prompt_name: str | None) -> Iterator[Any]:
+        """The tokenizer's threads pay only where the graph has several too, and for more than a few texts."""
+        for start in range(0, len(items), _READ_TOGETHER):
+            part = items[start : start + _READ_TOGETHER]
+            yield from self._inputs.read_ahead(part, prompt_name) if self._graph.workers and len(part) > 8 else part
 
     def _run_all(self, inputs: list[Input], wanted: list[str]) -> Iterator[tuple[list[int], dict[str, list[Floats]]]]:
         """Batch by batch: the places in `inputs`, and their outputs."""
@@ -170,12 +177,13 @@ class Encoder(Stateless):
     def _run(self, inputs: list[Input], wanted: list[str]) -> dict[str, list[Floats]]:
         """One forward pass. Each output is split by input."""
         feed = pack([each.tokens for each in inputs], self._encoding)
+        spans = list(pairwise(feed[names.QUERY_OFFSETS].tolist()))
         outputs = {}
         for name, packed in self._graph.run(feed, wanted).items():
             if not np.isfinite(packed.sum(dtype=np.float32)):
                 raise RequestError(f"the model gave NaN or infinite {name}. Run `twostroke parity` on the bundle.")
             by_token = name != names.LOGITS or self._encoding.head != "sequence"
-            outputs[name] = np.split(packed, feed[names.QUERY_OFFSETS][1:-1]) if by_token else list(packed)
+            outputs[name] = [packed[start:end] for start, end in spans] if by_token else list(packed)
         return outputs
 
 

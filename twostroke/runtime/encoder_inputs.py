@@ -1,5 +1,6 @@
 """From what a caller gives an encoder to the tokens that it reads."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from twostroke.bundle.manifest import Bundle, Encoding, SavedPrompt
@@ -7,7 +8,7 @@ from twostroke.bundle.packing import Tokens
 from twostroke.errors import ContextLengthError, RequestError, brief
 from twostroke.runtime.encoder_chats import ChatReader
 from twostroke.runtime.prompts import PromptReader, is_sequence
-from twostroke.text.codec import Offsets
+from twostroke.text.codec import Offsets, is_brief
 from twostroke.text.saved_chat import is_chat
 
 NO_PROMPT = SavedPrompt("", 0)
@@ -70,6 +71,28 @@ class InputReader:
             raise RequestError(f"a prompt goes before a text, not before {brief(item)}. Leave prompt_name out.")
         return self._from_ids(item, None, remedy)
 
+    def read_ahead(self, items: Sequence[Any], prompt_name: str | None) -> Sequence[Any]:
+        """The items, with the brief texts and pairs read together, which is faster. `as_saved` takes any of them."""
+        codec, limit = self._read.codec, self._recipe.length
+        if codec is None or self._recipe.chat is not None or limit > self._max_length:
+            return items
+        prompt = self.prompt(prompt_name)
+        prompted = {place: self._prompted(texts, prompt) for place, texts in enumerate(map(_texts, items)) if texts}
+        brief = {place: texts for place, texts in prompted.items() if is_brief(texts, limit)}
+        read = list(items)
+        try:
+            encodings = codec.encode_brief(list(brief.values()), limit, self._encoding.truncation_side)
+            for place, encoded in zip(brief, encodings, strict=True):
+                tokens = Tokens(self._read.token_ids(encoded.ids), encoded.type_ids)
+                read[place] = self._checked(Input(tokens, prompt.unpooled, None), "")
+        except RequestError:
+            return items  # `as_saved` will say which is at fault
+        return read
+
+    def _prompted(self, texts: list[str], prompt: SavedPrompt) -> list[str]:
+        texts = [prompt.text + texts[0], *texts[1:]]
+        return [text.lower() for text in texts] if self._recipe.lowercase else texts
+
     def _uses_template(self, texts: list[str]) -> bool:
         """A classifier that transformers saved was trained on plain texts, whatever template its base left it."""
         form = self._recipe.chat
@@ -110,9 +133,7 @@ class InputReader:
         self, texts: list[str], prompt: SavedPrompt, limit: int | None, remedy: str, with_offsets: bool
     ) -> Input:
         codec = self._read.need_codec("read text")
-        texts = [prompt.text + texts[0], *texts[1:]]
-        if self._recipe.lowercase:
-            texts = [text.lower() for text in texts]
+        texts = self._prompted(texts, prompt)
         is_cut_to_fit = limit is not None and limit <= self._max_length
         if not is_cut_to_fit and any(codec.surely_exceeds(text, self._max_length) for text in texts):
             self._refuse_length(f"more than {self._max_length:,}", remedy)

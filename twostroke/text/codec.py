@@ -72,6 +72,12 @@ class Codec:
             offsets = [(start + shift, end + shift) for (start, end), shift in zip(offsets, shifts, strict=True)]
         return encoding, offsets
 
+    def encode_brief(self, items: Sequence[Sequence[str]], limit: int, side: Side) -> list[Encoding]:
+        """As `encode_truncated` for each text or pair, on all cores and with no offsets. Each must be `is_brief`."""
+        with self._reading(*(text for texts in items for text in texts)):
+            batch = [texts[0] if len(texts) == 1 else tuple(texts) for texts in items]
+            return list(self._cutter(limit, side).encode_batch_fast(batch))
+
     def encode_as_text(self, text: str) -> list[int]:
         """With no added token matched, special or not."""
         tokenizer = self.tokenizer
@@ -163,6 +169,11 @@ class Codec:
             cutter.enable_truncation(limit, direction=side)
             self._cutters[limit, side] = cutter
         return self._cutters[limit, side]
+
+
+def is_brief(texts: Sequence[str], limit: int) -> bool:
+    """Whether a text or a pair can be tokenized whole, and then cut, in little memory."""
+    return max(map(len, texts)) <= _BRIEF and (len(texts) == 1 or min(map(len, texts)) <= 4 * limit)
 
 
 def _chunks(text: str, from_the_end: bool = False) -> Iterator[str]:
