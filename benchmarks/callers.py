@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import twostroke
-from benchmarks.engines import THREADS, bundle_of
+from benchmarks.engines import THREADS
 from benchmarks.harness import MODELS, print_table, prompts, seconds
+from benchmarks.store import bundle_of
 from twostroke.runtime.batch import Capacity, Limits, Outputs
 from twostroke.runtime.core import Core
 from twostroke.runtime.options import Options

@@ -16,9 +16,10 @@ from statistics import geometric_mean
 
 import numpy as np
 
-from benchmarks.engines import STORE, THREADS, bundle_of, converted
+from benchmarks.engines import THREADS
 from benchmarks.harness import Worker, print_table, spread
 from benchmarks.peers import results
+from benchmarks.store import STORE, bundle_of, converted
 
 MODELS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",

@@ -14,9 +14,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import llama_server
-from benchmarks.engines import STORE, THREADS, bundle_of
+from benchmarks.engines import THREADS
 from benchmarks.harness import MODELS, Worker, print_table, spread
 from benchmarks.load import InProcess, Timing, Work, new_work, over_http
+from benchmarks.store import STORE, bundle_of
 
 MODEL = MODELS[1]
 ROUNDS = int(os.environ.get("ROUNDS", "7"))

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.engines import THREADS, Transformers, Twostroke, bundle_of, converted
+from benchmarks.engines import THREADS, Transformers, Twostroke
 from benchmarks.harness import Worker, print_table, prompts, spread
+from benchmarks.store import bundle_of, converted
 
 CONFIGS = {
     "qwen3_5_text": {  # Qwen3.5-0.8B, with 12 of its 24 layers

@@ -6,8 +6,9 @@ import numpy as np
 import onnxruntime as ort
 
 import twostroke
-from benchmarks.engines import THREADS, bundle_of
+from benchmarks.engines import THREADS
 from benchmarks.harness import MODELS, Worker, memory_mb, print_table, prompts, seconds
+from benchmarks.store import bundle_of
 
 PROMPT, NEW_TOKENS = 128, 64
 LENGTHS = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}

@@ -8,8 +8,8 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from benchmarks.engines import bundle_of
 from benchmarks.harness import MODELS, print_table
+from benchmarks.store import bundle_of
 from twostroke.bundle.manifest import Bundle
 from twostroke.checker.loss import measure_loss
 from twostroke.exporter.quantize.samples import Sample

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import twostroke
-from benchmarks.engines import THREADS, CTranslate2, Transformers, Twostroke, bundle_of
+from benchmarks.engines import THREADS, CTranslate2, Transformers, Twostroke
 from benchmarks.harness import MODELS, Worker, print_table, prompts, seconds, spread
+from benchmarks.store import bundle_of
 
 ROUNDS = 3
 SEARCHERS = {"twostroke": Twostroke, "CTranslate2": CTranslate2, "transformers": Transformers}

@@ -4,7 +4,8 @@ import sys
 
 import numpy as np
 
-from benchmarks.engines import THREADS, TOP_P, Engine, converted
+from benchmarks.engines import THREADS, TOP_P, Engine
+from benchmarks.store import converted
 
 
 class TransformersOnnx(Engine):

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from benchmarks.engines import bundle_of
 from benchmarks.harness import MODELS
+from benchmarks.store import bundle_of
 from tests.helpers import edit_json, reseal
 from tests.server.running import command
 
