@@ -1,4 +1,8 @@
-"""A model past protobuf's 2 GB limit."""
+"""Models of gigabytes, one of them past protobuf's 2 GB limit."""
+
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,5 +26,13 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])"""
     assert run.returncode == 0, run.stderr
     weights = (tmp_path / "bundle/weights.bin").stat().st_size
     assert weights > 2**31
-    assert int(run.stdout) * 1024 <= 2 * weights + 1e9
+    assert int(run.stdout) * 1024 <= 1.3 * weights + 1.5e9
     assert_close(twostroke.load(tmp_path / "bundle").forward(tokens(5)), torch_logits(model, tokens(5)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("shape", [("1B", "--layers", "8"), ("mixture",)], ids=" ".join)
+def test_a_16_bit_checkpoint_exports_within_its_bounds_of_memory_and_disk(shape, tmp_path):
+    command = [sys.executable, "-m", "benchmarks.export_size", *shape, "--work", tmp_path]
+    run = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    assert run.returncode == 0, run.stdout + run.stderr

@@ -17,9 +17,10 @@ from tests.untouched import untouched
 from twostroke import parity
 from twostroke.bundle import piecewise
 from twostroke.cpu_kernels.library import SWITCH
-from twostroke.export import export_model
+from twostroke.export import export_model, export_module
 from twostroke.exporter.narrow import held
 from twostroke.exporter.source import load_model
+from twostroke.exporter.weights import write_weights
 
 
 def export(source, folder, target="cpu", **options):
@@ -104,11 +105,53 @@ def test_a_callers_16_bit_model_is_left_as_it_was_and_multiplied_in_pieces(tmp_p
     assert 5_000 < max(np.prod(each.shape.numpy()) for each in cast) <= 10_000
 
 
+def test_the_rows_of_a_16_bit_table_are_fp32_as_an_output(tmp_path):
+    table = torch.nn.Embedding(50, 64).bfloat16()
+    bundle = export_module(table, {"input": torch.tensor([[3, 4, 5]] * 2)}, tmp_path, "cpu", progress=False)
+    assert (bundle / "weights.bin").stat().st_size == 2 * 50 * 64
+    rows = twostroke.load(bundle)(input=np.array([[7]]))["output"]
+    np.testing.assert_array_equal(rows[0, 0], table.weight[7].detach().float().numpy(), strict=True)
+
+
 def test_a_plain_session_widens_only_the_chosen_experts(mixture):
     model = ir.load(mixture[1] / "decode.onnx")
     piecewise.widen_piecewise(model)
     banks = [value for value in model.graph.initializers.values() if len(value.shape) == 3 and value.shape[0] > 1]
     assert {node.op_type for bank in banks for node in bank.consumers()} == {"Gather"}
+
+
+def test_a_quantized_product_gives_the_same_in_pieces(tmp_path, monkeypatch):
+    monkeypatch.setattr(piecewise, "LARGEST_PIECE", 64 * 48)
+    random = np.random.default_rng(0)
+    arrays = {"levels": random.integers(256, size=(100, 2, 16), dtype=np.uint8), "scales": random.random((100, 2), "f")}
+    weights = [ir.val(name, const_value=ir.tensor(array, name=name)) for name, array in arrays.items()]
+    rows = ir.val("rows", ir.DataType.FLOAT, [3, 64])
+    attributes = {"K": 64, "N": 100, "bits": 4, "block_size": 32}
+    result = ir.val("result", ir.DataType.FLOAT)
+    node = ir.node("MatMulNBits", [rows, *weights], attributes, domain="com.microsoft", outputs=[result])
+    graph = ir.Graph([rows], [result], nodes=[node], initializers=weights, opset_imports={"": 23, "com.microsoft": 1})
+    write_weights(graph, tmp_path)
+    model = ir.Model(graph, ir_version=10)
+    feed = {"rows": random.random((3, 64), "f")}
+
+    def run():
+        ir.save(model, tmp_path / "model.onnx")
+        return ort.InferenceSession(tmp_path / "model.onnx").run(None, feed)[0]
+
+    whole = run()
+    piecewise.widen_piecewise(model)
+    assert [each.attributes["N"].value for each in graph if each.op_type == "MatMulNBits"] == [48, 48, 4]
+    assert_close(run(), whole)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["mamba", "qwen3_5_text", "gpt_oss", "gemma3n_text"])
+def test_other_layers_take_16_bit_weights(name, tmp_path):
+    tiny_model(name).bfloat16().save_pretrained(tmp_path / "model")
+    expected = AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
+    bundle = export(tmp_path / "model", tmp_path)
+    assert set(matrix_types(bundle)) == {"BFLOAT16"}
+    assert_close(twostroke.load(bundle).forward(tokens(20)), torch_logits(expected, tokens(20)))
 
 
 @pytest.mark.full

@@ -1,12 +1,13 @@
 """How much more memory this process can take, and giving back what it has freed."""
 
-import ctypes
 import gc
 import math
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+from twostroke.heap import trim_heap
 
 _PROC = Path("/proc")
 _CGROUP = Path("/sys/fs/cgroup")
@@ -27,10 +28,9 @@ def available_memory() -> float:
 
 
 def release_memory() -> None:
-    """Frees a torch model, which has cycles. glibc would keep its smaller tensors' pages for later allocations."""
+    """Frees a torch model that nothing refers to any more. It has cycles."""
     gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    trim_heap()
 
 
 def _room_in_cgroups(swap: float) -> Iterator[float]:

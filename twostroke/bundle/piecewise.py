@@ -1,4 +1,4 @@
-"""Makes a graph widen little of its 16-bit weights at a time, for a session that keeps no fp32 copy of them."""
+"""Makes a graph widen few of its 16-bit or quantized weights at a time, for a session with no fp32 copy of them."""
 
 import numpy as np
 import onnx_ir as ir
@@ -13,39 +13,50 @@ def widen_piecewise(model: ir.Model) -> None:
     for node in list(model.graph):
         if node.op_type in ("MatMul", "Gemm") and not node.domain:
             _multiply_in_pieces(node)
+        elif (node.domain, node.op_type) == ("com.microsoft", "MatMulNBits"):
+            _dequantize_in_pieces(node)
         elif (node.domain, node.op_type) == ("com.microsoft", "MoE"):
             _widen_only_chosen_experts(node)
     ir.passes.Sequential(common.RemoveUnusedNodesPass(), common.NameFixPass())(model)
 
 
 def _multiply_in_pieces(node: ir.Node) -> None:
-    """Each piece is a run of the matrix's rows as they are stored, so it is a tensor of the same file."""
     rows, matrix, *bias = node.inputs
-    stored = _behind_cast(matrix)
-    tensor = stored.const_value if stored is not None else None
-    if not isinstance(tensor, ir.ExternalTensor) or len(tensor.shape) != 2 or tensor.size <= LARGEST_PIECE:
+    stored = _in_file(_behind_cast(matrix))
+    if stored is None or len(stored.shape) != 2 or stored.size <= LARGEST_PIECE:
         return
     if node.attributes.get_int("transA") or node.attributes.get_float("beta", 1.0) != 1:
         return
-    assert node.graph is not None
     by_output = node.attributes.get_int("transB")
-    height, width = tensor.shape.numpy()
-    step = max(LARGEST_PIECE // width, 1)
     tape = Tape()
-    products = []
-    for start in range(0, height, step):
-        stop = min(start + step, height)
-        piece = ir.val(f"{node.outputs[0].name}.piece{start}", const_value=_rows_of(tensor, start, stop))
-        node.graph.register_initializer(piece)
+    products: list[ir.Value] = []
+    for start, stop in _runs(*stored.shape.numpy()):
         read = rows if by_output else tape.op("Slice", [rows, *(_index(tape, each) for each in (start, stop, -1))])
-        product = tape.op(node.op_type, [read, _cast(tape, piece)], dict(node.attributes))
+        product = tape.op(node.op_type, [read, _cast(tape, _piece(node, stored, start, stop))], dict(node.attributes))
         if products and not by_output:  # at once, so that the partial sums are not all kept
             product = tape.op("Add", [products.pop(), product])
         products.append(product)
     result = tape.op("Concat", products, {"axis": -1}) if by_output else products[0]
     for addend in filter(None, bias):
         result = tape.op("Add", [result, addend])
-    ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, [result])
+    _replace(node, tape, result)
+
+
+def _dequantize_in_pieces(node: ir.Node) -> None:
+    """Unless it may pack them, onnxruntime makes an fp32 matrix of the levels at each run."""
+    rows, levels, scales, *others = node.inputs
+    stored_levels = _in_file(levels)
+    stored_scales = _in_file(_behind_cast(scales) or scales)
+    outputs, inputs = (node.attributes[name].as_int() for name in "NK")
+    if stored_levels is None or stored_scales is None or others or outputs * inputs <= LARGEST_PIECE:
+        return
+    tape = Tape()
+    products = []
+    for start, stop in _runs(outputs, inputs):
+        pieces = [_piece(node, stored_levels, start, stop), _cast(tape, _piece(node, stored_scales, start, stop))]
+        attributes = {**node.attributes, "N": stop - start}
+        products.append(tape.op(node.op_type, [rows, *pieces], attributes, domain=node.domain))
+    _replace(node, tape, tape.op("Concat", products, {"axis": -1}))
 
 
 def _widen_only_chosen_experts(node: ir.Node) -> None:
@@ -73,12 +84,32 @@ def _behind_cast(value: ir.Value | None) -> ir.Value | None:
     return stored if stored is not None and stored.is_initializer() else None
 
 
-def _rows_of(matrix: ir.ExternalTensor, start: int, stop: int) -> ir.ExternalTensor:
-    height, width = matrix.shape.numpy()
-    row_bytes = matrix.nbytes // height
-    offset = (matrix.offset or 0) + start * row_bytes
-    shape = ir.Shape([stop - start, width])
-    return ir.ExternalTensor(matrix.location, offset, (stop - start) * row_bytes, matrix.dtype, shape=shape, name="")
+def _in_file(value: ir.Value | None) -> ir.ExternalTensor | None:
+    return value.const_value if value is not None and isinstance(value.const_value, ir.ExternalTensor) else None
+
+
+def _runs(rows: int, width: int) -> list[tuple[int, int]]:
+    step = max(LARGEST_PIECE // width, 1)
+    return [(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def _piece(reader: ir.Node, whole: ir.ExternalTensor, start: int, stop: int) -> ir.Value:
+    """An initializer for a run of rows, which reads them where they are in the file."""
+    assert reader.graph is not None
+    rows, *row_shape = whole.shape.numpy()
+    row_bytes = whole.nbytes // rows
+    name = f"{reader.outputs[0].name}.{whole.name}.from{start}"
+    offset = (whole.offset or 0) + start * row_bytes
+    shape = ir.Shape([stop - start, *row_shape])
+    tensor = ir.ExternalTensor(whole.location, offset, (stop - start) * row_bytes, whole.dtype, shape=shape, name=name)
+    piece = ir.val(name, const_value=tensor)
+    reader.graph.register_initializer(piece)
+    return piece
+
+
+def _replace(node: ir.Node, tape: Tape, result: ir.Value) -> None:
+    assert node.graph is not None
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, [result])
 
 
 def _cast(tape: Tape, value: ir.Value) -> ir.Value:

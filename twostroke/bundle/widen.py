@@ -31,17 +31,25 @@ def widen(model: ir.Model) -> None:
             if stored is None or not stored.is_initializer() or stored.dtype not in _NARROW:
                 continue
             if node.op_type == "Gather":  # an embedding: widen the rows that were picked, not the table
-                picked = node.outputs[0]
-                readers: list[tuple[ir.Node, int]] = list(picked.uses())
-                cast = _cast(picked, f"{picked.name}.fp32", node)
-                picked.type = stored.type
-                graph.insert_after(node, cast)
+                _widen_picked_rows(node, stored)
             else:
-                readers = [(node, index)]
                 cast = _cast(stored, f"{node.outputs[0].name}.input{index}.fp32", node)
                 graph.insert_before(node, cast)
-            for reader, position in readers:
-                reader.replace_input_with(position, cast.outputs[0])
+                node.replace_input_with(index, cast.outputs[0])
+
+
+def _widen_picked_rows(gather: ir.Node, table: ir.Value) -> None:
+    """The Cast's output takes the rows' name, since they may be one of the graph's outputs."""
+    assert gather.graph is not None
+    picked = gather.outputs[0]
+    name = picked.name or ""
+    picked.name = f"{name}.stored"
+    picked.type = table.type
+    cast = _cast(picked, name, gather)
+    cast.name = f"{name}.fp32"
+    gather.graph.insert_after(gather, cast)
+    picked.replace_all_uses_with(cast.outputs[0], replace_graph_outputs=True)
+    cast.replace_input_with(0, picked)
 
 
 def _widen_value(value: ir.Value) -> None:
