@@ -130,7 +130,7 @@ def _is_matrix(value: ir.Value | None) -> bool:
 
 
 def _is_ready_before(value: ir.Value, node: ir.Node) -> bool:
-    earlier = takewhile(lambda each: each is not node, node.graph or ())
+    earlier = list(takewhile(lambda each: each is not node, node.graph or ()))
     return value.producer() is None or value.producer() in earlier
 
 
