@@ -1,25 +1,42 @@
-"""GPTQ (Frantar et al., 2022): rounds an input at a time, the largest first, each absorbing the earlier errors."""
+"""GPTQ (Frantar et al., 2022): rounds an input at a time, the largest first, each absorbing the earlier errors.
+
+With the inputs sorted by size and their correlations factored as L Lᵀ, rounding goes from the last to the first.
+Input i absorbs L[j, i] / L[i, i] of input j's error, in units of their sizes.
+
+The correlations are a diagonal plus VᵀV, where V is [tokens, inputs]. So below any strip of inputs, L is Vᵀ G for some
+[tokens, strip] matrix G. Where there are far more inputs than tokens, those take less time and memory than L does.
+"""
+
+from dataclasses import dataclass
 
 import torch
 
 from twostroke.exporter.quantize.rounding import Grid
 
 _SHRINKAGE = 0.3  # of the inputs' correlations towards none: a small text overstates them
-_STRIP = 512  # rows of the correlations that one product gives
+_STRIP = 256  # inputs
+_WIDE = 3  # inputs for each token, past which L is kept by strips
+
+
+@dataclass(frozen=True)
+class _Strip:
+    inputs: slice
+    shares: torch.Tensor  # [strip, strip] how much of the column's error the row absorbs. Upper triangular.
+    gains: torch.Tensor | None  # [strip, tokens] how much of the later strips' error on each token. The last has none.
 
 
 class Feedback:
-    """For any matrix that reads these [tokens, inputs]. It takes one [inputs, inputs] matrix of memory, and no copy."""
+    """For any matrix that reads these [tokens, inputs]. It holds at most one [inputs, inputs] matrix."""
 
     def __init__(self, inputs: torch.Tensor) -> None:
+        tokens, width = inputs.shape
         sizes = root_mean_square(inputs)
         sizes = sizes.clamp(min=1e-4 * float(sizes.mean()) or 1)
-        self._order = sizes.argsort()  # rounding goes from the last to the first
+        self._order = sizes.argsort()
         sizes = sizes[self._order]
-        correlations = _correlations(inputs.index_select(1, self._order).div_(sizes))
-        # With correlations = L Lᵀ, input i should absorb L[j, i] / L[i, i] of input j's error, in units of their sizes.
-        lower = torch.linalg.cholesky(correlations, out=correlations)
-        self._shares = lower.div_(lower.diagonal() * sizes).mul_(sizes[:, None]).T  # [i, j]
+        unit = inputs.index_select(1, self._order).mul_(((1 - _SHRINKAGE) / tokens) ** 0.5 / sizes)  # V
+        self._strips = _factor(unit, sizes, _STRIP if width > _WIDE * tokens else width)
+        self._inputs = unit.mul_(sizes)
 
     def round(self, weight: torch.Tensor, grid: Grid, scales: torch.Tensor) -> torch.Tensor:
         """Returns the levels."""
@@ -28,21 +45,15 @@ class Feedback:
         targets = wanted.clone()
         block_scales = scales.unbind()
         steps = [block_scales[index // grid.block] for index in self._order.tolist()]
-        self._round_range(0, len(wanted), wanted, targets, steps, grid)
+        token_errors = weight.new_zeros(len(self._inputs) if len(self._strips) > 1 else 0, weight.shape[1])
+        for strip in reversed(self._strips):
+            rows = strip.inputs
+            if strip.gains is not None:
+                targets[rows].addmm_(strip.gains, token_errors)
+            _round_by_halves(range(len(strip.shares)), wanted[rows], targets[rows], strip.shares, steps[rows], grid)
+            if rows.start:
+                token_errors.addmm_(self._inputs[:, rows], wanted[rows])
         return targets.to(torch.int8).index_select(0, self._order.argsort())
-
-    def _round_range(
-        self, start: int, stop: int, wanted: torch.Tensor, targets: torch.Tensor, steps: list[torch.Tensor], grid: Grid
-    ) -> None:
-        """By halves, so that nearly all of the work is in large products."""
-        if stop - start == 1:
-            levels = grid.round_(targets[start].div_(steps[start]))
-            wanted[start].addcmul_(levels, steps[start], value=-1)
-            return
-        middle = (start + stop) // 2
-        self._round_range(middle, stop, wanted, targets, steps, grid)
-        targets[start:middle].addmm_(self._shares[start:middle, middle:stop], wanted[middle:stop])
-        self._round_range(start, middle, wanted, targets, steps, grid)
 
 
 def root_mean_square(rows: torch.Tensor) -> torch.Tensor:
@@ -51,11 +62,53 @@ def root_mean_square(rows: torch.Tensor) -> torch.Tensor:
     return (squares.sum(0) / len(rows)).sqrt()
 
 
-def _correlations(unit: torch.Tensor) -> torch.Tensor:
-    """Only the lower triangle, and stored by column, which is how LAPACK factors a matrix in place."""
+def _factor(unit: torch.Tensor, sizes: torch.Tensor, step: int) -> list[_Strip]:
+    """A blocked Cholesky factorization. What is left to factor is always the diagonal plus Vᵀ `remaining` V."""
     tokens, width = unit.shape
-    upper = unit.new_zeros(width, width)
+    diagonal = 1 - tokens * root_mean_square(unit).square()
+    remaining = torch.diag(unit.new_ones(tokens if step < width else 0))
+    strips = []
+    for start in range(0, width, step):
+        inputs = slice(start, start + step)
+        projected = remaining @ unit[:, inputs] if start else unit[:, inputs]
+        block = _lower_product(unit[:, inputs], projected)
+        block.diagonal().add_(diagonal[inputs])
+        lower = torch.linalg.cholesky(block, out=block)
+        divisors = lower.diagonal() * sizes[inputs]
+        gains = None
+        if inputs.stop < width:
+            gains = torch.linalg.solve_triangular(lower, projected.T, upper=False)  # Gᵀ
+            remaining.addmm_(gains.T, gains, alpha=-1)
+            gains /= divisors[:, None]
+        strips.append(_Strip(inputs, lower.div_(divisors).mul_(sizes[inputs, None]).T, gains))
+    return strips
+
+
+def _lower_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """The lower triangle of a symmetric leftᵀ right, stored by column, which is how LAPACK factors in place."""
+    width = left.shape[1]
+    upper = left.new_zeros(width, width)
     for start in range(0, width, _STRIP):
-        strip = slice(start, start + _STRIP)
-        upper[strip, start:].addmm_(unit[:, strip].T, unit[:, start:], alpha=(1 - _SHRINKAGE) / tokens)
-    return upper.fill_diagonal_(1).T
+        rows = slice(start, start + _STRIP)
+        upper[rows, start:].addmm_(left[:, rows].T, right[:, start:])
+    return upper.T
+
+
+def _round_by_halves(
+    rows: range,
+    wanted: torch.Tensor,
+    targets: torch.Tensor,
+    shares: torch.Tensor,
+    steps: list[torch.Tensor],
+    grid: Grid,
+) -> None:
+    """So that nearly all of the work is in large products."""
+    start, stop = rows.start, rows.stop
+    if len(rows) == 1:
+        levels = grid.round_(targets[start].div_(steps[start]))
+        wanted[start].addcmul_(levels, steps[start], value=-1)
+        return
+    middle = (start + stop) // 2
+    _round_by_halves(range(middle, stop), wanted, targets, shares, steps, grid)
+    targets[start:middle].addmm_(shares[start:middle, middle:stop], wanted[middle:stop])
+    _round_by_halves(range(start, middle), wanted, targets, shares, steps, grid)

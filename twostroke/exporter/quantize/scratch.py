@@ -86,7 +86,8 @@ class StoredRows:
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """torch's own conversions do not know numpy's bfloat16."""
     if tensor.dtype == torch.bfloat16:
-        return tensor.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        bits: NDArray[Any] = tensor.cpu().view(torch.int16).numpy()
+        return bits.view(ml_dtypes.bfloat16)
     return tensor.cpu().numpy()
 
 
