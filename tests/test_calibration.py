@@ -10,7 +10,7 @@ from tests.other_device import OTHER, OtherDevice
 from tests.tiny import tiny_model
 from twostroke.bundle.targets import TARGETS
 from twostroke.exporter.graphs import Job
-from twostroke.exporter.quantize import calibrate, device, feedback, problem, rounding
+from twostroke.exporter.quantize import blocks, calibrate, device, feedback, problem, rounding
 from twostroke.exporter.quantize.samples import Reach
 from twostroke.exporter.quantize.scratch import Scratch, StoredRows
 from twostroke.progress import Progress
@@ -41,14 +41,14 @@ def gpu(monkeypatch):
     return lambda: monkeypatch.setattr(device, "find_gpu", lambda: OTHER)
 
 
-def matrix_and_inputs():
+def matrix_and_inputs(tokens):
     torch.manual_seed(0)
-    inputs = (torch.randn(300, 24) @ torch.randn(24, 96) + torch.randn(300, 96) + 1) * torch.randn(96).exp()
+    inputs = (torch.randn(tokens, 24) @ torch.randn(24, 96) + torch.randn(tokens, 96) + 1) * torch.randn(96).exp()
     return torch.randn(50, 96).bfloat16().T, inputs
 
 
-def rounded_on(where):
-    task = problem.Problem(*matrix_and_inputs(), torch.float32, where)
+def rounded_on(where, tokens=300):
+    task = problem.Problem(*matrix_and_inputs(tokens), torch.float32, where)
     exact = *task.centre(), task.balance()
     rounded = task.round(GRID)
     return rounded.levels, rounded.scales, *exact
@@ -63,9 +63,10 @@ def assert_same_calibration(found, expected):
     np.testing.assert_allclose(found.answers[0][:], expected.answers[0][:], rtol=2e-3, atol=1e-4)
 
 
-def test_feedback_is_gptq_as_published(monkeypatch):
+@pytest.mark.parametrize("tokens", [300, 25], ids=["whole", "by strips"])
+def test_feedback_is_gptq_as_published(monkeypatch, tokens):
     monkeypatch.setattr(feedback, "_STRIP", 40)
-    weight, inputs = (each.double() for each in matrix_and_inputs())
+    weight, inputs = (each.double() for each in matrix_and_inputs(tokens))
     scales = weight.unflatten(0, (-1, GRID.block)).abs().amax(1) / 7
     found = feedback.Feedback(inputs).round(weight, GRID, scales)
 
@@ -118,6 +119,20 @@ def test_layers_that_read_the_same_rows_share_one_copy(tmp_path):
 
 
 @pytest.mark.usefixtures("few_tokens")
+def test_products_in_bf16_move_the_statistics_a_little_and_the_yardstick_not_at_all(tmp_path, monkeypatch):
+    model = source("qwen2").bfloat16()
+    monkeypatch.setattr(blocks, "has_bf16_instructions", lambda: False)
+    exact = calibrated(model, range(100), tmp_path)
+    monkeypatch.setattr(blocks, "has_bf16_instructions", lambda: True)
+    fast = calibrated(model, range(100), tmp_path)
+    assert np.array_equal(fast.answers[0][:], exact.answers[0][:])
+    inputs = [each.read_inputs("lm_head").float() for each in (fast, exact)]
+    assert 0 < (inputs[0] - inputs[1]).norm() < 0.03 * inputs[1].norm()
+    for name, weights in exact.weights.items():
+        assert 0.8 < fast.weights[name].sum() / weights.sum() < 1.25
+
+
+@pytest.mark.usefixtures("few_tokens")
 def test_the_progress_of_calibration_moves_with_each_block_and_ends_at_the_total(tmp_path):
     amounts = []
 
@@ -133,7 +148,8 @@ def test_the_progress_of_calibration_moves_with_each_block_and_ends_at_the_total
 
 @pytest.mark.usefixtures("few_tokens")
 @pytest.mark.parametrize(("name", "dtype"), [("llama", torch.bfloat16), ("mixtral", torch.float32), ("mamba2", None)])
-def test_calibration_on_another_device_equals_the_cpus(tmp_path, capsys, gpu, name, dtype):
+def test_calibration_on_another_device_equals_the_cpus(tmp_path, monkeypatch, capsys, gpu, name, dtype):
+    monkeypatch.setattr(blocks, "has_bf16_instructions", lambda: False)
     model = source(name).to(dtype)
     expected = calibrated(model, range(100), tmp_path)
     gpu()
@@ -158,11 +174,26 @@ def test_a_device_needs_room_for_one_block_and_the_cpu_takes_over_from_a_smaller
         assert_same_calibration(found, expected)
 
 
-def test_rounding_on_another_device_equals_the_cpus():
+@pytest.mark.parametrize("tokens", [300, 25], ids=["whole", "by strips"])
+def test_rounding_on_another_device_equals_the_cpus(monkeypatch, tokens):
+    monkeypatch.setattr(feedback, "_STRIP", 40)
     with OtherDevice() as other:
-        found = rounded_on(OTHER)
+        found = rounded_on(OTHER, tokens)
     assert other.products
-    torch.testing.assert_close(found, rounded_on(device.CPU), rtol=1e-5, atol=1e-4)
+    torch.testing.assert_close(found, rounded_on(device.CPU, tokens), rtol=1e-5, atol=1e-4)
+
+
+def test_feedback_by_strips_is_stable_on_inputs_that_are_dead_or_nearly_all_alike():
+    torch.manual_seed(0)
+    inputs = 100 * torch.randn(64, 1) + torch.randn(64, 2048)
+    inputs[:, ::7] = 0
+    weight = torch.randn(2048, 8)
+    scales, _ = rounding.search_scales(weight, GRID, torch.ones(2048), torch.float32)
+    found = feedback.Feedback(inputs).round(weight, GRID, scales)
+    nearest = rounding.round_to_nearest(weight, GRID, scales)
+    errors = [(inputs @ (each * scales.repeat_interleave(32, 0) - weight)).norm() for each in (found, nearest)]
+    assert errors[0] < 0.2 * errors[1]
+    assert torch.equal(found[::7], nearest[::7])
 
 
 def test_products_are_in_full_precision_whatever_the_caller_set():

@@ -31,6 +31,28 @@ def run_by_blocks(blocks: list[torch.nn.Module], device: torch.device, on_call: 
         block.forward = partial(_run_checkpointed, forward, on_call)
 
 
+def multiply_in_bf16(blocks: list[torch.nn.Module]) -> None:
+    """From now on, if the CPU has instructions for it, in the linear layers whose weights are stored in bf16.
+
+    That is about three times as fast. It rounds their inputs and outputs as the model's own dtype does, which is
+    fine for statistics, but not for a yardstick.
+    """
+    if not has_bf16_instructions():
+        return
+    for layer in (module for block in blocks for module in block.modules()):
+        if type(layer) is torch.nn.Linear and held(layer.weight).dtype == torch.bfloat16:
+            layer.forward = partial(_bf16_product, held(layer.weight), layer.bias)  # type: ignore[method-assign]
+
+
+def has_bf16_instructions() -> bool:
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16")) and torch.backends.mkldnn.is_available()
+
+
+def _bf16_product(weight: torch.Tensor, bias: torch.Tensor | None, rows: torch.Tensor) -> torch.Tensor:
+    product = torch.nn.functional.linear(rows.bfloat16(), weight).float()
+    return product if bias is None else product + bias
+
+
 def _run_checkpointed(forward: Callable[..., Any], on_call: Callable[[], None], /, *args: Any, **kwargs: Any) -> Any:
     def run(*given: Any) -> Any:
         trim_heap()  # or the gaps that earlier blocks left would add up

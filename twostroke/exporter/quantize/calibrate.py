@@ -16,8 +16,8 @@ from twostroke.exporter.eager import computing_in_fp32
 from twostroke.exporter.graphs import Job
 from twostroke.exporter.loading.kinds import readable_tokens
 from twostroke.exporter.positions import add_offset
-from twostroke.exporter.quantize.blocks import blocks_of, run_by_blocks
-from twostroke.exporter.quantize.device import Devices
+from twostroke.exporter.quantize.blocks import blocks_of, multiply_in_bf16, run_by_blocks
+from twostroke.exporter.quantize.device import CPU, Devices
 from twostroke.exporter.quantize.recorder import Recorder
 from twostroke.exporter.quantize.samples import Reach, Sample, choose_samples
 from twostroke.exporter.quantize.scratch import Scratch, StoredRows, to_torch
@@ -56,6 +56,8 @@ def calibrate(
             add_offset(twin, reach.offset)
             runner = _Runner(twin, device, Scratch(job.folder), advance)
             answers = [runner.yardstick(sample) for sample in samples.held_out]
+            if device == CPU:
+                multiply_in_bf16(blocks_of(twin))
             counted = sum(runner.record(sample, with_gradients) for sample in seen)
         recorder = runner.recorder
         return Calibration(
