@@ -32,7 +32,7 @@ def source(name, **settings):
 
 @pytest.fixture
 def few_tokens(monkeypatch):
-    monkeypatch.setattr("twostroke.exporter.quantize.samples._ENOUGH_SEEN", 200)
+    monkeypatch.setattr("twostroke.exporter.quantize.samples.ENOUGH_SEEN", 200)
     monkeypatch.setattr("twostroke.exporter.quantize.samples._HELD_OUT", 120)
 
 

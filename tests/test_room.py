@@ -41,7 +41,7 @@ def test_the_config_alone_gives_the_figures(attempt, tmp_path):
     LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(folder := tmp_path / "7B")
     assert "13.8 GB of memory, quantized or not, for 13.5 GB of weights, and 8.0 GB is" in attempt(folder, 8 * GB)
     assert "13.5 GB of disk, and 9.0 GB is free" in attempt(folder, disk=9 * GB)
-    assert "27.0 GB of disk" in attempt(folder, disk=20 * GB, quantize="int8")
+    assert "29.5 GB of disk" in attempt(folder, disk=20 * GB, quantize="int8")  # 2.5 for calibration
     assert "27.0 GB of disk" in attempt(folder, disk=20 * GB, target="tensorrt", dtype="fp32")
     assert "cannot load" in attempt(folder, 16 * GB, 14 * GB)
 

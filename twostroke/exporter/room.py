@@ -23,6 +23,8 @@ from twostroke.exporter.loading.kinds import auto_class, check_saved_kind
 from twostroke.exporter.loading.quantized import stored_tensors
 from twostroke.exporter.loading.sentence_objects import SentenceObject
 from twostroke.exporter.narrow import NARROW, held
+from twostroke.exporter.quantize.recorder import least_bytes_per_token
+from twostroke.exporter.quantize.samples import ENOUGH_SEEN
 from twostroke.exporter.sentence_files import SentenceFiles
 from twostroke.exporter.source import Source, location
 from twostroke.host_memory import available_memory
@@ -52,7 +54,7 @@ def check_before_loading(source: Source, files: SentenceFiles, job: Job, scheme:
         return
     exported = sum(weight.numel() for weight in exported_parameters(model))
     loaded = model.num_parameters()
-    _check_disk(exported, exported * (4 if _is_always_wide(job) else 2), job, scheme)
+    _check_disk(model, exported * (4 if _is_always_wide(job) else 2), job, scheme)
     _check_memory(2 * loaded, available_memory())
 
     wide = 0  # how many of the numbers are held in fp32
@@ -75,7 +77,7 @@ def check_before_writing(source: Source, model: PreTrainedModel, job: Job, schem
     weights = exported_parameters(model)
     numbers = sum(weight.numel() for weight in weights)
     size = sum(weight.numel() * _stored_itemsize(weight, job) for weight in weights)
-    _check_disk(numbers, size, job, scheme)
+    _check_disk(model, size, job, scheme)
 
     callers = source.model if isinstance(source, SentenceObject) else source
     kept = {weight.data_ptr() for weight in callers.parameters()} if isinstance(callers, PreTrainedModel) else set()
@@ -98,9 +100,13 @@ def _check_memory(weights: int, free: float, other_way_out: str = "") -> None:
         )
 
 
-def _check_disk(numbers: int, weights: int, job: Job, scheme: Scheme | None) -> None:
+def _check_disk(model: PreTrainedModel, weights: int, job: Job, scheme: Scheme | None) -> None:
     """Rounded weights are written beside the unrounded ones, first to a scratch file and then to the bundle."""
-    least = weights + (2 * numbers * _ROUNDED_BYTES[scheme] if scheme else 0)
+    least: float = weights
+    if scheme:
+        exported = exported_parameters(model)
+        least += 2 * sum(weight.numel() for weight in exported) * _ROUNDED_BYTES[scheme]
+        least += ENOUGH_SEEN * least_bytes_per_token(model, exported)
     free = shutil.disk_usage(job.folder).free
     if free < least:
         raise TwostrokeError(

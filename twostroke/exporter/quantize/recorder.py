@@ -60,3 +60,13 @@ class Recorder:
     def _add_gradient(self, name: str, gradient: torch.Tensor) -> None:
         squares = torch.stack([strip.square().sum(0) for strip in gradient.flatten(0, -2).split(64)])
         self.squared_gradients[name] = squares.sum(0).cpu() + self.squared_gradients.get(name, 0)
+
+
+def least_bytes_per_token(model: torch.nn.Module, exported: list[torch.nn.Parameter]) -> int:
+    """Of the disk that a Recorder takes. Sibling layers of one width may all read the same rows."""
+    used = {id(weight) for weight in exported}
+    total = 0
+    for module in model.modules():
+        layers = [each for each in module.children() if isinstance(each, torch.nn.Linear) and id(each.weight) in used]
+        total += sum({layer.in_features for layer in layers})
+    return total * torch.bfloat16.itemsize

@@ -16,7 +16,7 @@ from twostroke.errors import TwostrokeError
 
 _LEAST_TOKENS, _MOST_TOKENS = 320, 8192  # of a text
 LONGEST_SAMPLE = 1024  # the most tokens in a sequence. Over a longer context, their positions are spread.
-_ENOUGH_SEEN = 2 * LONGEST_SAMPLE  # tokens to calibrate on
+ENOUGH_SEEN = 2 * LONGEST_SAMPLE  # tokens to calibrate on
 _HELD_OUT = LONGEST_SAMPLE  # tokens that only measure the loss
 _SHORT = 64  # tokens in a short sequence
 _PIECE = 128  # the most tokens between two jumps in position
@@ -53,7 +53,7 @@ def choose_samples(tokenizer: Tokenizer | None, text: str | None, vocab_size: in
     if tokenizer is None:
         if text is not None:
             raise TwostrokeError("a calibration text needs a tokenizer, and the model has none. Pass tokenizer=.")
-        built_in = _Text(np.random.default_rng(0).integers(vocab_size, size=_ENOUGH_SEEN + _HELD_OUT).tolist(), [], [])
+        built_in = _Text(np.random.default_rng(0).integers(vocab_size, size=ENOUGH_SEEN + _HELD_OUT).tolist(), [], [])
     else:
         file = resources.files(__package__).joinpath("calibration.txt")
         built_in = _read(tokenizer, file.read_text(encoding="utf-8"), vocab_size)
@@ -66,11 +66,11 @@ def choose_samples(tokenizer: Tokenizer | None, text: str | None, vocab_size: in
             raise TwostrokeError(f"the calibration text has {len(own.ids)} tokens. Give it at least {_LEAST_TOKENS}.")
         own_tokens = min(len(own.ids) // 3, _HELD_OUT)
         own_seen, own_held_out = own.split(own_tokens)
-        seen = (own_seen + seen)[: max(len(own_seen), _ENOUGH_SEEN)]
+        seen = (own_seen + seen)[: max(len(own_seen), ENOUGH_SEEN)]
         held_out = (own_held_out + held_out)[:_HELD_OUT]
     elif len(built_in.ids) < _LEAST_TOKENS:
         raise TwostrokeError("the tokenizer makes too few tokens of the built-in text. Give a calibration text.")
-    short = _cut(seen[:_ENOUGH_SEEN], built_in, positions[:_SHORT])
+    short = _cut(seen[:ENOUGH_SEEN], built_in, positions[:_SHORT])
     return Samples(_cut(seen, built_in, positions), short, _cut(held_out, built_in, positions), own_tokens)
 
 
