@@ -44,7 +44,6 @@ class Sketch:
     def session(self, threads=2, kernels=True, chains=False):
         options, file = ort.SessionOptions(), self.folder / "model.onnx"
         options.intra_op_num_threads, options.log_severity_level = threads, 4
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # there may be more threads than cores
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self.folder))
         if not kernels:
             return ort.InferenceSession(file.read_bytes(), options)
