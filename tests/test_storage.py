@@ -1,6 +1,9 @@
 """Weights that fit in 16 bits are held and stored so, with the answers of fp32."""
 
 import copy
+import json
+from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -111,6 +114,29 @@ def test_the_rows_of_a_16_bit_table_are_fp32_as_an_output(tmp_path):
     assert (bundle / "weights.bin").stat().st_size == 2 * 50 * 64
     rows = twostroke.load(bundle)(input=np.array([[7]]))["output"]
     np.testing.assert_array_equal(rows[0, 0], table.weight[7].detach().float().numpy(), strict=True)
+
+
+def test_the_checks_session_holds_one_widened_matrix_at_a_time(mixture, tmp_path):
+    """By the order in which onnxruntime runs the nodes, which is its own choice."""
+    model = ir.load(mixture[1] / "decode.onnx")
+    piecewise.widen_piecewise(model)
+    options = ort.SessionOptions()
+    options.enable_profiling = True
+    options.profile_file_prefix = str(tmp_path / "profile")
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(mixture[1]))
+    graph = ir.to_proto(model).SerializeToString()
+    session = ort.InferenceSession(graph, options, disabled_optimizers={"ConstantFolding"})
+    feed = {name: np.zeros(1, np.int32) for name in ("input_ids", "position_ids", "cached_lengths")}
+    caches = [each for each in session.get_inputs() if each.name not in feed]
+    session.run(None, feed | {each.name: np.zeros((1, each.shape[1], 4, each.shape[3]), "f") for each in caches})
+    nodes = [each["args"] for each in json.loads(Path(session.end_profiling()).read_text()) if each["cat"] == "Node"]
+    readers = [
+        after["op_name"]
+        for node, after in pairwise(nodes)
+        if int(node["parameter_size"]) > 10_000 and node["op_name"] == "Cast"
+    ]
+    assert len(readers) > 4
+    assert set(readers) <= {"MatMul", "Gemm"}
 
 
 def test_a_plain_session_widens_only_the_chosen_experts(mixture):

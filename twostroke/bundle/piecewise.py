@@ -18,6 +18,25 @@ def widen_piecewise(model: ir.Model) -> None:
         elif (node.domain, node.op_type) == ("com.microsoft", "MoE"):
             _widen_only_chosen_experts(node)
     ir.passes.Sequential(common.RemoveUnusedNodesPass(), common.NameFixPass())(model)
+    widen_when_read(model.graph)
+
+
+def widen_when_read(graph: ir.Graph) -> None:
+    """Has onnxruntime run each node that reads only weights right before its reader, by moving those to the front.
+
+    It orders nodes by a search from the outputs that takes a node's latest input first. A Cast that stands just before
+    its reader would so run before all the earlier layers, and every weight would be in fp32 at once.
+    """
+    of_weights: set[ir.Value | None] = {None, *graph.initializers.values()}
+    others = []
+    for node in graph:
+        has_body = any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values())
+        if of_weights.issuperset(node.inputs) and not has_body:
+            of_weights.update(node.outputs)
+        else:
+            others.append(node)
+    graph.remove(others)
+    graph.extend(others)
 
 
 def _multiply_in_pieces(node: ir.Node) -> None:

@@ -23,7 +23,7 @@ def widen(model: ir.Model) -> None:
                 node.attributes[name] = ir.AttrTensor(name, ir.tensor(attribute.value.numpy().astype(np.float32)))
 
     loop_over_experts(model)
-    # Each reader gets a Cast right before it, so that a session which does not fold them holds one at a time.
+    # Each reader gets a Cast of its own, so that a session which does not fold them can hold one at a time.
     for node in list(graph):
         if node.op_type == "TwostrokeExperts" or is_looped(node):  # they widen only the chosen experts, one at a time
             continue

@@ -64,7 +64,7 @@ def open_session(
     start = _starter(options, providers, disabled)
     try:
         if shared:
-            model = _serialized(_widened_piecewise(bundle, file))
+            model = _serialized(_widened_piecewise(bundle, file, options))
         elif not gpu and bundle.target.on_gpu and manifest.dtype != "fp32":
             model = _serialized(_widened(bundle, file))
         else:
@@ -90,11 +90,14 @@ def open_session(
 
 def open_tapped(bundle: Bundle, file: str) -> tuple[ort.InferenceSession, dict[str, dict[str, str]]]:
     """A session on the CPU that gives every tensor, and the metadata of the node that makes each."""
+    from twostroke.bundle.piecewise import widen_when_read
+
     options = ort.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, usable_cores()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.disable_prepacking", "1")
     model, modules = _widened(bundle, file), {}
+    widen_when_read(model.graph)
     of_weights = set(model.graph.initializers.values())
     for node in model.graph:
         if all(each in of_weights for each in node.inputs):
@@ -162,11 +165,13 @@ def _widened(bundle: Bundle, file: str) -> "ir.Model":
     return model
 
 
-def _widened_piecewise(bundle: Bundle, file: str) -> "ir.Model":
+def _widened_piecewise(bundle: Bundle, file: str, options: ort.SessionOptions) -> "ir.Model":
     from twostroke.bundle.piecewise import widen_piecewise
 
     model = _widened(bundle, file)
     widen_piecewise(model)
+    # The chosen experts take another size at each step, and an arena would keep a block of each size.
+    options.enable_cpu_mem_arena = not any(node.op_type == "MoE" for node in model.graph)
     return model
 
 
