@@ -8,7 +8,9 @@ import torch
 
 from tests.other_device import OTHER, OtherDevice
 from tests.tiny import tiny_model
+from twostroke.bundle.manifest import Bundle
 from twostroke.bundle.targets import TARGETS
+from twostroke.export import export_model
 from twostroke.exporter.graphs import Job
 from twostroke.exporter.quantize import blocks, calibrate, device, feedback, problem, rounding
 from twostroke.exporter.quantize.samples import Reach
@@ -194,6 +196,25 @@ def test_feedback_by_strips_is_stable_on_inputs_that_are_dead_or_nearly_all_alik
     errors = [(inputs @ (each * scales.repeat_interleave(32, 0) - weight)).norm() for each in (found, nearest)]
     assert errors[0] < 0.2 * errors[1]
     assert torch.equal(found[::7], nearest[::7])
+
+
+@pytest.mark.full
+def test_a_mixture_is_exported_with_every_step_on_another_device(tmp_path, monkeypatch, capsys, gpu):
+    run = device.Devices.run
+    steps = []
+
+    def run_on_the_other(devices, work):
+        with OtherDevice() as other:
+            steps.append(other)
+            return run(devices, work)
+
+    gpu()
+    monkeypatch.setattr(device.Devices, "run", run_on_the_other)
+    model = tiny_model("mixtral", num_local_experts=2, intermediate_size=64, num_hidden_layers=1).bfloat16()
+    path = export_model(model, tmp_path, "cpu", quantize="int4", tokenizer=False, progress=False)
+    assert Bundle.open(path).manifest.quantization.size_ratio < 0.25
+    assert all(step.peak for step in steps)
+    assert not capsys.readouterr().err
 
 
 def test_products_are_in_full_precision_whatever_the_caller_set():
