@@ -102,11 +102,14 @@ def test_no_row_or_thread_changes_a_bit_of_another_row_and_nan_is_never_lost(tmp
         product(sketch, normal(depth, 77).astype(np.float32 if bits == 32 else ml_dtypes.bfloat16))
     else:
         quantized(sketch, bits, 64, depth=depth)
-    x = normal(30, depth)
+    x = normal(301, depth)
     x[3] *= 1e6
     x[4, 100], x[5, 7] = np.nan, -np.inf
-    (together,), alone = sketch.session(threads=17).run(None, {"x": x}), sketch.session(threads=1)
-    np.testing.assert_array_equal(together, [alone.run(None, {"x": row[None]})[0][0] for row in x])
+    alone = sketch.session(threads=1)
+    expected = [alone.run(None, {"x": row[None]})[0][0] for row in x]
+    for threads in 3, 64:
+        (together,) = sketch.session(threads=threads).run(None, {"x": x})
+        np.testing.assert_array_equal(together, expected)
     assert not np.isfinite(together[4:6]).any()
     assert np.isfinite(np.delete(together, [4, 5], 0)).all()
 

@@ -49,7 +49,7 @@ def run_chain(library: Path, links: Sequence[Link], feeds: Sequence[Sequence[Arr
     inputs = [f"in{index}" for index in range(len(feeds[0]))]
     types = [_TYPES[array.dtype.name] for array in feeds[0]]
     options = ort.SessionOptions()
-    options.intra_op_num_threads = 2
+    options.intra_op_num_threads = 3
     options.log_severity_level = 4
     options.register_custom_ops_library(str(library))
     file = memory_file("weights", weights)

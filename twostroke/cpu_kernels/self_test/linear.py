@@ -21,7 +21,7 @@ from twostroke.cpu_kernels.self_test.harness import (
     run_operator,
 )
 
-_HEIGHTS = (*range(1, 14), 25, 301)  # every height of a tile, several tiles, and several groups of them
+_HEIGHTS = (*range(1, 14), 25, 170, 401)  # every height of a tile; several; groups of them, shared and each thread's
 _DEPTH, _COLUMNS = 1088, 77  # several partial sums, and a last panel that is not full
 _TYPES = {"fp32": wire.FLOAT, "fp16": wire.FLOAT16, "bf16": wire.BFLOAT16}
 _BARE: Attributes = {"norm": 0, "epsilon": 0.0, "before": [], "bias": 0, "gated": 0, "after": []}
@@ -75,7 +75,7 @@ def _test_floats(precision: str, stored: str, by_column: bool, library: Path) ->
 def _test_outliers(share: float, library: Path) -> None:
     """That share of the weights is zero, or far larger than the rest."""
     random = np.random.default_rng(0)
-    factors = random.choice(np.float32([1, 0, 2**12]), (_DEPTH, _COLUMNS), p=[1 - share, share / 2, share / 2])
+    factors = random.choice(np.array([1, 0, 2**12], np.float32), (_DEPTH, _COLUMNS), p=[1 - share, share / 2, share / 2])
     matrix = _floats(normal(_DEPTH, _COLUMNS) * factors, "bf16", "bf16", by_column=True)
     rows = normal(max(_HEIGHTS), _DEPTH)
     _check_product(library, matrix, rows, rows @ matrix.values)

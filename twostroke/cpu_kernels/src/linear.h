@@ -10,7 +10,7 @@ class Linear {
   explicit Linear(const Node& node)
       : owner_(Weights::shared(node)), weights_(*owner_), before_(node.integers("before")),
         after_(node.integers("after")), norm_(node.integer("norm")), bias_(node.integer("bias")),
-        epsilon_(node.real("epsilon")), threads_(node.threads()), succession_{weights_.layout(), {}} {}
+        epsilon_(node.real("epsilon")), succession_{weights_.layout(), {}} {}
 
   void compute(const Run& run) const {
     with_product(weights_, [&](auto product) { compute<decltype(product)>(run); });
@@ -24,6 +24,13 @@ class Linear {
   // Of input, that each thread makes ready for itself. That is sooner than waiting for a share from every other.
   static constexpr int64_t MOST_REPEATED_BYTES = 64 << 10;
 
+  // For each thread, from which on each takes rows of its own through all the panels. Then no row passes between cores.
+  static constexpr int64_t FEWEST_OWN_ROWS = 60;
+
+  struct Rows {
+    int64_t first, count;
+  };
+
   // One run's tensors.
   struct Operands {
     int64_t rows, width;  // of the output
@@ -34,38 +41,63 @@ class Linear {
 
   template <class Product>
   void compute(const Run& run) const {
-    using Piece = typename Product::Piece;
     Operands operands;
     bind(run, operands);
     const int64_t rows = operands.rows;
     if (!rows) return;
-    const int64_t tiles = divide_up(rows, Product::TILE);
-    const int64_t pieces = Product::pieces(weights_);
+    const int64_t tile_bytes = Product::pieces(weights_) * sizeof(typename Product::Piece);
+    const int64_t groups = divide_up(rows, Product::TILE * std::max(GROUP_BYTES / tile_bytes, FEWEST_TILES));
+
+    if (rows == 1 || 4 * rows * weights_.depth <= MOST_REPEATED_BYTES) return with_own_tiles<Product>(run, operands, 1);
+    const int threads = run.pool.count();
+    if (rows < FEWEST_OWN_ROWS * threads) return with_shared_tiles<Product>(run, operands, groups);
+    with_own_tiles<Product>(run, operands, divide_up(groups, threads) * threads);
+  }
+
+  // A task is a group of rows and a panel. Each thread makes the tiles of the groups that it gets.
+  template <class Product>
+  void with_own_tiles(const Run& run, const Operands& operands, int64_t groups) const {
     const int64_t panels = weights_.panels();
-
-    if (rows == 1 || 4 * rows * weights_.depth <= MOST_REPEATED_BYTES) {
-      const auto body = [&](Tasks& tasks) {
-        Lookahead::begin(weights_, tasks.first());
-        Scratch<Piece, 128 << 10> placed(tiles * pieces);
-        Scratch<float, 64 << 10> scratch(weights_.depth);
-        for (int64_t row = 0; row < rows; ++row) place<Product>(operands, row, &scratch[0], &placed[0]);
-        tasks.each([&](int64_t panel) { multiply<Product>(operands, &placed[0], 0, tiles, panel); });
-      };
-      return run.pool.share(threads_, panels, body, &succession_);
-    }
-
-    Scratch<Piece> placed(tiles * pieces);
-    run.pool.share(threads_, rows, [&](Tasks& tasks) {
+    const int64_t most_tiles = divide_up(divide_up(operands.rows, groups), Product::TILE);
+    const auto body = [&](Tasks& tasks) {
+      Lookahead::begin(weights_, tasks.first() % panels);
+      Scratch<typename Product::Piece, 128 << 10> tiles(most_tiles * Product::pieces(weights_));
       Scratch<float, 64 << 10> scratch(weights_.depth);
-      tasks.each([&](int64_t row) { place<Product>(operands, row, &scratch[0], &placed[0]); });
+      Rows rows = {};
+      int64_t first_task = -panels;  // of the group that is in `tiles`
+      tasks.each([&](int64_t task) {
+        if (task < first_task || task >= first_task + panels) {
+          const int64_t group = task / panels;
+          first_task = group * panels;
+          rows.first = operands.rows * group / groups;
+          rows.count = operands.rows * (group + 1) / groups - rows.first;
+          for (int64_t i = 0; i < rows.count; ++i) place<Product>(operands, rows.first + i, &scratch[0], &tiles[0], i);
+        }
+        multiply<Product>(operands, &tiles[0], rows, task - first_task);
+      });
+    };
+    run.pool.share(run.pool.count(), groups * panels, body, &succession_);
+  }
+
+  // The same, but the threads first make all the tiles together.
+  template <class Product>
+  void with_shared_tiles(const Run& run, const Operands& operands, int64_t groups) const {
+    const int64_t panels = weights_.panels();
+    const int64_t pieces = Product::pieces(weights_);
+    const int64_t count = divide_up(operands.rows, Product::TILE);
+    Scratch<typename Product::Piece> tiles(count * pieces);
+    run.pool.share(run.pool.count(), operands.rows, [&](Tasks& tasks) {
+      Scratch<float, 64 << 10> scratch(weights_.depth);
+      tasks.each([&](int64_t row) { place<Product>(operands, row, &scratch[0], &tiles[0], row); });
     });
-    const int64_t groups = divide_up(tiles, std::max<int64_t>(GROUP_BYTES / (pieces * sizeof(Piece)), FEWEST_TILES));
     const auto work = [&](int64_t task) {
       const int64_t group = task / panels;
-      const int64_t first = tiles * group / groups;
-      multiply<Product>(operands, &placed[0], first, tiles * (group + 1) / groups - first, task % panels);
+      const int64_t tile = count * group / groups;
+      const int64_t first = tile * Product::TILE;
+      const int64_t end = std::min(count * (group + 1) / groups * Product::TILE, operands.rows);
+      multiply<Product>(operands, &tiles[tile * pieces], {first, end - first}, task % panels);
     };
-    run.pool.share(threads_, groups * panels, [&](Tasks& tasks) { tasks.each(work); }, &succession_);
+    run.pool.share(run.pool.count(), groups * panels, [&](Tasks& tasks) { tasks.each(work); }, &succession_);
   }
 
   void bind(const Run& run, Operands& operands) const {
@@ -85,18 +117,19 @@ class Linear {
     after_.bind(run, operands.rows, operands.width, operands.after);
   }
 
+  // Makes a row of the input the tiles' row `at`.
   template <class Product>
-  void place(const Operands& operands, int64_t row, float* scratch, typename Product::Piece* tiles) const {
+  void place(const Operands& operands, int64_t row, float* scratch, typename Product::Piece* tiles, int64_t at) const {
     const float* values = prepare(operands.x + row * weights_.depth, row, operands.before, scratch);
-    Product::place(weights_, values, tiles + row / Product::TILE * Product::pieces(weights_), row % Product::TILE);
+    Product::place(weights_, values, tiles + at / Product::TILE * Product::pieces(weights_), at % Product::TILE);
   }
 
-  // `count` tiles, from the `first`, times one panel.
+  // Those rows, which are in `tiles`, times one panel.
   template <class Product>
-  void multiply(const Operands& operands, const typename Product::Piece* tiles, int64_t first, int count,
-                int64_t panel) const {
+  void multiply(const Operands& operands, const typename Product::Piece* tiles, Rows rows, int64_t panel) const {
     static constexpr int TILE = Product::TILE;
     static constexpr int STACK = Formula::LONGEST / TILE;  // tiles that share one run of the formula
+    const int count = divide_up(rows.count, TILE);
     const int64_t width = operands.width;
     const int64_t pieces = Product::pieces(weights_);
     const int64_t column[] = {weights_.column(panel, 0), weights_.column(panel, 1)};
@@ -107,8 +140,8 @@ class Linear {
       if (bias_ && lanes[half]) start[half] = load_some(operands.bias + column[half], lanes[half]);
 
     for (int i = 0; i < count;) {
-      const int64_t row = (first + i) * TILE;
-      const int height = std::min<int64_t>(TILE * std::min(STACK, count - i), operands.rows - row);
+      const int64_t row = rows.first + i * TILE;
+      const int height = std::min<int64_t>(TILE * STACK, rows.count - i * TILE);
       float* out = operands.out + row * width;
       for (int half = 0; half < halves; ++half) {
         after_.fetch(operands.after, {row, column[half], height, false});
@@ -116,10 +149,8 @@ class Linear {
       }
       Pair sums[TILE * STACK];
       for (int j = 0; j < height; ++j) sums[j][0] = start[0], sums[j][1] = start[1];
-      for (int j = 0; j < height; j += TILE, ++i) {
-        const int rows = std::min(TILE, height - j);
-        Product::multiply(weights_, panel, tiles + (first + i) * pieces, rows, Turn{i, count}, sums + j);
-      }
+      for (int j = 0; j < height; j += TILE, ++i)
+        Product::multiply(weights_, panel, tiles + i * pieces, std::min(TILE, height - j), Turn{i, count}, sums + j);
 
       const auto strip = [&](int half) { return Strip{reinterpret_cast<const float*>(&sums[0][half]), PANEL}; };
       for (int half = 0; half < halves; ++half)
@@ -149,6 +180,5 @@ class Linear {
   const Formula before_, after_;
   const int64_t norm_, bias_;  // the bias is that input, unless this is 0
   const float epsilon_;
-  const int threads_;
   mutable Succession succession_;  // which only the pool's present caller touches
 };
