@@ -1,6 +1,7 @@
 """Weights that fit in 16 bits are held and stored so, with the answers of fp32."""
 
 import copy
+import gc
 import json
 from itertools import pairwise
 from pathlib import Path
@@ -24,6 +25,7 @@ from twostroke.export import export_model, export_module
 from twostroke.exporter.narrow import held
 from twostroke.exporter.source import load_model
 from twostroke.exporter.weights import write_weights
+from twostroke.runtime.placement import Placement
 
 
 def export(source, folder, target="cpu", **options):
@@ -137,6 +139,25 @@ def test_the_checks_session_holds_one_widened_matrix_at_a_time(mixture, tmp_path
     ]
     assert len(readers) > 4
     assert set(readers) <= {"MatMul", "Gemm"}
+
+
+@pytest.mark.parametrize("target", [pytest.param("cpu", marks=pytest.mark.full), "tensorrt"])
+def test_the_model_is_gone_when_the_check_loads_the_bundle(target, tmp_path, monkeypatch):
+    tiny_model("llama", num_hidden_layers=1, intermediate_size=208).bfloat16().save_pretrained(tmp_path / "model")
+    alive = []
+
+    def open_backend(*arguments, **options):
+        alive.append([each.shape for each in gc.get_objects() if _is_real_tensor(each) and 208 in each.shape])
+        return original(*arguments, **options)
+
+    original = Placement.open
+    monkeypatch.setattr(Placement, "open", open_backend)
+    export(tmp_path / "model", tmp_path, target)
+    assert alive[0] == []
+
+
+def _is_real_tensor(value):
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_meta
 
 
 def test_a_plain_session_widens_only_the_chosen_experts(mixture):

@@ -1,6 +1,7 @@
 """What torch answered, kept in the bundle so that parity needs no torch."""
 
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -39,7 +40,7 @@ class Reference:
         arrays: dict[str, Any] = {"torch_errors": self.torch_errors, "cases": len(self.cases)}
         for index, (case, logits) in enumerate(zip(self.cases, self.logits, strict=True)):
             arrays |= {f"{name}.{index}": value for name, value in (vars(case) | {"logits": logits}).items()}
-        np.savez(file, **arrays)
+        np.savez_compressed(file, **arrays)  # beside a small model's weights, the logits are a few percent
 
     @classmethod
     def load(cls, file: Path) -> "Reference":
@@ -122,5 +123,5 @@ def _reading(file: Path) -> Iterator[Any]:
     try:
         with np.load(file, allow_pickle=False) as arrays:
             yield arrays
-    except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:
         raise damaged(file, summary(error)) from error

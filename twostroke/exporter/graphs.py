@@ -69,6 +69,7 @@ def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cach
     if len(attention_nodes(traced.graph)) != len(layers):
         raise UnsupportedModelError("it computes attention that its outputs do not depend on")
     _keep_only_module_names(traced)
+    torchs_weights = list(traced.graph.initializers.values())
     passes: list[Callable[[ir.Graph], None]] = [
         projections.absorb_transposes,
         rows.cancel_transposes,
@@ -93,6 +94,9 @@ def prepare(traced: ir.Model, layers: tuple[AttentionLayer, ...], job: Job, cach
         common.RemoveUnusedNodesPass()(traced)
     storage.settle_storage(traced.graph, allows_narrow=not job.target.on_gpu)
     write_weights(traced.graph, job.folder, progress=job.progress)
+    for value in torchs_weights:
+        if not value.is_initializer():  # a global of the optimizer's may still reach it, and would keep the model
+            value.const_value = None
 
 
 def detach(traced: ir.Model, folder: Path) -> ir.Model:

@@ -3,15 +3,18 @@
 To a model, such a tensor is fp32 like any other. Each operator widens only what it reads, for as long as it runs.
 """
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
 NARROW = (torch.bfloat16, torch.float16)
 _STRIP = 2**21  # numbers that a product widens at a time: few enough to stay in the CPU's cache
+_of_thread = threading.local()
 _aten = torch.ops.aten
 _LOOKUPS = (_aten.embedding.default, _aten.index.Tensor, _aten.index_select.default)
 _COPIES = (_aten.clone.default, _aten.cat.default, _aten.stack.default)
@@ -143,8 +146,16 @@ def _product(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     result = rows.new_empty(len(rows), outputs)
     width = max(_STRIP // max(inputs, 1), 64)
     stored = held(matrix)
-    buffer = torch.empty_like(stored[:, :width], dtype=torch.float32)
     for start in range(0, outputs, width):
-        strip = stored[:, start : start + width]
-        torch.mm(rows, buffer[:, : strip.shape[1]].copy_(strip), out=result[:, start : start + width])
+        strip = _widened_strip(stored[:, start : start + width])
+        torch.mm(rows, strip, out=result[:, start : start + width])
     return result
+
+
+def _widened_strip(strip: torch.Tensor) -> torch.Tensor:
+    """Valid until the thread's next call. A new buffer for each product would leave gigabytes of gaps in the heap."""
+    if not hasattr(_of_thread, "buffer") or len(_of_thread.buffer) < strip.numel():
+        _of_thread.buffer = np.empty(strip.numel(), np.float32)
+    numbers = torch.from_numpy(_of_thread.buffer[: strip.numel()])
+    is_by_output = strip.stride(0) < strip.stride(1)
+    return (numbers.view(strip.T.shape).T if is_by_output else numbers.view(strip.shape)).copy_(strip)
