@@ -85,10 +85,9 @@ class StoredRows:
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """torch's own conversions do not know numpy's bfloat16."""
-    if tensor.dtype == torch.bfloat16:
-        bits: NDArray[Any] = tensor.cpu().view(torch.int16).numpy()
-        return bits.view(ml_dtypes.bfloat16)
-    return tensor.cpu().numpy()
+    is_bf16 = tensor.dtype == torch.bfloat16
+    array: NDArray[Any] = (tensor.view(torch.int16) if is_bf16 else tensor).cpu().numpy()
+    return array.view(ml_dtypes.bfloat16) if is_bf16 else array
 
 
 def to_torch(array: NDArray[Any]) -> torch.Tensor:
