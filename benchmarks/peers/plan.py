@@ -135,13 +135,14 @@ _LONG_CELLS = (Cell(1, 8176, 16),)
 _GPT2_PEERS = (LLAMA_CPP, OPENVINO, CTRANSLATE2, TRANSFORMERS_ONNX, TRANSFORMERS)
 _SMALL_PEERS = (LLAMA_CPP, OPENVINO, GENAI, CTRANSLATE2, TRANSFORMERS)
 _FAST_PEERS = (LLAMA_CPP, OPENVINO, GENAI)
+_COUNTED = ("F16, flash", "F16", "BF16, flash", "BF16", "f32")  # beside a large model, memory holds no more
 
 CONTESTS = (
     *(Contest("gpt2", _GPT2, each, _SMALL_CELLS, _GPT2_PEERS) for each in PRECISIONS),
     *(Contest("135m", _SMALL, each, _SMALL_CELLS, _SMALL_PEERS) for each in PRECISIONS),
-    Contest("1.7b", _LARGE, "fp32", _LARGE_CELLS, (LLAMA_CPP, OPENVINO)),
+    Contest("1.7b", _LARGE, "fp32", _LARGE_CELLS, (LLAMA_CPP, OPENVINO), only=_COUNTED),
     *(Contest("1.7b", _LARGE, each, _LARGE_CELLS, _FAST_PEERS) for each in ("int8", "int4")),
-    Contest("moe", _MIXTURE, "fp32", _LARGE_CELLS, (LLAMA_CPP, OPENVINO)),
+    Contest("moe", _MIXTURE, "fp32", _LARGE_CELLS, (LLAMA_CPP, OPENVINO), only=_COUNTED),
     # A prefill takes half a minute, so each peer runs it once, at the setting that prefills shorter prompts fastest.
     Contest("long", _SMALL, "fp32", _LONG_CELLS, _FAST_PEERS, rounds=1, only=("BF16, flash", "f32")),
     Contest("long", _SMALL, "int4", _LONG_CELLS, _FAST_PEERS, rounds=1, only=("Q4_0, flash", "defaults")),
