@@ -1,6 +1,7 @@
 """`embed` and its command, apart from the model's settings."""
 
 import json
+import os
 import threading
 import tracemalloc
 
@@ -86,6 +87,25 @@ def test_batches_side_by_side_give_the_same_bits_and_leave_no_thread(path, model
     with pytest.raises(TwostrokeError, match="closed"):
         wide.embed(["Fox"] * 100)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("twostroke-batch")]
+
+
+def test_many_texts_are_embedded_in_a_forked_child_and_after_the_main_thread_has_ended(path):
+    code = """
+import os, signal, threading, twostroke
+
+def embed():
+    print(len(twostroke.load(sys.argv[1], threads=2).embed(["the quick brown fox"] * 400)), flush=True)
+
+embed()
+if not os.fork():
+    signal.alarm(20)
+    embed()
+    os._exit(0)
+os.wait()
+threading.Thread(target=lambda: (threading.main_thread().join(), embed())).start()
+"""
+    run = python(code, path, env=os.environ | {"TOKENIZERS_PARALLELISM": "true"})
+    assert run.stdout.split() == ["400"] * 3, run.stderr
 
 
 def test_memory_grows_by_the_vectors_alone(model, monkeypatch):

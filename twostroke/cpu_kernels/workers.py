@@ -36,10 +36,19 @@ class Workers:
         pool = ThreadPoolExecutor(self.count, "twostroke-batch", self._work_alone)
         try:
             for item in items:
-                started.append(pool.submit(run, item))
+                started.append(_start(pool, run, item))
                 if len(started) > 2 * self.count:
                     yield started.popleft().result()
             while started:
                 yield started.popleft().result()
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _start(pool: ThreadPoolExecutor, run: Callable[[Item], Result], item: Item) -> Future[Result]:
+    try:
+        return pool.submit(run, item)
+    except RuntimeError:  # a pool takes no work once the main thread has ended, though other threads go on
+        finished = Future[Result]()
+        finished.set_result(run(item))
+        return finished

@@ -1,5 +1,6 @@
 """A tokenizer.json, with the settings that transformers keeps outside it."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -20,6 +21,7 @@ CHUNK = 32_768  # characters
 _CUT_ERROR = 128  # tokens: more than a cut adds to a count, even inside a word
 _BRIEF = 2048  # characters that take too little time to be worth handing to the library's threads
 _CLEAN_UPS = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # each loses its spaces, in turn
+_FIRST_PROCESS = os.getpid()
 
 
 class Codec:
@@ -76,7 +78,10 @@ class Codec:
         """As `encode_truncated` for each text or pair, on all cores and with no offsets. Each must be `is_brief`."""
         with self._reading(*(text for texts in items for text in texts)):
             batch = [texts[0] if len(texts) == 1 else tuple(texts) for texts in items]
-            return list(self._cutter(limit, side).encode_batch_fast(batch))
+            cutter = self._cutter(limit, side)
+            if os.getpid() != _FIRST_PROCESS:  # a forked child could wait for the tokenizer's threads, which it lacks
+                return [cutter.encode_batch_fast([item])[0] for item in batch]
+            return list(cutter.encode_batch_fast(batch))
 
     def encode_as_text(self, text: str) -> list[int]:
         """With no added token matched, special or not."""

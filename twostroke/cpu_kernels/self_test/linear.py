@@ -75,7 +75,9 @@ def _test_floats(precision: str, stored: str, by_column: bool, library: Path) ->
 def _test_outliers(share: float, library: Path) -> None:
     """That share of the weights is zero, or far larger than the rest."""
     random = np.random.default_rng(0)
-    factors = random.choice(np.array([1, 0, 2**12], np.float32), (_DEPTH, _COLUMNS), p=[1 - share, share / 2, share / 2])
+    factors = random.choice(
+        np.array([1, 0, 2**12], np.float32), (_DEPTH, _COLUMNS), p=[1 - share, share / 2, share / 2]
+    )
     matrix = _floats(normal(_DEPTH, _COLUMNS) * factors, "bf16", "bf16", by_column=True)
     rows = normal(max(_HEIGHTS), _DEPTH)
     _check_product(library, matrix, rows, rows @ matrix.values)

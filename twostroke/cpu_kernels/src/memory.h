@@ -7,7 +7,6 @@
 #include <unistd.h>
 
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "ort.h"
@@ -20,7 +19,7 @@ inline Memory map_memory(size_t bytes, int protection, int flags, int descriptor
   return Memory(static_cast<char*>(start), [bytes](char* mapped) { munmap(mapped, bytes); });
 }
 
-inline Memory map_file(const std::string& path, int64_t offset, int64_t bytes) {
+inline Memory map_file(const std::string& path, int64_t offset, int64_t bytes, Threads& pool) {
   struct File {
     int descriptor;
     ~File() { close(descriptor); }
@@ -29,7 +28,12 @@ inline Memory map_file(const std::string& path, int64_t offset, int64_t bytes) {
   require(file.descriptor >= 0 && !fstat(file.descriptor, &status), "the weights file cannot be opened");
   require(offset >= 0 && offset % 4 == 0 && offset <= status.st_size - bytes, "a weight is outside the weights file");
   const int64_t skipped = offset % getpagesize();
-  const Memory pages = map_memory(skipped + bytes, PROT_READ, MAP_POPULATE, file.descriptor, offset - skipped);
+  const Memory pages = map_memory(skipped + bytes, PROT_READ, 0, file.descriptor, offset - skipped);
+  constexpr int POPULATE_READ = 22;  // glibc names it from 2.35. A kernel that refuses it reads each page when it is used.
+  constexpr int64_t PART = 1 << 20;
+  pool.parallel(pool.count(), divide_up(skipped + bytes, PART), [&](int64_t part) {
+    madvise(pages.get() + part * PART, std::min(PART, skipped + bytes - part * PART), POPULATE_READ);
+  });
   return Memory(pages, pages.get() + skipped);
 }
 
@@ -48,11 +52,10 @@ inline Memory allocate_packed(const std::string& session, size_t bytes) {
   constexpr size_t REGION = 64 << 20;
   if (bytes > REGION / 4) return map_huge_pages(bytes);
 
-  static std::mutex mutex;
-  static std::string owner;
-  static std::weak_ptr<char> latest;
-  static size_t used;
-  const std::lock_guard lock(mutex);
+  // A session's kernels are made on one thread.
+  static thread_local std::string owner;
+  static thread_local std::weak_ptr<char> latest;
+  static thread_local size_t used;
   Memory region = latest.lock();
   if (!region || owner != session || used + bytes > REGION) {
     region = map_huge_pages(REGION);

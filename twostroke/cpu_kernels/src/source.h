@@ -14,9 +14,9 @@ class Source {
   const int64_t depth, columns;
   const bool by_column;  // whether it is stored as [columns, depth]
 
-  Source(const std::string& file, int64_t offset, int64_t depth, int64_t columns, bool by_column)
+  Source(const std::string& file, int64_t offset, int64_t depth, int64_t columns, bool by_column, Threads& pool)
       : depth(depth), columns(columns), by_column(by_column),
-        memory_(map_file(file, offset, depth * columns * sizeof(Stored))) {}
+        memory_(map_file(file, offset, depth * columns * sizeof(Stored), pool)) {}
 
   const Stored* values() const { return reinterpret_cast<const Stored*>(memory_.get()); }
 

@@ -20,11 +20,13 @@
 
 #include "read_ahead.h"
 
-struct Range {
+struct alignas(8) Range {
   uint32_t begin, end;
 
   uint32_t size() const { return end - begin; }
 };
+
+static_assert(std::atomic<Range>::is_always_lock_free);
 
 class Tasks;
 

@@ -68,14 +68,14 @@ class Weights {
   void read(const Description& node) {
     const std::string file = node.setting("twostroke.weights");
     const int64_t offset = node.integer("offset");
-    if (!block) return pack_floats(Source<Stored>(file, offset, depth, columns, node.integer("by_column")));
+    if (!block) return pack_floats(Source<Stored>(file, offset, depth, columns, node.integer("by_column"), *pool_));
 
     // MatMulNBits' tensors: [columns, blocks, bytes] levels, here moved as 32-bit words, and [columns, blocks] scales.
     const int64_t bits = node.integer("bits");
     require((bits == 4 || bits == 8) && (block == 32 || block == 64) && depth % block == 0,
             "a matrix has blocks that no kernel takes");
-    const Source<float> levels(file, offset, depth * bits / 32, columns, true);
-    const Source<Stored> scales(file, node.integer("scales_offset"), depth / block, columns, true);
+    const Source<float> levels(file, offset, depth * bits / 32, columns, true, *pool_);
+    const Source<Stored> scales(file, node.integer("scales_offset"), depth / block, columns, true, *pool_);
     const int64_t words = block * bits / 32;
     allocate(bits == 8 ? INT8 : INT4, scales.depth * (1 + words) * sizeof(Floats));
     pool_->parallel(pool_->count(), 2 * panels(), [&](int64_t index) {
@@ -117,15 +117,17 @@ class Weights {
 
   template <class Stored, class Round>
   bool all_survive(const Source<Stored>& source, Round round) const {
-    for (int64_t row = 0; row < columns; ++row) {
+    std::atomic<bool> survive = true;
+    pool_->parallel(pool_->count(), columns, [&](int64_t row) {
+      if (!survive) return;
       Ints changed = {};
       for (int64_t i = 0; i < depth; i += LANES) {
         const Floats values = widen(source.values() + row * depth + i);
         changed |= Ints(round(values)) ^ Ints(values);
       }
-      if (total(changed != 0)) return false;
-    }
-    return true;
+      if (total(changed != 0)) survive = false;
+    });
+    return survive;
   }
 
   template <class Packed, class Stored, class Convert>
