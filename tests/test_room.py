@@ -1,10 +1,12 @@
 """Too little memory or disk is said before the weights are read, and enough is never refused."""
 
+import os
 import shutil
 from types import SimpleNamespace
 
 import peft
 import pytest
+import torch
 from transformers import LlamaConfig
 
 from tests.tiny import tiny_model
@@ -12,6 +14,7 @@ from twostroke import TwostrokeError, host_memory
 from twostroke.cpu_kernels.library import SWITCH
 from twostroke.export import export_model
 from twostroke.exporter import room, write
+from twostroke.exporter.loading.lean import loading_leanly
 
 GB = 10**9
 
@@ -57,6 +60,30 @@ def test_the_stored_dtype_counts_and_not_the_configs(attempt, tmp_path):
     model.bfloat16().save_pretrained(tmp_path / "bf16")
     shutil.copy(tmp_path / "fp32/config.json", tmp_path / "bf16")
     assert attempt(tmp_path / "bf16", 1.5 * halved, 1.01 * halved) == "started"
+
+
+def test_fp32_weights_count_beside_integers_and_under_an_adapter_in_any_dtype(attempt, tmp_path, monkeypatch):
+    model = tiny_model("llama")
+    memory = 1.5 * 2 * model.num_parameters()
+    model.model.register_buffer("position_ids", torch.arange(8)[None])
+    model.save_pretrained(tmp_path / "base")
+    assert "of memory" in attempt(tmp_path / "base", memory)
+
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "adapter")
+    for dtype in "fp32", "bf16":
+        message = attempt(tmp_path / "adapter", memory, base=tmp_path / "base", dtype=dtype)
+        assert "of memory" in message
+        assert "--dtype" not in message
+    monkeypatch.setenv(room.SWITCH, "0")
+    assert attempt(tmp_path / "base", memory) == "started"
+
+
+def test_loading_changes_nothing_that_others_set_in_the_environment(monkeypatch):
+    monkeypatch.setenv("SET_MEANWHILE", "before")
+    with loading_leanly(in_fp32=True):
+        os.environ["SET_MEANWHILE"] = "meanwhile"
+    assert os.environ["SET_MEANWHILE"] == "meanwhile"
+    assert "HF_DEACTIVATE_ASYNC_LOAD" not in os.environ
 
 
 def test_a_merged_layer_counts_in_fp32(attempt, tmp_path):

@@ -17,7 +17,8 @@ def hide_narrow_weights(model: torch.nn.Module) -> None:
             if not isinstance(weight, NarrowTensor):
                 continue
             if weight not in placeholders:
-                placeholders[weight] = torch.nn.Parameter(torch.tensor(torch.nan).expand(weight.shape), False)
+                nan = torch.tensor(torch.nan, dtype=torch.float32)
+                placeholders[weight] = torch.nn.Parameter(nan.expand(weight.shape), False)
                 setattr(placeholders[weight], _STANDS_FOR, held(weight))
             setattr(module, name, placeholders[weight])
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):

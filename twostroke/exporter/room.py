@@ -1,8 +1,10 @@
 """Says at the start if an export lacks the memory or the disk for its weights.
 
-It refuses only by what the export cannot do without, so an export that would work is never refused.
+It refuses only by what the export cannot do without, by the memory that the system reports.
 """
 
+import math
+import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -29,6 +31,7 @@ from twostroke.exporter.sentence_files import SentenceFiles
 from twostroke.exporter.source import Source, location
 from twostroke.host_memory import available_memory
 
+SWITCH = "TWOSTROKE_CHECK_MEMORY"
 # Beside a large model's weights: the tracer's graphs, activations, logits, and one matrix that is being rearranged.
 _LEAST_EXTRA = 0.3e9
 _LIKELY_EXTRA = 1e9
@@ -57,16 +60,22 @@ def check_before_loading(source: Source, files: SentenceFiles, job: Job, scheme:
     _check_disk(model, exported * (4 if _is_always_wide(job) else 2), job, scheme)
     _check_memory(2 * loaded, available_memory())
 
+    stored_share = _share_in_fp32(name, subfolder)
     wide = 0  # how many of the numbers are held in fp32
-    if job.dtype == "fp32":
-        if getattr(model.config, "quantization_config", None) or _is_stored_in_fp32(name, subfolder):
-            wide = loaded
-        elif isinstance(source, SavedAdapter):
-            wide = sum(weight.numel() for weight in adapted_weights(source, model))
+    if job.dtype == "fp32" or isinstance(source, SavedAdapter):  # whose base is never rounded before the merge
+        wide = round(loaded * (stored_share or 0))
+    can_be_rounded = job.dtype == "fp32" and not (isinstance(source, SavedAdapter) and wide)
+    if job.dtype == "fp32" and getattr(model.config, "quantization_config", None):
+        wide = loaded
+    elif job.dtype == "fp32" and isinstance(source, SavedAdapter):
+        wide = max(wide, sum(weight.numel() for weight in adapted_weights(source, model)))
     size = 2 * (loaded + wide)
     free = available_memory()
-    if wide:
-        _check_memory(size, free, f" With --dtype bf16, which rounds them, the weights take {_size(2 * loaded)}.")
+    way_out = f" With --dtype bf16, which rounds them, the weights take {_size(2 * loaded)}."
+    _check_memory(size, free, way_out if can_be_rounded else "")
+
+    if stored_share is None and job.dtype == "fp32" and model.config.dtype not in NARROW:
+        size = 4 * loaded  # only the config says so, which is not enough to refuse by
     likely = size + min(_LIKELY_EXTRA, size) + _LIKELY_SHARE * size
     if free < likely:
         job.progress.warn(f"this export may need {_size(likely)} of memory, and only {_size(free)} is available.")
@@ -75,7 +84,6 @@ def check_before_loading(source: Source, files: SentenceFiles, job: Job, scheme:
 def check_before_writing(source: Source, model: PreTrainedModel, job: Job, scheme: Scheme | None) -> None:
     """Now that each weight's dtype is known. The self-check will hold the bundle's weights in place of the model."""
     weights = exported_parameters(model)
-    numbers = sum(weight.numel() for weight in weights)
     size = sum(weight.numel() * _stored_itemsize(weight, job) for weight in weights)
     _check_disk(model, size, job, scheme)
 
@@ -85,18 +93,20 @@ def check_before_writing(source: Source, model: PreTrainedModel, job: Job, schem
     free = available_memory() + freed
     if kept:
         _check_memory(size, free, " Or save the model, delete it from memory, and export its folder.")
-    if not job.target.on_gpu and free < 4 * numbers and not _has_kernels():
+    tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    widened = sum(weight.numel() * (_stored_itemsize(weight, job) if weight in tables else 4) for weight in weights)
+    if not job.target.on_gpu and free < widened and not _has_kernels():
         way_out = " With twostroke's CPU kernels, 16-bit weights take half as much: run `twostroke doctor`."
-        _check_memory(4 * numbers, free, way_out)
+        _check_memory(widened, free, way_out)
 
 
 def _check_memory(weights: int, free: float, other_way_out: str = "") -> None:
     least = weights + min(_LEAST_EXTRA, weights / 4)
-    if free < least:
+    if free < least and os.environ.get(SWITCH) != "0":
         raise TwostrokeError(
             f"this export needs at least {_size(least)} of memory, quantized or not, for {_size(weights)} of weights, "
             f"and {_size(free)} is available. Free some, or export on a larger machine and copy the bundle."
-            f"{other_way_out}"
+            f"{other_way_out} If the system has more than it reports, set {SWITCH}=0."
         )
 
 
@@ -119,10 +129,14 @@ def _is_always_wide(job: Job) -> bool:
     return job.target.on_gpu and job.dtype == "fp32"
 
 
-def _is_stored_in_fp32(name: str, subfolder: str) -> bool:
-    with suppress(Exception):  # it has no safetensors, or loading them will say what is wrong
-        return all(each.dtype == "F32" for each in stored_tensors(name, subfolder).values() if each.shape[1:])
-    return False
+def _share_in_fp32(name: str, subfolder: str) -> float | None:
+    """Of the stored matrices' floats. None if there are no safetensors, or if loading them will say what is wrong."""
+    with suppress(Exception):
+        tensors = stored_tensors(name, subfolder).values()
+        matrices = [each for each in tensors if each.shape[1:] and each.dtype.startswith(("F", "BF"))]
+        in_fp32 = sum(math.prod(each.shape) for each in matrices if each.dtype == "F32")
+        return in_fp32 / sum(math.prod(each.shape) for each in matrices)
+    return None
 
 
 def _stored_itemsize(weight: torch.Tensor, job: Job) -> int:

@@ -44,9 +44,23 @@ def loading_leanly(in_fp32: bool) -> Iterator[None]:
     with (
         _ONE_AT_A_TIME,
         mock.patch.multiple(modeling_utils, create=True, safe_open=open_safetensors, load_state_dict=load_state_dict),
-        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # its threads would read ahead of the conversions
+        _variable("HF_DEACTIVATE_ASYNC_LOAD", "1"),  # its threads would read ahead of the conversions
     ):
         yield
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    """Unlike `mock.patch.dict`, it leaves the rest of the environment alone, which other threads may be using."""
+    previous = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = previous
 
 
 class _File:

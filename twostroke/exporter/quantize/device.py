@@ -56,4 +56,6 @@ def _full_precision() -> Iterator[None]:
         yield
     finally:
         for setting, precision in zip(settings, previous, strict=True):
-            setting.fp32_precision = precision
+            setting.fp32_precision = "none"  # one that was inherited goes on following its parent
+            if setting.fp32_precision != precision:
+                setting.fp32_precision = precision

@@ -19,7 +19,7 @@ class Problem:
         self._inputs = None if inputs is None else inputs.to(device).to(torch.float32, copy=True)
         self._dtype = dtype
         self._device = device
-        self._shrink = torch.ones(len(matrix), device=device)
+        self._shrink = torch.ones(len(matrix), dtype=torch.float32, device=device)
 
     def centre(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Takes their mean from the inputs. Returns it, and the bias that makes up for it."""
@@ -68,7 +68,7 @@ class Problem:
         """Some outputs, and their weights in fp32 on the device, which last until the next slice."""
         width, count = self._matrix.shape
         step = min(max(_SLICE // width, 1), count)
-        buffer = torch.empty(width * step, device=self._device)
+        buffer = torch.empty(width * step, dtype=torch.float32, device=self._device)
         for start in range(0, count, step):
             outputs = slice(start, start + step)
             stored = self._matrix[:, outputs].to(self._device)
