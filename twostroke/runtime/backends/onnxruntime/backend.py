@@ -29,7 +29,7 @@ class OnnxRuntimeBackend:
     """Each session that packs the weights for its matrix kernels, or moves them to a GPU, holds a copy of them.
 
     So either one session runs every step on prefill.onnx, which is the fast way, or both graphs get a session on the
-    CPU and read the weights unpacked, from one copy of the file.
+    CPU and share one copy of the file.
     """
 
     def __init__(self, bundle: Bundle, limits: Limits, threads: int | None, gpu: Gpu | None, both_graphs: bool) -> None:

@@ -42,7 +42,7 @@ def shared_weights(bundle: Bundle) -> mmap.mmap | None:
 def open_session(
     bundle: Bundle, file: str, threads: int | None, gpu: Gpu | None, shared: mmap.mmap | None = None
 ) -> ort.InferenceSession:
-    """With `shared`, the session runs the graph as it is, on that copy of the weights, and packs no other."""
+    """With `shared`, the session runs the graph as it is, on that copy of the weights."""
     manifest = bundle.manifest
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()
@@ -50,7 +50,7 @@ def open_session(
     options.enable_mem_pattern = False  # it would keep a plan and a buffer for each shape ever seen
     settings, disabled = [], set()
     if shared:
-        settings += ["disable_prepacking", "force_spinning_stop"]  # another session needs the cores
+        settings += ["force_spinning_stop"]  # another session needs the cores
         disabled = {"ConstantFolding"}  # it would give each session an fp32 copy of the 16-bit weights
     providers: list[object] = [CPU]
     if gpu:
@@ -64,7 +64,10 @@ def open_session(
     start = _starter(options, providers, disabled)
     try:
         if shared:
-            model = _serialized(_widened_piecewise(bundle, file, options))
+            graph = _widened_piecewise(bundle, file, options)
+            if not _pays_to_pack(bundle, file, graph):
+                options.add_session_config_entry("session.disable_prepacking", "1")
+            model = _serialized(graph)
         elif not gpu and bundle.target.on_gpu and manifest.dtype != "fp32":
             model = _serialized(_widened(bundle, file))
         else:
@@ -108,6 +111,12 @@ def open_tapped(bundle: Bundle, file: str) -> tuple[ort.InferenceSession, dict[s
                 model.graph.outputs.extend([] if value.is_graph_output() else [value])
     start = _starter(options, [CPU], set())
     return weights.start_sharing(_serialized(model), shared_weights(bundle), options, start), modules
+
+
+def _pays_to_pack(bundle: Bundle, file: str, model: "ir.Model") -> bool:
+    """An unpacked quantized matrix is dequantized at every step, and most steps decode. Two copies of it are small."""
+    is_quantized = any(node.op_type == "MatMulNBits" for node in model.graph)
+    return is_quantized and file == names.DECODE and bundle.manifest.dtype == "fp32" and not bundle.target.on_gpu
 
 
 def _cuda_options(manifest: Manifest, gpu: Gpu) -> dict[str, int]:
