@@ -1,6 +1,5 @@
 """The self-check reaches past every boundary that a backend has: each test plants a fault that shows only there."""
 
-import re
 from dataclasses import replace
 
 import pytest
@@ -8,7 +7,6 @@ import pytest
 import twostroke
 from tests.tiny import tiny_model
 from twostroke.checker.decoding import _plan
-from twostroke.cpu_kernels.build import HERE
 from twostroke.export import export_model
 from twostroke.exporter.cases import choose_cases
 from twostroke.parity import check
@@ -17,7 +15,7 @@ from twostroke.runtime.backends.onnxruntime.memory import HostMemory
 from twostroke.runtime.backends.tensorrt import pool
 from twostroke.runtime.batch import Limits
 
-SPAN = int(re.search(r"SPAN = (\d+)", (HERE / "src/softmax.h").read_text())[1])
+SPAN = 256  # keys: several of the spans that the CPU kernel merges
 STEP = Limits(1, 1).step_tokens
 LONG = {"max_position_embeddings": 2048, "num_hidden_layers": 1}
 FAULTS = {  # which sequences of a batch are struck

@@ -1,19 +1,15 @@
 """Continuous batching and prefix reuse."""
 
 import asyncio
-import gc
 import operator
 import threading
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import numpy as np
 import pytest
 
 import twostroke
 from tests.families import family
-from tests.helpers import computed, lengths, pages_used, paused, tokens, torch_generate, watching
+from tests.helpers import computed, lengths, pages_used, paused, python, tokens, torch_generate, watching
 from twostroke import RequestError
 
 TOKEN_BYTES = 2 * 2 * 2 * 64 * 4  # of the tiny llama's cache
@@ -119,26 +115,24 @@ def test_prompts_that_arrive_together_share_their_prefix_unless_reuse_is_off(loa
 
 @pytest.mark.parametrize("target", ["cpu", pytest.param("tensorrt", marks=pytest.mark.full)])
 def test_memory_is_flat_over_2000_requests(exported, target):
-    model, random = (
-        twostroke.load(exported("llama", target), "onnxruntime", threads=1, max_length=48),
-        np.random.default_rng(0),
-    )
+    """In a process of its own, whose memory no other test's threads or freed arrays move."""
+    code = """
+import gc, tracemalloc, numpy as np, twostroke
 
-    def serve(requests):
-        for _ in range(requests // 20):
-            prompts = [random.integers(3, 6, random.integers(1, 40)).tolist() for _ in range(18)]
-            model.generate(prompts, max_new_tokens=3)
-            model.generate(prompts[0], num_beams=2, max_new_tokens=3)
-            next(model.stream(prompts[1], **lengths(8)), None)
-        gc.collect()
-        _, pages, of_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
-        return tracemalloc.get_traced_memory()[0], (pages - of_files) * 4096  # libraries' pages come and go
-
-    tracemalloc.start()
-    try:
-        (traced, resident), (traced_later, resident_later) = serve(400), serve(1600)
-    finally:
-        tracemalloc.stop()
+model = twostroke.load(sys.argv[1], "onnxruntime", threads=1, max_length=48)
+random = np.random.default_rng(0)
+tracemalloc.start()
+for requests in 400, 1600:
+    for _ in range(requests // 20):
+        prompts = [random.integers(3, 6, random.integers(1, 40)).tolist() for _ in range(18)]
+        model.generate(prompts, max_new_tokens=3)
+        model.generate(prompts[0], num_beams=2, max_new_tokens=3)
+        next(model.stream(prompts[1], max_new_tokens=8, min_new_tokens=8), None)
+    gc.collect()
+    _, pages, of_files, *_ = map(int, open("/proc/self/statm").read().split())
+    print(tracemalloc.get_traced_memory()[0], (pages - of_files) * 4096)  # libraries' pages come and go
+"""
+    traced, resident, traced_later, resident_later = map(int, python(code, exported("llama", target)).stdout.split())
     assert traced_later - traced < 100_000
     assert resident_later - resident < 10e6
 

@@ -73,7 +73,7 @@ def _dequantize_in_pieces(node: ir.Node) -> None:
     products = []
     for start, stop in _runs(outputs, inputs):
         pieces = [_piece(node, stored_levels, start, stop), _cast(tape, _piece(node, stored_scales, start, stop))]
-        attributes = {**node.attributes, "N": stop - start}
+        attributes: dict[str, ir.Attr | int] = {**node.attributes, "N": stop - start}
         products.append(tape.op(node.op_type, [rows, *pieces], attributes, domain=node.domain))
     _replace(node, tape, tape.op("Concat", products, {"axis": -1}))
 

@@ -36,7 +36,7 @@ class NarrowTensor(torch.Tensor):
     def __new__(cls, storage: _Storage, layout: torch.Tensor) -> "NarrowTensor":
         """`layout` gives the shape, the strides and the offset into the storage."""
         tensor = torch.Tensor._make_wrapper_subclass(
-            cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=torch.float32, device="cpu"
+            cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=torch.float32, device=torch.device("cpu")
         )
         tensor.storage_ = storage
         return tensor
@@ -65,7 +65,7 @@ class NarrowTensor(torch.Tensor):
         args, kwargs = pytree.tree_map_only(cls, widened, (args, kwargs))
         return func(*args, **kwargs)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self.detach()
 

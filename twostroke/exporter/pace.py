@@ -10,7 +10,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 @contextmanager
 def paced(model: torch.nn.Module, advance: Callable[[float], object], cost: float) -> Iterator[None]:
     """Meanwhile each pass advances by `cost`, a share of it after each block."""
-    blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)] or [model]
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    blocks: list[torch.nn.Module] = [*layers] or [model]
 
     def after_block(*_: object) -> None:
         advance(cost / len(blocks))
