@@ -14,9 +14,9 @@ _PASSAGE = (
 )
 _LONGEST_WINDOW_CROSSED = 1024  # a longer one would take minutes and gigabytes in eager torch
 # It fills a step of 512 tokens and goes on into the next. Its decode steps then cross the edge of a page, and merge
-# three of the CPU kernels' spans of 256 keys, or several of the CUDA kernels' splits of 128 or more.
+# several of the CPU kernels' spans of 64 keys, or of the CUDA kernels' splits of 128 or more.
 _LONG_PROMPT = 520
-_EDGES = (128, 256, 511, 512)  # the first token of a second split and of a second span, and either side of a full step
+_EDGES = (128, 256, 511, 512)  # the first tokens of later splits and spans, and either side of a full step
 
 
 def choose_cases(
