@@ -176,13 +176,9 @@ def _check(bundle: Bundle, source: object, say: Progress) -> str:
 
 def _with_16_bit_cache(manifest: Manifest) -> Manifest:
     """Only the CPU kernels have one. Where they do not run, its loss cannot be measured, so it is left in fp32."""
-    from twostroke.cpu_kernels.library import kernel_library
+    from twostroke.cpu_kernels.library import has_kernels
 
-    if not isinstance(manifest, DecoderManifest) or TARGETS[manifest.target].on_gpu:
-        return manifest
-    try:
-        kernel_library()
-    except (TwostrokeError, OSError):
+    if not isinstance(manifest, DecoderManifest) or TARGETS[manifest.target].on_gpu or not has_kernels():
         return manifest
     return msgspec.structs.replace(manifest, cpu_cache_bits=16)
 

@@ -68,6 +68,14 @@ def kernel_library(afresh: bool = False) -> Library:
     return Library(INSTRUCTION_SETS[verdict.passed], path, content, _describe(verdict.faults))
 
 
+def has_kernels() -> bool:
+    try:
+        kernel_library()
+    except (TwostrokeError, OSError):
+        return False
+    return True
+
+
 def register_kernels(options: ort.SessionOptions, afresh: bool = False) -> Library:
     try:
         library = kernel_library(afresh)

@@ -13,7 +13,7 @@ import torch
 from transformers import PreTrainedModel
 
 from twostroke.bundle.manifest import Scheme
-from twostroke.cpu_kernels.library import kernel_library
+from twostroke.cpu_kernels.library import has_kernels
 from twostroke.errors import TwostrokeError
 from twostroke.exporter.fairseq import folder as fairseq
 from twostroke.exporter.graphs import Job
@@ -95,7 +95,7 @@ def check_before_writing(source: Source, model: PreTrainedModel, job: Job, schem
         _check_memory(size, free, " Or save the model, delete it from memory, and export its folder.")
     tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     widened = sum(weight.numel() * (_stored_itemsize(weight, job) if weight in tables else 4) for weight in weights)
-    if not job.target.on_gpu and free < widened and not _has_kernels():
+    if not job.target.on_gpu and free < widened and not has_kernels():
         way_out = " With twostroke's CPU kernels, 16-bit weights take half as much: run `twostroke doctor`."
         _check_memory(widened, free, way_out)
 
@@ -147,14 +147,6 @@ def _stored_itemsize(weight: torch.Tensor, job: Job) -> int:
         sample = sample[-1]
     sample = sample.flatten()[:_SAMPLE]
     return 2 if any(torch.equal(sample.to(dtype).to(sample.dtype), sample) for dtype in NARROW) else 4
-
-
-def _has_kernels() -> bool:
-    try:
-        kernel_library()
-    except (TwostrokeError, OSError):
-        return False
-    return True
 
 
 def _size(count: float) -> str:
