@@ -38,7 +38,8 @@ from tests.tiny import VOCAB, tiny_model, tiny_multimodal
 from twostroke.errors import summary
 from twostroke.export import export_model
 from twostroke.exporter.probe import probe_decoder
-from twostroke.exporter.source import load_model, quiet
+from twostroke.exporter.quiet import quiet
+from twostroke.exporter.source import load_model
 from twostroke.runtime.cores import usable_cores
 
 ROOT = Path(__file__).parent.parent

@@ -16,7 +16,7 @@ from tests.tiny import VOCAB
 from tests.tiny_encoders import tiny_encoder
 from twostroke.bundle.packing import is_padded
 from twostroke.errors import summary
-from twostroke.exporter.source import quiet
+from twostroke.exporter.quiet import quiet
 
 LENGTHS = (33, 30, 29, 29, 4, 2, 1)  # near enough to share padded batches
 

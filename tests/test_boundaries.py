@@ -6,7 +6,7 @@ import pytest
 
 import twostroke
 from tests.tiny import tiny_model
-from twostroke.checker.decoding import _plan
+from twostroke.checker.plan import plan_steps
 from twostroke.export import export_model
 from twostroke.exporter.cases import choose_cases
 from twostroke.parity import check
@@ -63,7 +63,7 @@ def test_a_cache_that_loses_tokens_as_it_grows_for_a_long_prompt_fails(long_bund
 def test_every_plan_fits_a_step_and_decodes_past_each_boundary_within_reach(length, served, max_batch):
     cases = choose_cases(100, length, (), None)
     reach = min(length, served)
-    steps = _plan(cases, Limits(max_batch, reach))
+    steps = plan_steps(cases, Limits(max_batch, reach))
     sizes = [[span.stop - span.start for span in step] for step in steps]
     assert all(0 < len(step) <= max_batch and sum(size for size in step if size > 1) <= STEP for step in sizes)
     for index in range(len(cases)):

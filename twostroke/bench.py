@@ -115,7 +115,8 @@ def _transformers(model: Model, source: str | None, threads: int) -> Generate:
     with needs_extra("export"):
         import torch
 
-        from twostroke.exporter.source import load_model, quiet
+        from twostroke.exporter.quiet import quiet
+        from twostroke.exporter.source import load_model
     if model.gpu and not torch.cuda.is_available():
         raise TwostrokeError("this torch has no GPU.")
     torch.set_num_threads(threads)

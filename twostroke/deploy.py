@@ -235,7 +235,7 @@ def _check_once(placement: Placement, progress: Progress) -> None:
 
     def check(record: Path) -> None:
         from twostroke.checker.comparison import Comparison
-        from twostroke.checker.decoding import check_token_choice
+        from twostroke.checker.token_choice import check_token_choice
 
         progress(f"checking {placement.name} against torch")
         report = Comparison(placement).report()

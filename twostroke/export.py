@@ -76,7 +76,8 @@ def export_model(
     with _publishing(out := Path(out).expanduser(), force) as folder:
         with needs_extra("export"):
             from twostroke.exporter import write
-            from twostroke.exporter.source import is_adapted, quiet, recognise
+            from twostroke.exporter.quiet import quiet
+            from twostroke.exporter.source import is_adapted, recognise
         with quiet():
             model = recognise(source, base)
         manifest, unrounded = write.write_model_bundle(model, tokenizer, chosen, dtype, folder, say, quantize, text)

@@ -79,7 +79,8 @@ def _recognised(against: Any, base: PathLike | None, manifest: Manifest) -> Any:
             raise TwostrokeError("--base (base=) is for a saved PEFT adapter. Name that with --against.")
         return against
     with needs_extra("export"):
-        from twostroke.exporter.source import quiet, recognise
+        from twostroke.exporter.quiet import quiet
+        from twostroke.exporter.source import recognise
     with quiet():
         return recognise(against, base)
 

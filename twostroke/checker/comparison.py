@@ -145,7 +145,8 @@ def live_model(manifest: Manifest, source: Any) -> Any:
 
         from twostroke.exporter.loading.compiled import uncompiled
         from twostroke.exporter.module import Named
-        from twostroke.exporter.source import TORCH_DTYPES, load_model, quiet
+        from twostroke.exporter.quiet import quiet
+        from twostroke.exporter.source import TORCH_DTYPES, load_model
     if isinstance(manifest, ModuleManifest):
         if not isinstance(source, torch.nn.Module):
             raise TwostrokeError("a module is compared from Python: twostroke.parity.check(bundle, against=module).")

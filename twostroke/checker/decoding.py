@@ -1,40 +1,29 @@
 """A decoder's trial: teacher forcing through the reference's sequences. Each row of logits is one output."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import DecoderManifest
 from twostroke.bundle.reference import Case, Reference, Tensors
 from twostroke.checker.figures import Pair
 from twostroke.checker.lanes import Feed, Lanes
+from twostroke.checker.plan import Span, plan_steps
 from twostroke.checker.report import DivergingToken
 from twostroke.checker.runners import Side
 from twostroke.checker.taps import Observation, Tapped, observe
 from twostroke.errors import TwostrokeError
 from twostroke.progress import Progress, cost_of_pass
-from twostroke.runtime.batch import Backend, Batch, Chunk, LaunchingBackend, Limits
+from twostroke.runtime.batch import Backend, Batch, Chunk, Limits
 from twostroke.runtime.placement import Placement
 from twostroke.runtime.prompts import PromptReader, for_each
-from twostroke.runtime.sampling import Choice, candidates, constrain
 
 _FORCED = 16  # of a caller's prompt, this many tokens are decode steps
-
-
-class Span(NamedTuple):
-    """The tokens of one case that one step feeds."""
-
-    case: int
-    start: int
-    stop: int
 
 
 class DecodingTrial:
@@ -58,7 +47,7 @@ class DecodingTrial:
             self._limits = Limits(
                 min(self._limits.max_batch, spec.max_batch), min(self._limits.max_length, spec.max_length)
             )
-        self._steps = _plan(self._cases, self._limits)
+        self._steps = plan_steps(self._cases, self._limits)
         self.costs = [cost_of_pass(sum(span.stop - span.start for span in step)) for step in self._steps]
         self._rows = {
             _name(i, token): (i, int(token)) for i, case in enumerate(self._cases) for token in case.logit_indices
@@ -140,77 +129,6 @@ class DecodingTrial:
     def _text(self, token_ids: Any) -> str:
         tokenizer, ids = self._read.tokenizer, list(map(int, token_ids))
         return tokenizer.decode(ids, skip_special_tokens=False) if tokenizer else " ".join(map(str, ids))
-
-
-def check_token_choice(placement: Placement) -> None:
-    """A backend that chooses tokens where its logits are must choose among the host's candidates."""
-    batch = Batch.pack([Chunk([0], 0, [0], [0])])
-    with closing(placement.open(Limits(max_batch=1, max_length=1))) as backend:
-        logits = backend.run(batch).logits[0].copy()
-        history = [int(logits.argmax())]
-        greedy = (
-            Choice(history),
-            Choice(history, repetition_penalty=9.0, banned=[1]),
-            Choice(history, biased=np.array([1]), biases=np.array([1e4], np.float32)),
-        )
-        for choice in *greedy, *(Choice(history, seed, temperature=2.0, top_k=40, top_p=0.6) for seed in range(4)):
-            constrain(scores := logits.copy(), choice)
-            # With a margin for rounding.
-            kept, _ = candidates(scores, choice.temperature or 1, choice.top_k or 1, choice.top_p + 0.01, 0)
-            if backend.run(batch, [choice]).tokens[0] not in kept:
-                raise TwostrokeError(f"{placement.name} chooses other tokens than the host does, so it is not used.")
-        if isinstance(backend, LaunchingBackend) and not _feeds_tokens_back(backend):
-            raise TwostrokeError(f"{placement.name} decodes other tokens than it chose, so it is not used.")
-
-
-def _feeds_tokens_back(backend: LaunchingBackend) -> bool:
-    """Whether a step that takes its token from the last one caches what a step that is given that token does."""
-
-    def step(token: int, position: int) -> Batch:
-        chunk = Chunk([token], position, [0], [0])
-        if backend.capacity.slots:
-            chunk = chunk._replace(read_slot=position, write_slot=position + 1)
-        return Batch.pack([chunk])
-
-    def logits_after(token: int) -> NDArray[np.float32]:
-        backend.run(step(token, 1))
-        return backend.run(step(0, 2)).logits.copy()
-
-    token_1 = Choice([0], biased=np.array([1]), biases=np.array([1e4], np.float32))
-    backend.launch(step(0, 0), [token_1], sources=[])
-    backend.launch(step(0, 1), [token_1], sources=[0])()
-    found = backend.run(step(0, 2)).logits.copy()
-    return bool(np.abs(found - logits_after(1)).max() <= np.abs(found - logits_after(0)).max() / 10)
-
-
-def _plan(cases: list[Case], limits: Limits) -> list[list[Span]]:
-    """Each case joins a step after the one before it, so that fresh prompts run beside cached ones and decoding."""
-    lanes = [deque[Span]() for _ in range(limits.max_batch)]
-    for index, case in enumerate(cases):
-        lanes[index % limits.max_batch] += [Span(index, start, stop) for start, stop in pairwise(_cuts(case, limits))]
-    steps: list[list[Span]] = []
-    while any(lanes):
-        step = []
-        room = limits.step_tokens
-        for lane in filter(None, lanes[: len(steps) + 1]):
-            tokens = lane[0].stop - lane[0].start
-            prompt_tokens = tokens if tokens > 1 else 0  # a step has room for one more token of each sequence
-            if prompt_tokens <= room:
-                room -= prompt_tokens
-                step.append(lane.popleft())
-        steps.append(step)
-    return steps
-
-
-def _cuts(case: Case, limits: Limits) -> list[int]:
-    """Where its chunks begin and end: the prompt in full steps, or in two if it fills none, then a token at a time."""
-    rows = [int(row) for row in case.logit_indices if row < limits.max_length]
-    first_decoded = min(int(case.prompt_length) - 1, rows[-1])  # so that a case which is cut short still decodes
-    if first_decoded >= limits.step_tokens:
-        chunks = list(range(0, first_decoded, limits.step_tokens))
-    else:
-        chunks = [0, 2 * (first_decoded + 1) // 3]
-    return sorted({*chunks, *range(first_decoded, rows[-1] + 2)})
 
 
 def _case(token_ids: list[int]) -> Case:

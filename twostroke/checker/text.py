@@ -24,7 +24,7 @@ def compare_text(bundle: Bundle, against: Any = None, prompts: Sequence[object] 
         cases += read_json(bundle.file(names.TEXT_CASES), list[TextCase], bundle.path / names.TEXT_CASES)
         references.append("the recorded ones")
     if against is not None and not manifest.text.replaces_sources:
-        from twostroke.exporter.source import quiet
+        from twostroke.exporter.quiet import quiet
         from twostroke.exporter.text_cases import record_cases
         from twostroke.exporter.tokenizer_source import source_tokenizer
 

@@ -20,7 +20,8 @@ def record_unmerged(bundle: Bundle, source: object, progress: Progress) -> Manif
     """Replaces the outputs that export recorded from the merged model, which need no longer be in memory."""
     from twostroke.exporter.eager import record_calls, record_reference
     from twostroke.exporter.encoder_outputs import run_unpacked
-    from twostroke.exporter.source import TORCH_DTYPES, quiet
+    from twostroke.exporter.quiet import quiet
+    from twostroke.exporter.source import TORCH_DTYPES
 
     manifest = bundle.manifest
     file = bundle.path / names.REFERENCE

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from twostroke.bundle import names
-from twostroke.cpu_kernels.nodes import constant, only_reader, producer, substitute
+from twostroke.bundle.nodes import producer
+from twostroke.cpu_kernels.nodes import constant, only_reader, substitute
 
 _MAX_HEAD_SIZE = 256
 _PAST = slice(3, 5)  # among GroupQueryAttention's inputs

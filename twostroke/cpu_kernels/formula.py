@@ -5,8 +5,9 @@ from itertools import dropwhile, islice
 
 import onnx_ir as ir
 
+from twostroke.bundle.nodes import producer
 from twostroke.cpu_kernels import OPERATIONS
-from twostroke.cpu_kernels.nodes import constant, producer
+from twostroke.cpu_kernels.nodes import constant
 
 _ARGUMENTS = 2
 MOST_NODES = 10  # each takes at most two of the kernel's 24 steps, and a norm takes four

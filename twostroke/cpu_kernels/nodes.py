@@ -6,12 +6,8 @@ from typing import Any
 import onnx_ir as ir
 
 from twostroke.bundle import names
+from twostroke.bundle.nodes import producer
 from twostroke.cpu_kernels import DOMAIN
-
-
-def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
-    node = value.producer() if value is not None else None
-    return node if node is not None and node.op_type in op_types and not node.domain else None
 
 
 def only_reader(value: ir.Value, *op_types: str) -> ir.Node | None:

@@ -4,9 +4,10 @@ from typing import Any
 
 import onnx_ir as ir
 
+from twostroke.bundle.nodes import producer
 from twostroke.cpu_kernels import DOMAIN
 from twostroke.cpu_kernels.formula import Formula, following, is_uniform
-from twostroke.cpu_kernels.nodes import constant, only_reader, producer, substitute
+from twostroke.cpu_kernels.nodes import constant, only_reader, substitute
 
 _NORMS = ("RMSNormalization", "LayerNormalization")
 

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import onnx_ir as ir
 
 from twostroke.bundle import names
-from twostroke.cpu_kernels.nodes import constant, producer, substitute
+from twostroke.bundle.nodes import producer
+from twostroke.cpu_kernels.nodes import constant, substitute
 
 _LONGEST_HISTORY = 32  # as in src/convolution.h
 _LONGEST_KEY = 512  # as in src/delta_rule.h

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from twostroke.bundle.nodes import producer
 from twostroke.cpu_kernels import DOMAIN
 from twostroke.cpu_kernels.formula import Formula, following
-from twostroke.cpu_kernels.nodes import constant, only_reader, producer, substitute
+from twostroke.cpu_kernels.nodes import constant, only_reader, substitute
 
 _MOST_EXPERTS = 4096  # as in src/routing.h
 _UNSCALED, _BY_THEIR_SUM, _SOFTMAX = range(3)  # the same

@@ -1,16 +1,10 @@
 """From a hub id, a folder or a loaded model to a private torch model that export may configure."""
 
-import logging
 import os
-import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
 import torch
-import transformers
 from transformers import PreTrainedModel
 
 from twostroke.bundle.manifest import DType
@@ -171,20 +165,3 @@ def _inherited_files(name: str, source: PreTrainedModel) -> SentenceFiles:
     if kind and not head:
         return SentenceFiles(unknown_because=f"it is not the {kind} that was saved as {name}")
     return SentenceFiles()
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Silences the libraries' advice to their own developers. Export checks what matters in it, and says so itself."""
-    previous = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    bars_in_a_log = transformers.logging.is_progress_bar_enabled() and not sys.stderr.isatty()
-    if bars_in_a_log:
-        transformers.logging.disable_progress_bar()
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        if bars_in_a_log:
-            transformers.logging.enable_progress_bar()
-        logging.disable(previous)

@@ -29,8 +29,9 @@ from twostroke.exporter.module_shapes import StatedAxes
 from twostroke.exporter.quantize.calibrate import Calibration, calibrate
 from twostroke.exporter.quantize.rewrite import quantize_trace
 from twostroke.exporter.quantize.samples import Reach, check_text
+from twostroke.exporter.quiet import quiet
 from twostroke.exporter.sentence_answers import complete_encoder
-from twostroke.exporter.source import Source, load_model, location, narrow_dtype, quiet, sentence_files_of
+from twostroke.exporter.source import Source, load_model, location, narrow_dtype, sentence_files_of
 from twostroke.exporter.text_files import generation_defaults, load_text_model
 from twostroke.exporter.tokenizer_source import check_borrowed_tokenizer
 from twostroke.progress import Progress

@@ -3,9 +3,9 @@
 import onnx_ir as ir
 
 from twostroke.bundle.manifest import AttentionLayer
+from twostroke.bundle.nodes import producer
 from twostroke.exporter.lowering.cache_io import attention_nodes
 from twostroke.exporter.ops import Ops, replace
-from twostroke.exporter.passes.rows import producer
 
 
 def broadcast_angles(graph: ir.Graph) -> None:

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from twostroke.bundle import names
+from twostroke.bundle.nodes import producer
 from twostroke.exporter.ops import Ops, dims, nodes_of, replace
 
 _ELEMENTWISE = {
@@ -79,11 +80,6 @@ def select_rows_early(graph: ir.Graph) -> None:
             picked = _shaped(ops.Gather(rows, gather.inputs[1]), like=gather.outputs[0])
             replace(gather, ops.Unsqueeze(picked, [0]))
             _hoist(graph, picked)
-
-
-def producer(value: ir.Value | None, op_type: str) -> ir.Node | None:
-    node = value.producer() if value is not None else None
-    return node if node is not None and node.op_type == op_type else None
 
 
 def _cancel(node: ir.Node) -> None:

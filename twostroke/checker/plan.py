@@ -1,0 +1,46 @@
+"""Cuts a decoder's reference sequences into the steps of a trial."""
+
+from collections import deque
+from itertools import pairwise
+from typing import NamedTuple
+
+from twostroke.bundle.reference import Case
+from twostroke.runtime.batch import Limits
+
+
+class Span(NamedTuple):
+    """The tokens of one case that one step feeds."""
+
+    case: int
+    start: int
+    stop: int
+
+
+def plan_steps(cases: list[Case], limits: Limits) -> list[list[Span]]:
+    """Each case joins a step after the one before it, so that fresh prompts run beside cached ones and decoding."""
+    lanes = [deque[Span]() for _ in range(limits.max_batch)]
+    for index, case in enumerate(cases):
+        lanes[index % limits.max_batch] += [Span(index, start, stop) for start, stop in pairwise(_cuts(case, limits))]
+    steps: list[list[Span]] = []
+    while any(lanes):
+        step = []
+        room = limits.step_tokens
+        for lane in filter(None, lanes[: len(steps) + 1]):
+            tokens = lane[0].stop - lane[0].start
+            prompt_tokens = tokens if tokens > 1 else 0  # a step has room for one more token of each sequence
+            if prompt_tokens <= room:
+                room -= prompt_tokens
+                step.append(lane.popleft())
+        steps.append(step)
+    return steps
+
+
+def _cuts(case: Case, limits: Limits) -> list[int]:
+    """Where its chunks begin and end: the prompt in full steps, or in two if it fills none, then a token at a time."""
+    rows = [int(row) for row in case.logit_indices if row < limits.max_length]
+    first_decoded = min(int(case.prompt_length) - 1, rows[-1])  # so that a case which is cut short still decodes
+    if first_decoded >= limits.step_tokens:
+        chunks = list(range(0, first_decoded, limits.step_tokens))
+    else:
+        chunks = [0, 2 * (first_decoded + 1) // 3]
+    return sorted({*chunks, *range(first_decoded, rows[-1] + 2)})
