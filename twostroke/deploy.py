@@ -13,7 +13,7 @@ from twostroke.bundle import names
 from twostroke.bundle.integrity import ReplacedError, pinned, verify
 from twostroke.bundle.manifest import Bundle, DecoderManifest, EncoderManifest, ModuleManifest
 from twostroke.errors import TwostrokeError, UnavailableError, brief
-from twostroke.heap import trim_heap
+from twostroke.host_memory import trim_heap
 from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import Gpu, find_gpu
 from twostroke.runtime.backends.onnxruntime.install import check_onnxruntime
@@ -72,7 +72,7 @@ def load(
         engines: A folder from `build`. Engines are native code: name only a folder that you trust.
         prefix_reuse: Whether a prompt starts from what earlier ones left in the cache.
     """
-    _check_counts(max_batch=max_batch, max_length=max_length, threads=threads, cache_bytes=cache_bytes)
+    check_counts(max_batch=max_batch, max_length=max_length, threads=threads, cache_bytes=cache_bytes)
     while True:
         with suppress(ReplacedError), pinned(path) as bundle:
             verify(bundle)
@@ -125,7 +125,7 @@ def build(
     """
     from twostroke.runtime.backends.tensorrt import shipping
 
-    _check_counts(max_batch=max_batch, max_length=max_length)
+    check_counts(max_batch=max_batch, max_length=max_length)
     if engines not in (None, *get_args(Layout)) or attention not in get_args(AttentionKind):
         raise TwostrokeError('engines is "split" or "shared", and attention is "plugin" or "native".')
     progress = Progress()
@@ -270,7 +270,7 @@ def _limits(bundle: Bundle, max_batch: int | None, max_length: int | None) -> Li
     return Limits(int(max_batch or default_batch), int(max_length or manifest.max_length))
 
 
-def _check_counts(**counts: int | None) -> None:
+def check_counts(**counts: int | None) -> None:
     for name, count in counts.items():
         most = {"max_batch": 4096, "threads": MOST_THREADS}.get(name, 2**62)
         if count is not None and not (is_integer(count) and 1 <= count <= most):

@@ -1,13 +1,12 @@
 """How much more memory this process can take, and giving back what it has freed."""
 
+import ctypes
 import gc
 import math
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-
-from twostroke.heap import trim_heap
 
 _PROC = Path("/proc")
 _CGROUP = Path("/sys/fs/cgroup")
@@ -31,6 +30,13 @@ def release_memory() -> None:
     """Frees a torch model that nothing refers to any more. It has cycles."""
     gc.collect()
     trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps what is freed below anything that is still in use, and that counts as resident."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim:
+        trim(0)
 
 
 def _room_in_cgroups(swap: float) -> Iterator[float]:

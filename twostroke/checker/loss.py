@@ -13,7 +13,7 @@ from twostroke.bundle.manifest import EncoderManifest, Encoding, Stretch
 from twostroke.bundle.packing import Tokens, pack
 from twostroke.checker.figures import kl_divergence
 from twostroke.checker.lanes import Feed, Lanes
-from twostroke.heap import trim_heap
+from twostroke.host_memory import trim_heap
 from twostroke.runtime.batch import Limits
 from twostroke.runtime.placement import Placement
 from twostroke.runtime.sampling import log_softmax

@@ -91,8 +91,9 @@ def test_mistakes_are_named_before_ray_starts(tiny, cli):
         (["--replicas", "3-2"], "rising range"),
         (["--replicas", 2, "--host", "0.0.0.0"], "needs a key"),
         (["--replicas", 2, "--device", "cuda:1"], "CUDA_VISIBLE_DEVICES"),
-        (["--replicas", 2, "--threads", 0], "at least 1"),
-        (["--replicas", 2, "--max-batch", -1], "at least 1"),
+        (["--replicas", 2, "--threads", 0], "threads must be a whole number from 1"),
+        (["--replicas", 2, "--threads", 5000], "from 1 to 4,096"),
+        (["--replicas", 2, "--max-batch", -1], "max_batch must be a whole number from 1"),
         (["--ray-address", "local"], "HOST:PORT or auto"),
         (["--ray-address", "ray://127.0.0.1:1"], "HOST:PORT or auto"),
     ):

@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from twostroke.exporter.narrow import held
 from twostroke.exporter.quantize.device import CPU
-from twostroke.heap import trim_heap
+from twostroke.host_memory import trim_heap
 
 
 def blocks_of(module: torch.nn.Module) -> list[torch.nn.Module]:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from twostroke.errors import summary
-from twostroke.heap import trim_heap
+from twostroke.host_memory import trim_heap
 from twostroke.progress import Progress
 
 T = TypeVar("T")

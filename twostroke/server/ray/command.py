@@ -11,6 +11,7 @@ import ray
 from ray import serve as ray_serve
 from ray.serve.handle import DeploymentHandle
 
+from twostroke.deploy import check_counts
 from twostroke.errors import TwostrokeError, summary
 from twostroke.runtime.cores import usable_cores
 from twostroke.server import local
@@ -37,10 +38,8 @@ def serve(settings: Settings, replicas: Replicas, address: str | None) -> None:
 def _check_options(settings: Settings) -> None:
     """Names a mistake before Ray starts."""
     needs_gpu(settings)
-    for name in "threads", "max_batch", "max_length", "cache_bytes":
-        count = settings.load_options.get(name)
-        if count is not None and count < 1:
-            raise TwostrokeError(f"{name} must be at least 1, not {count}.")
+    counts = ("threads", "max_batch", "max_length", "cache_bytes")
+    check_counts(**{name: settings.load_options.get(name) for name in counts})
 
 
 def _check_room(settings: Settings, replicas: Replicas, can_grow: bool) -> None:
