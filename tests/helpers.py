@@ -9,6 +9,7 @@ from unittest import mock
 import numpy as np
 import onnx_ir as ir
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.tiny import VOCAB
 from twostroke.bundle.integrity import seal
@@ -88,6 +89,21 @@ def python(code, *arguments, without=(), **options):
 
 def lengths(count):
     return {"max_new_tokens": count, "min_new_tokens": count}
+
+
+def sentencepiece_of(pieces, merges=()):
+    """A tokenizer that drops the first token's leading space, and spells what it lacks as bytes."""
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, list(merges), byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def spying(owner, method):
+    """Records the calls of a class's method, and still makes them."""
+    return mock.patch.object(owner, method, autospec=True, side_effect=getattr(owner, method))
 
 
 @contextmanager

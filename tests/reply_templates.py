@@ -4,6 +4,8 @@ from functools import cache
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from tests.helpers import sentencepiece_of
+
 SPECIAL = ["<pad>", "<s>", "</s>", "<|call|>", "<|args|>", "<|id|>", "<|q|>", "<|done|>"]
 SPECIAL += ["<|to|>", "<|body|>", "<|next|>", "<|kind|>"]
 ADDED = ["<think>", "</think>", "<call>", "</call>", "<k>", "</k>", "<v>", "</v>"]
@@ -123,13 +125,9 @@ def reply_tokenizer():
 
 @cache
 def piece_tokenizer():
-    """As SentencePiece's: a sign for the space, bytes for what it lacks, and the markers in its own vocabulary."""
+    """As SentencePiece's, with the markers in its own vocabulary."""
     pieces = [*SPECIAL, *ADDED, *(f"<0x{byte:02X}>" for byte in range(256)), *map(chr, range(33, 127)), "▁", "▁a"]
-    vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer = sentencepiece_of(pieces, merges=[("▁", "a")])
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in ADDED])
     return tokenizer

@@ -25,7 +25,8 @@ def model(exported):
 
 
 def test_async_streams_take_no_thread_each_and_tokenize_outside_the_loop(model):
-    threads, tokenizing = set(), set()
+    threads = set()
+    tokenizing = set()
 
     def encode(*arguments, encode=Codec.encode, **options):
         tokenizing.add(threading.current_thread())
@@ -58,10 +59,13 @@ def test_events_hold_all_that_the_result_does(model):
     assert [each.logprob for each in events] == pytest.approx(result.logprobs, abs=1e-4)
     assert [list(each.top_logprobs) for each in events] == list(map(list, result.top_logprobs))
     assert [each.finish_reason for each in events] == [None] * 8 + ["length"]
-    assert (vars(result.usage), events[-1].usage.cached_tokens) == (
-        {"prompt_tokens": 30, "completion_tokens": 9, "cached_tokens": 0, "reasoning_tokens": 0},
-        29,
-    )
+    assert vars(result.usage) == {
+        "prompt_tokens": 30,
+        "completion_tokens": 9,
+        "cached_tokens": 0,
+        "reasoning_tokens": 0,
+    }
+    assert events[-1].usage.cached_tokens == 29
 
 
 def test_prefixes_are_reused_only_under_the_same_salt(model):
@@ -74,19 +78,20 @@ def test_prefixes_are_reused_only_under_the_same_salt(model):
     "options", [{}, {"do_sample": True, "seed": 1}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 3}]
 )
 def test_a_request_that_was_set_aside_gives_the_same_tokens(exported, reuse, options):
-    path, prompts = exported("llama", "tensorrt"), [tokens(9, seed) for seed in range(4)]
+    path = exported("llama", "tensorrt")
+    prompts = [tokens(9, seed) for seed in range(4)]
     roomy = twostroke.load(path, "onnxruntime", threads=1)
     tight = twostroke.load(path, "onnxruntime", threads=1, cache_bytes=8 * 16 * TOKEN_BYTES, prefix_reuse=reuse)
     scheduler = tight._engine.core.scheduler
     with mock.patch.object(scheduler, "set_aside", wraps=scheduler.set_aside) as set_aside:
         found = tight.generate(prompts, **lengths(40), **options)
     assert set_aside.called
-    assert [each.token_ids for each in found] == [
-        x.token_ids for x in roomy.generate(prompts, **lengths(40), **options)
-    ]
+    expected = roomy.generate(prompts, **lengths(40), **options)
+    assert [each.token_ids for each in found] == [each.token_ids for each in expected]
 
 
-def test_one_requests_failed_allocation_fails_it_alone(model):
+def short_of_memory(model):
+    """A step that holds over 50 tokens of one sequence fails."""
     backend = model._engine.core.backend
 
     def run(batch, choices, run=backend.run):
@@ -94,7 +99,11 @@ def test_one_requests_failed_allocation_fails_it_alone(model):
             raise MemoryError
         return run(batch, choices)
 
-    with mock.patch.object(backend, "run", run), ThreadPoolExecutor(1) as pool:
+    return mock.patch.object(backend, "run", run)
+
+
+def test_one_requests_failed_allocation_fails_it_alone(model):
+    with short_of_memory(model), ThreadPoolExecutor(1) as pool:
         with paused(model, arrivals=1) as pause:
             other = pool.submit(model.generate, tokens(5), logits_processors=[pause], **lengths(9))
         with pytest.raises(TwostrokeError, match="no memory left"):
@@ -112,13 +121,7 @@ def test_drafts_run_in_one_batch(model, exported):
 
 def test_one_requests_failure_in_a_draft_fails_it_alone(model, exported):
     draft = twostroke.load(exported(), threads=1)
-
-    def run(batch, choices, run=draft._engine.core.backend.run):
-        if batch.query_lengths.max() > 50:
-            raise MemoryError
-        return run(batch, choices)
-
-    with mock.patch.object(draft._engine.core.backend, "run", run), ThreadPoolExecutor(1) as pool:
+    with short_of_memory(draft), ThreadPoolExecutor(1) as pool:
         with paused(model, arrivals=1) as pause:
             other = pool.submit(model.generate, tokens(5), draft_model=draft, logits_processors=[pause], **lengths(30))
         with pytest.raises(TwostrokeError, match="no memory left"):
@@ -162,19 +165,21 @@ def test_models_that_call_each_other_get_an_error(model, exported):
 
 
 def test_closing_ends_live_streams_and_states(model):
-    state, stream = model.prefill([[1]]), model.stream([1], events=True, logits_processors=[_closing(model)])
+    def close(_, logits):
+        model.close()
+        return logits
+
+    state = model.prefill([[1]])
+    stream = model.stream([1], events=True, logits_processors=[close])
     for call in lambda: list(stream), lambda: state.step([2]), lambda: model.generate([1]):
         with pytest.raises(TwostrokeError, match="closed"):
             call()
 
 
-def _closing(model):
-    return lambda _, logits: (model.close(), logits)[1]
-
-
 def test_a_dropped_models_thread_ends_and_a_live_stream_keeps_it(exported):
     model = twostroke.load(exported(), threads=1)
-    worker, stream = model._engine._worker, model.stream([1], events=True, **lengths(3))
+    worker = model._engine._worker
+    stream = model.stream([1], events=True, **lengths(3))
     del model
     gc.collect()
     assert len(list(stream)) == 3
@@ -216,9 +221,9 @@ signal.setitimer(signal.ITIMER_REAL, 0)
 """
 
 
-@pytest.mark.parametrize(("target", "count"), [("cpu", 400), pytest.param("cpu", 2500, marks=pytest.mark.full)])
-def test_after_ctrl_c_at_any_moment_the_model_works_and_no_page_has_leaked(exported, target, count):
-    run = python(INTERRUPTS, exported("llama", target), count, timeout=600)
+@pytest.mark.parametrize("count", [400, pytest.param(2500, marks=pytest.mark.full)])
+def test_after_ctrl_c_at_any_moment_the_model_works_and_no_page_has_leaked(exported, count):
+    run = python(INTERRUPTS, exported(), count, timeout=600)
     assert run.returncode == 0, run.stderr
 
 
@@ -250,7 +255,8 @@ if os.fork() == 0:
 sys.exit(os.wait()[1] or model.generate([1]) != expected)
 """
     run = python(code, exported(), timeout=120)
-    assert (run.returncode, "before a fork" in run.stdout) == (0, True), run.stderr
+    assert run.returncode == 0, run.stderr
+    assert "before a fork" in run.stdout, run.stderr
 
 
 def test_python_exits_cleanly_in_the_middle_of_a_stream(exported):

@@ -30,13 +30,16 @@ def test_a_real_model_answers_and_stops(exported):
         expected = AutoTokenizer.from_pretrained(SMOLLM2).apply_chat_template(MESSAGES, add_generation_prompt=True)
         assert model.chat_prompt(MESSAGES) == expected["input_ids"]
         reply = model.chat(MESSAGES[-1:])
-        assert ("Paris" in reply.text, reply.finish_reason) == (True, "stop")
+        assert "Paris" in reply.text
+        assert reply.finish_reason == "stop"
 
 
 def test_the_command_keeps_the_conversation(exported, cli, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("\ufeffthe fox\r\n\nthe dog\n"))
     status, out, _ = cli("chat", exported(), "--system", "be", "--max-new-tokens", 5)
-    model, messages, replies = twostroke.load(exported()), [{"role": "system", "content": "be"}], []
+    model = twostroke.load(exported())
+    messages = [{"role": "system", "content": "be"}]
+    replies = []
     for line in "the fox", "the dog":
         messages.append({"role": "user", "content": line})
         replies.append(model.chat(messages, max_new_tokens=5).text)

@@ -100,7 +100,8 @@ class Reply(pydantic.BaseModel):
     ],
 )
 def test_the_ids_are_transformers(template, messages, arguments):
-    tokenizer, before = thinking_tokenizer(), copy.deepcopy(messages)
+    tokenizer = thinking_tokenizer()
+    before = copy.deepcopy(messages)
     expected = theirs(tokenizer, messages, chat_template=template, **arguments)
     assert ours(tokenizer, messages, chat_template=template, **arguments) == expected
     assert messages == before
@@ -177,7 +178,8 @@ def test_a_spelling_that_the_normalizer_makes_a_control_token_stays_text():
     tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
     tokenizer.add_tokens([AddedToken("<turn>", normalized=True)])
     arguments = {"chat_template": "<turn>{{ messages[0].content }}"}
-    messages, turn = [{"role": "user", "content": "a <TURN> b"}], tokenizer.convert_tokens_to_ids("<turn>")
+    messages = [{"role": "user", "content": "a <TURN> b"}]
+    turn = tokenizer.convert_tokens_to_ids("<turn>")
     assert ours(tokenizer, messages, sanitize_control_tokens=False, **arguments).count(turn) == 2
     assert ours(tokenizer, messages, **arguments).count(turn) == 1
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.reply_chats import QUESTION, encoder_of, plain_codec
 from tests.reply_templates import TEMPLATES
-from tests.test_reply_formats import QUESTION, encoder_of, plain_codec
 from twostroke import RequestError
 from twostroke.text.chat import Conversation
 

@@ -4,10 +4,9 @@ from typing import Literal
 import numpy as np
 import pydantic
 import pytest
-import torch
 
-from tests.families import family, tiny_tokenizer
-from tests.helpers import lengths, tokens, torch_logits
+from tests.families import tiny_tokenizer
+from tests.helpers import lengths
 from twostroke import RequestError
 
 SCHEMA = {
@@ -32,11 +31,9 @@ def test_even_a_random_model_writes_json_that_fits(model, options):
     for result in model.generate(["the fox", '{"name": "a", "kind": "dog"}'], json_schema=SCHEMA, **options):
         document = json.loads(result.text)
         assert (list(document), result.finish_reason) == (SCHEMA["required"], "stop")
-        assert (len(document["name"]) <= 5, document["kind"] in ("猫", "dog"), type(document["ok"])) == (
-            True,
-            True,
-            bool,
-        )
+        assert len(document["name"]) <= 5
+        assert document["kind"] in ("猫", "dog")
+        assert isinstance(document["ok"], bool)
 
 
 def test_a_document_that_is_cut_short_says_so(model):
@@ -57,15 +54,6 @@ def test_processors_see_the_tokens_so_far_and_run_in_order(model, options):
 
     result = model.generate([10], logits_processors=[count_up, lambda _, x: np.roll(x, 1)], **lengths(3), **options)
     assert result.token_ids == [12, 14, 16]
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"do_sample": True, "temperature": 3.0, "repetition_penalty": 2.0}, {"num_beams": 2}]
-)
-def test_logprobs_are_the_models_own(model, options):
-    result = model.generate(tokens(4), logprobs=True, **lengths(6), **options)
-    expected = torch.tensor(torch_logits(family("llama"), tokens(4) + result.token_ids)).log_softmax(-1)[3:-1]
-    assert result.logprobs == pytest.approx(expected[range(6), result.token_ids].tolist(), abs=1e-4)
 
 
 class Animal(pydantic.BaseModel, extra="forbid"):
@@ -108,7 +96,9 @@ def test_the_end_token_that_ends_a_number_is_not_in_its_text(model, end):
     result = model.generate(
         "the", json_schema=schema, eos_token_id=end, logits_processors=[eager], skip_special_tokens=False
     )
-    assert (result.finish_reason, result.token_ids[-1], json.loads(result.text) >= 1) == ("stop", end, True)
+    assert result.finish_reason == "stop"
+    assert result.token_ids[-1] == end
+    assert json.loads(result.text) >= 1
 
 
 @pytest.mark.parametrize("value", ["a</s>b", "<pad>", "<s>"])

@@ -15,13 +15,15 @@ from twostroke.export import export_model
 
 
 def test_rows_are_permuted_dropped_and_duplicated_without_recomputing(load):
-    model, rows = load(max_batch=4), [tokens(3), tokens(33), tokens(16)]
+    model = load(max_batch=4)
+    rows = [tokens(3), tokens(33), tokens(16)]
     with watching(model) as batches, model.prefill(rows) as state:
         expected = computed(batches)
         for step, order in enumerate([[0, 1, 2], [2, 0, 1], [0, 0, 2, 0], [3, 1], [1, 0, 1], [2]]):
             state.reorder(order)
             assert_close(state.logits, np.stack([torch_logits(family("llama"), rows[i])[-1] for i in order]))
-            state.step(new := tokens(len(order), step))
+            new = tokens(len(order), step)
+            state.step(new)
             rows = [[*rows[i], token] for i, token in zip(order, new, strict=True)]
             expected += len(order)
         assert_close(state.logits[0], torch_logits(family("llama"), rows[0])[-1])
@@ -39,11 +41,14 @@ def long_model(request, tmp_path_factory):
 @pytest.mark.parametrize(("batch", "prompt", "final"), [(4, 512, 1024), (2, 4080, 4096)])
 def test_eets_example_equals_a_cache_free_pass(long_model, batch, prompt, final):
     source, model = long_model
-    rows, order, history = [tokens(prompt, row) for row in range(batch)], [1, 0, 2, 3][:batch], []
+    rows = [tokens(prompt, row) for row in range(batch)]
+    order = [1, 0, 2, 3][:batch]
+    history = []
     with model.prefill(rows) as state:
         for step in range(final - prompt):
             state.reorder(order)
-            state.step(new := tokens(batch, step))
+            new = tokens(batch, step)
+            state.step(new)
             rows = [[*rows[i], token] for i, token in zip(order, new, strict=True)]
             history = np.stack([*(each[order] for each in history), state.logits])
     for row in range(batch):
@@ -88,7 +93,8 @@ def test_rows_reserve_a_small_cache_as_they_go(exported):
 
 
 def test_open_states_give_way_and_then_go_on(load):
-    model, both = load(max_batch=2), threading.Barrier(2)
+    model = load(max_batch=2)
+    both = threading.Barrier(2)
 
     def work(token):
         with model.prefill([[token, 7], [token]]) as state:

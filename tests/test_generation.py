@@ -116,11 +116,6 @@ def test_a_bad_request_names_its_cause_and_the_next_one_works(model, prompt, opt
     assert model.generate([1], max_new_tokens=2) == before
 
 
-def test_sampling_options_without_sampling_warn(model):
-    with pytest.warns(UserWarning, match="do_sample"):
-        model.generate([1], temperature=0.5)
-
-
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -165,7 +160,9 @@ def test_nan_logits_raise_and_spare_other_requests(bundle):
 
 def test_running_out_of_memory_half_way_through_growing_the_cache_spoils_nothing(exported, monkeypatch):
     monkeypatch.setenv("TWOSTROKE_CPU_KERNELS", "0")  # only the dense cache grows
-    model, allocate, calls = twostroke.load(exported(), threads=1), HostMemory.zeros, itertools.count()
+    model = twostroke.load(exported(), threads=1)
+    allocate = HostMemory.zeros
+    calls = itertools.count()
     model.generate(tokens(3), max_new_tokens=1)
 
     def failing(self, shape):

@@ -13,10 +13,11 @@ from transformers import AutoTokenizer
 
 import twostroke
 from tests.families import family, tiny_tokenizer
-from tests.helpers import lengths
+from tests.helpers import lengths, spying
 from tests.test_encoders import MINILM
 from twostroke import BundleError, RequestError
 from twostroke.bundle.manifest import TextSettings
+from twostroke.errors import ContextLengthError
 from twostroke.exporter.text_files import load_text_model
 from twostroke.text import codec as codec_module
 from twostroke.text import template
@@ -45,8 +46,10 @@ def nested(depth, wrap=lambda inner: [inner], core=1):
 @pytest.mark.parametrize("call", ["generate", "forward", "chat", "chat_prompt"])
 def test_a_vast_text_is_refused_before_it_is_all_tokenized(model, unit, call):
     text = unit * (5_000_000 // len(unit))
-    spy = mock.patch.object(Codec, "_check_readable", autospec=True, side_effect=Codec._check_readable)
-    with spy as encode, pytest.raises(RequestError, match=r"more than .* tokens, and this model holds 160"):
+    with (
+        spying(Codec, "_check_readable") as encode,
+        pytest.raises(RequestError, match=r"more than .* tokens, and this model holds 160"),
+    ):
         getattr(model, call)([{"role": "user", "content": text}] if "chat" in call else text)
     assert sum(len(each.args[1]) for each in encode.call_args_list) <= (10 if call == "chat_prompt" else 1) * CHUNK
 
@@ -86,7 +89,8 @@ def test_a_long_text_is_cut_as_if_it_had_all_been_tokenized(wordpiece, words, li
 
 def test_a_pair_of_dense_texts_is_not_cut_into_a_square_of_pieces(wordpiece):
     encoding, _ = wordpiece.encode_truncated(["你好" * 2000, "世界" * 2000], 256, "right")
-    assert (len(encoding), len(encoding.overflowing) < 50) == (256, True)
+    assert len(encoding) == 256
+    assert len(encoding.overflowing) < 50
 
 
 def test_a_long_text_is_tokenized_by_the_call_that_lets_other_threads_run():
@@ -115,6 +119,12 @@ def arrays(depth):
     return nested(depth, lambda inner: {"type": "array", "items": inner, "minItems": 1, "maxItems": 1}, {"const": 1})
 
 
+def listed_references(count, index):
+    """A chain through the items of a list, whose places a pointer may spell in several ways."""
+    chain = [{"type": "array", "items": {"$ref": f"#/$defs/all/anyOf/{index(i + 1)}"}} for i in range(count)]
+    return {"$ref": "#/$defs/all/anyOf/0", "$defs": {"all": {"anyOf": [*chain, {"type": "null"}]}}}
+
+
 def references(count, last=None, name="#/$defs/n{}".format):
     chain = {f"n{i}": {"type": "array", "items": {"$ref": name(i + 1)}} for i in range(count)}
     definitions = chain | {f"n{count}": last or {"type": "null"}}
@@ -133,6 +143,8 @@ def references(count, last=None, name="#/$defs/n{}".format):
         {"json_schema": references(10_000)},
         {"json_schema": references(10_000, last={"type": "array", "items": {"$ref": "#/$defs/n0"}})},
         {"json_schema": references(10_000, name="#n{}".format)},
+        {"json_schema": listed_references(400, "+{:012}".format)},
+        {"json_schema": listed_references(400, lambda place: "0" * 5000 + str(place))},
         {"stop": nested(100_000)},
         {"typical_p": nested(100_000), "do_sample": True},
     ],
@@ -219,15 +231,15 @@ def test_export_does_not_hand_transformers_an_endless_template(monkeypatch):
 
 
 def test_beams_read_each_token_once_for_stop_strings(model):
-    with mock.patch.object(TextStream, "push", autospec=True, side_effect=TextStream.push) as push:
+    with spying(TextStream, "push") as push:
         model.generate("the", num_beams=2, stop="never said", **lengths(100))
     assert push.call_count <= (4 + 1) * 100  # the candidates, and the result
 
 
 def test_an_encoder_takes_a_vast_text_only_if_it_truncates(exported):
-    encoder, text = twostroke.load(exported(MINILM), threads=1), "The tide is high. " * 1_000_000
-    spy = mock.patch.object(Codec, "_check_readable", autospec=True, side_effect=Codec._check_readable)
-    with spy as read:
+    encoder = twostroke.load(exported(MINILM), threads=1)
+    text = "The tide is high. " * 1_000_000
+    with spying(Codec, "_check_readable") as read:
         np.testing.assert_array_equal(encoder.embed(text), encoder.embed(text[:2000]))
         assert len(encoder.encode([("When?", text)]).token_ids[0]) == 256
         with pytest.raises(RequestError, match="more than 512 tokens"):
@@ -235,3 +247,6 @@ def test_an_encoder_takes_a_vast_text_only_if_it_truncates(exported):
     assert sum(len(each.args[1]) for each in read.call_args_list) < 10 * CHUNK
     with pytest.raises(RequestError, match="1,000,000,000,000 tokens"):
         encoder.encode([range(10**12)])
+    for method in encoder.encode, encoder.embed:
+        with pytest.raises(ContextLengthError, match="input 2 of 2"):
+            method([[1], range(10**12)])

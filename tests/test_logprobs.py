@@ -28,7 +28,9 @@ def torch_logprobs(token_ids):
 @pytest.mark.parametrize(("presence", "frequency"), [(0, 0), (1.5, 0), (0, 0.4), (-1, 0.5)])
 @pytest.mark.parametrize("more", [{}, {"prompt_lookup_num_tokens": 3}])
 def test_penalties_count_generated_tokens_and_a_bias_is_added(model, presence, frequency, more):
-    prompt, bias, expected = [7, 8, 7], {7: 6.0, 8: 5.0, 2: -100.0}, []
+    prompt = [7, 8, 7]
+    bias = {7: 6.0, 8: 5.0, 2: -100.0}
+    expected = []
     for _ in range(16):
         logits = torch_logits(family("llama"), prompt + expected)[-1]
         for token, value in bias.items():
@@ -63,6 +65,15 @@ def test_the_command_takes_a_bias_as_json(exported, cli):
 def test_a_bad_value_is_named(model, options):
     with pytest.raises(RequestError, match=next(iter(options))):
         model.generate([1], **options)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"do_sample": True, "temperature": 3.0, "repetition_penalty": 2.0}, {"num_beams": 2}]
+)
+def test_logprobs_are_the_models_own(model, options):
+    result = model.generate(tokens(4), logprobs=True, **lengths(6), **options)
+    expected = torch_logprobs(tokens(4) + result.token_ids)[3:-1]
+    assert result.logprobs == pytest.approx(expected[range(6), result.token_ids].tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"logit_bias": {9: 100}}])

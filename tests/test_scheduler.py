@@ -23,7 +23,8 @@ from twostroke.runtime.capacity import least_window_pages
 from twostroke.runtime.scheduler import Scheduler
 from twostroke.runtime.sequences import Group, TokenSequence
 
-LIMIT, SEATS = 12, 4
+LIMIT = 12
+SEATS = 4
 TOKEN = st.integers(0, 1)  # so that prompts often share a prefix
 
 
@@ -44,7 +45,9 @@ class Machine(RuleBasedStateMachine):
         self.pages = self.scheduler.pages
         self.window_memory = {}
         self.states = {}
-        self.budget, self.memory, self.groups = budget, {}, []
+        self.budget = budget
+        self.memory = {}
+        self.groups = []
         self.backed = 0  # pages that have memory
         self.is_short = False
 
@@ -77,7 +80,8 @@ class Machine(RuleBasedStateMachine):
         sequences = [TokenSequence.of_prompt(prompt, salt) for prompt in prompts]
         group = Group(sequences, max(map(len, prompts)) + room, len(prompts), caller=caller)
         if len(prompts) == 1 and beams > 1:
-            group.seats, group.shared_prompt = beams, len(prompts[0])
+            group.seats = beams
+            group.shared_prompt = len(prompts[0])
         with suppress(RequestError):  # it could never fit
             self.scheduler.add(group)
             self.groups.append(group)
@@ -138,7 +142,8 @@ class Machine(RuleBasedStateMachine):
 
     def paused(self):
         """Those that wait for their caller, whether or not they were set aside meanwhile."""
-        running, waiting = self.scheduler.running, self.scheduler.waiting
+        running = self.scheduler.running
+        waiting = self.scheduler.waiting
         return [group for group in self.groups if (not group.has_work if group in running else group not in waiting)]
 
     @precondition(lambda self: self.paused())
@@ -204,7 +209,8 @@ def group_of(prompt, new=1, seats=1, salt=None, **more):
 
 def serve(scheduler, arrivals, steps=10_000):
     """Runs groups to their full length. `arrivals` has them by step. Gives each one's last step, and the most pages."""
-    finished, most = {}, 0
+    finished = {}
+    most = 0
     for index in range(steps):
         for group in arrivals.get(index, ()):
             scheduler.add(group)
@@ -247,13 +253,15 @@ def test_a_short_request_does_not_wait_for_a_shared_prefix_that_is_queued_behind
 
 
 def test_a_small_newcomer_passes_any_number_of_requests_that_do_not_fit():
-    large, small = [group_of([1] * 60, new=30) for _ in range(200)], group_of([2], new=2)
+    large = [group_of([1] * 60, new=30) for _ in range(200)]
+    small = group_of([2], new=2)
     finished, _ = serve(Scheduler(Capacity(1, 100), Limits(8, 100)), {0: large, 1: [small]}, steps=4)
     assert finished == {small: 2}
 
 
 def test_a_step_that_several_callers_wait_for_may_be_shorter():
-    scheduler, sizes = Scheduler(Capacity(16, 4096), Limits(8, 4096, shared_step_tokens=64)), []
+    scheduler = Scheduler(Capacity(16, 4096), Limits(8, 4096, shared_step_tokens=64))
+    sizes = []
     for group in group_of([1] * 3000), group_of([2] * 20):
         scheduler.add(group)
         step = scheduler.schedule(reserve=lambda pages: pages)
@@ -262,7 +270,8 @@ def test_a_step_that_several_callers_wait_for_may_be_shorter():
 
 
 def test_a_request_that_does_not_fit_blocks_no_smaller_one_and_is_not_starved():
-    first, large = group_of([1] * 40, new=20), group_of([2] * 90, new=2)
+    first = group_of([1] * 40, new=20)
+    large = group_of([2] * 90, new=2)
     small = {index: [group_of([3], new=6)] for index in range(2, 200, 2)}
     finished, _ = serve(Scheduler(Capacity(1, 100), Limits(8, 100)), {0: [first], 1: [large]} | small)
     assert finished[small[2][0]] == 2 + 5
@@ -273,7 +282,8 @@ def test_a_request_that_does_not_fit_blocks_no_smaller_one_and_is_not_starved():
 @pytest.mark.parametrize("capacity", [Capacity(8, 64), Capacity(8, 12), Capacity(8, 64, slots=12)])
 def test_the_short_way_to_a_decode_step_gives_the_step_that_the_long_way_does(capacity):
     def steps(way):
-        scheduler, found = Scheduler(capacity, Limits(4, 100)), []
+        scheduler = Scheduler(capacity, Limits(4, 100))
+        found = []
 
         def schedule(reserve):
             step = way(scheduler, reserve)

@@ -16,14 +16,26 @@ TOKEN_BYTES = 2 * 2 * 2 * 64 * 4  # of the tiny llama's cache
 
 
 def test_threads_are_batched_together_and_each_gets_its_own_answer(load):
-    model, start = load(), threading.Barrier(4)
-    calls = [(tokens(9), {}), (tokens(30), {"do_sample": True, "seed": 4}), (tokens(2), {"num_beams": 2})]
-    calls = [(prompt, options | lengths(40)) for prompt, options in [*calls, (tokens(5), {"repetition_penalty": 2.0})]]
+    model = load()
+    start = threading.Barrier(4)
+    calls = [
+        (tokens(9), {}),
+        (tokens(30), {"do_sample": True, "seed": 4}),
+        (tokens(2), {"num_beams": 2}),
+        (tokens(5), {"repetition_penalty": 2.0}),
+    ]
+
+    def generate(call):
+        prompt, options = call
+        start.wait()
+        return model.generate(prompt, **options, **lengths(40))
+
     with watching(model) as batches, ThreadPoolExecutor(4) as pool:
-        together = list(pool.map(lambda call: (start.wait(), model.generate(call[0], **call[1]))[1], calls))
+        together = list(pool.map(generate, calls))
     assert max(len(batch.cached_lengths) for batch in batches) > 2
     alone = load(prefix_reuse=False)
-    assert [each.token_ids for each in together] == [alone.generate(p, **options).token_ids for p, options in calls]
+    for result, (prompt, options) in zip(together, calls, strict=True):
+        assert result.token_ids == alone.generate(prompt, **options, **lengths(40)).token_ids
 
 
 def test_a_request_joins_a_running_one_and_leaves_before_it(load):
@@ -38,7 +50,8 @@ def test_a_request_joins_a_running_one_and_leaves_before_it(load):
 
 
 def test_async_streams_run_together_and_a_cancelled_one_frees_its_pages(load):
-    model, texts = load(), ["the fox", "a dog", "then"]
+    model = load()
+    texts = ["the fox", "a dog", "then"]
 
     async def read(text, pieces):
         async for piece in model.astream(text, **lengths(20 if text in texts else 140)):
@@ -46,7 +59,8 @@ def test_async_streams_run_together_and_a_cancelled_one_frees_its_pages(load):
         return "".join(pieces)
 
     async def main():
-        doomed = asyncio.create_task(read("cancelled", seen := []))
+        seen = []
+        doomed = asyncio.create_task(read("cancelled", seen))
         while not seen:
             await asyncio.sleep(0)
         doomed.cancel()
@@ -57,7 +71,8 @@ def test_async_streams_run_together_and_a_cancelled_one_frees_its_pages(load):
 
 
 def test_a_dropped_stream_is_cancelled(load):
-    model, dropped = load(), threading.Event()
+    model = load()
+    dropped = threading.Event()
 
     def hold(token_ids, logits):
         assert len(token_ids) < 5 or dropped.wait(60)
@@ -73,7 +88,8 @@ def test_a_dropped_stream_is_cancelled(load):
 
 
 def test_a_full_cache_makes_requests_wait(load):
-    model, prompts = load(max_length=32, cache_bytes=80 * TOKEN_BYTES), [tokens(20, seed) for seed in range(5)]
+    model = load(max_length=32, cache_bytes=80 * TOKEN_BYTES)
+    prompts = [tokens(20, seed) for seed in range(5)]
     with watching(model) as batches:
         results = model.generate(prompts, **lengths(8))
     assert max(len(batch.cached_lengths) for batch in batches) == 2
@@ -85,7 +101,8 @@ def test_a_full_cache_makes_requests_wait(load):
 @pytest.mark.parametrize("fault", [lambda _, __: 1 / 0, lambda _, logits: logits[:3], "call the model"])
 def test_one_failed_request_does_not_harm_the_others(load, fault):
     model = load()
-    expected, stream = model.generate("the fox", **lengths(30)).text, model.stream("the fox", **lengths(30))
+    expected = model.generate("the fox", **lengths(30)).text
+    stream = model.stream("the fox", **lengths(30))
     first = next(stream)
     with pytest.raises((ZeroDivisionError, RequestError)):
         model.generate([5], logits_processors=[fault if callable(fault) else lambda *_: model.generate([1])])
@@ -94,7 +111,8 @@ def test_one_failed_request_does_not_harm_the_others(load, fault):
 
 @pytest.mark.parametrize("max_batch", [1, 4])
 def test_a_next_turn_or_a_shared_prefix_computes_only_the_new_tokens(load, max_batch):
-    model, system = load(max_batch=max_batch), tokens(75)
+    model = load(max_batch=max_batch)
+    system = tokens(75)
     history = system + tokens(6)
     history += model.generate(history, **lengths(9)).token_ids
     for prompt, new in (history + tokens(4), 5), (system + tokens(7, 1), 7), (system, 1):
@@ -105,9 +123,11 @@ def test_a_next_turn_or_a_shared_prefix_computes_only_the_new_tokens(load, max_b
 
 
 def test_prompts_that_arrive_together_share_their_prefix_unless_reuse_is_off(load):
-    prompts, answers = [[*tokens(100), first] for first in (3, 4, 5)], []
+    prompts = [[*tokens(100), first] for first in (3, 4, 5)]
+    answers = []
     for reuse, expected in (True, 103), (False, 303):
-        with watching(model := load(prefix_reuse=reuse)) as batches:
+        model = load(prefix_reuse=reuse)
+        with watching(model) as batches:
             answers.append(model.generate(prompts, max_new_tokens=1))
         assert computed(batches) == expected
     assert answers[0] == answers[1]
@@ -138,7 +158,8 @@ for requests in 400, 1600:
 
 
 def test_a_long_prompt_beside_many_decoding_rows(load):
-    model, prompts = load(max_batch=24), [*(tokens(20, seed) for seed in range(20)), tokens(150), tokens(140)]
+    model = load(max_batch=24)
+    prompts = [*(tokens(20, seed) for seed in range(20)), tokens(150), tokens(140)]
     together = model.generate(prompts, **lengths(4))
     for index in (0, 19, 20, 21):
         assert together[index].token_ids == torch_generate(family("llama"), prompts[index], **lengths(4))

@@ -47,7 +47,9 @@ def test_right_guesses_save_steps_up_to_the_very_end_of_the_context(model, expor
 
 def test_sampling_keeps_the_models_distribution(exported):
     """A chi-squared test of three sampled tokens, the last two of which meet guesses, against torch's probabilities."""
-    model, allowed, count = twostroke.load(exported(), threads=1, max_batch=64), [3, 4, 5], 3000
+    model = twostroke.load(exported(), threads=1, max_batch=64)
+    allowed = [3, 4, 5]
+    count = 3000
     prompt = [3, 3, 4, 3, 5, 4, 4, 5, 5, 3, 4, 5, 3, 3]
     options = {"do_sample": True, "temperature": 2.0, "suppress_tokens": sorted(set(range(320)) - set(allowed))}
     with watching(model) as batches:

@@ -1,11 +1,9 @@
-from unittest import mock
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.families import tiny_tokenizer
+from tests.helpers import sentencepiece_of, spying
 from twostroke.bundle.manifest import TextSettings
 from twostroke.text.codec import Codec
 from twostroke.text.stream import TextStream
@@ -14,13 +12,7 @@ TEXT = st.lists(st.sampled_from(["the", " fox", "  ", "\n", "我爱", "北京", 
 
 
 def sentencepiece_style():
-    """Drops the first token's leading space, and spells what it lacks as bytes."""
-    pieces = ["▁", "a", "t", "h", "e", *(f"<0x{byte:02X}>" for byte in range(256))]
-    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], byte_fallback=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    tokenizer.decoder = decoders.Sequence(steps)
-    return tokenizer
+    return sentencepiece_of(["▁", "a", "t", "h", "e", *(f"<0x{byte:02X}>" for byte in range(256))])
 
 
 def stream(tokenizer, prompt, new, stop=(), skip_special_tokens=True, **settings):
@@ -46,7 +38,8 @@ def test_output_that_ends_inside_a_character_keeps_what_came_before():
 @given(text=TEXT, stop=st.sampled_from(["ox", "e f", "爱北", "🙂a", "he"]))
 def test_a_stop_string_cuts_anywhere_never_leaks_and_ignores_the_prompt(text, stop):
     tokenizer = tiny_tokenizer().backend_tokenizer
-    prompt, new = tokenizer.encode(stop + stop[0]).ids, tokenizer.encode(text, add_special_tokens=False).ids
+    prompt = tokenizer.encode(stop + stop[0]).ids
+    new = tokenizer.encode(text, add_special_tokens=False).ids
     assert "".join(stream(tokenizer, prompt, new, [stop])) == text.partition(stop)[0]
 
 
@@ -84,6 +77,6 @@ def test_tokens_without_text_are_not_decoded_over_and_over(kind):
     tokenizer = tiny_tokenizer().backend_tokenizer
     run = [{"special": 1, "padding": 9999, "invalid": tokenizer.token_to_id("ÿ")}[kind]] * 2000
     new = [*run, *tokenizer.encode(" 北京", add_special_tokens=False).ids]
-    with mock.patch.object(Codec, "decode", autospec=True, side_effect=Codec.decode) as decode:
+    with spying(Codec, "decode") as decode:
         assert "".join(stream(tokenizer, run, new)) == tokenizer.decode(new)
     assert sum(len(call.args[1]) for call in decode.call_args_list) < 70 * len(new)

@@ -3,30 +3,18 @@
 import asyncio
 import io
 import json
-import shutil
 
 import numpy as np
 import pytest
 
 import twostroke
-from tests.helpers import edit_json, reseal
+from tests.forced_replies import CALL, NAMED, REPLY, reply_bundle, saying, tide
+from tests.reply_chats import QUESTION
 from tests.reply_templates import TEMPLATES, reply_tokenizer
 from twostroke import RequestError, ToolCall
 from twostroke.text.chat import Conversation
 
-QUESTION = [{"role": "user", "content": "?"}]
-NAMED = {"type": "function", "function": {"name": "tide"}}
-CALL = '<call>\n{"name": "tide", "arguments": {"high": true}}\n</call>'
-REPLY = f"<think>\nHm é.\n</think>\n\nSo 🙂\n{CALL}\n{CALL.replace('true', 'false')}</s>"
 CALLS = [ToolCall("tide", {"high": True}), ToolCall("tide", {"high": False})]
-
-
-def tide(high: bool):
-    """Gives the time of the tide.
-
-    Args:
-        high: Whether it is the high one
-    """
 
 
 def tool(**parameters):
@@ -35,29 +23,13 @@ def tool(**parameters):
 
 @pytest.fixture(scope="module")
 def path(exported, tmp_path_factory):
-    path = shutil.copytree(exported(), tmp_path_factory.mktemp("tools") / "bundle")
-    reply_tokenizer().save(str(path / "tokenizer.json"))
-    edit_json(path / "manifest.json", chat_templates={"default": TEMPLATES["tagged json"], **TEMPLATES})
-    reseal(path)
-    return path
+    return reply_bundle(exported(), tmp_path_factory.mktemp("tools"))
 
 
 @pytest.fixture(scope="module")
 def model(path):
     with twostroke.load(path, threads=1) as model:
         yield model
-
-
-def saying(model, text, messages=QUESTION, **arguments):
-    """Keywords for `chat` with which the model writes this text, where nothing bans it, and after it what it likes."""
-    start = len(model.chat_prompt(messages, **arguments))
-    tokens = model.tokenizer.encode(text).ids
-
-    def prefer(token_ids, logits):
-        logits[tokens[len(token_ids) - start :][:1]] += 1000
-        return logits
-
-    return {"logits_processors": [prefer], **arguments}
 
 
 def joined(events):
@@ -113,17 +85,16 @@ def test_one_call_or_none_may_be_asked_for(model):
 
 def test_a_call_that_meets_the_length_limit_is_text(model):
     reply = model.chat(QUESTION, max_new_tokens=5, **saying(model, CALL, tools=[tide]))
-    assert (reply.text, reply.tool_calls, reply.finish_reason) == (
-        model.tokenizer.decode(reply.token_ids),
-        [],
-        "length",
-    )
+    assert reply.text == model.tokenizer.decode(reply.token_ids)
+    assert reply.tool_calls == []
+    assert reply.finish_reason == "length"
 
 
 @pytest.mark.parametrize("form", TEMPLATES)
 def test_a_named_tool_is_called_by_a_model_that_knows_nothing(model, form):
-    thought = "Hm.</think>" if form == "xml" else ""
-    start = {"tags that are text": "<use", "channels": " for"}.get(form, thought)  # or it might reason for ever
+    starts = {"tags that are text": "<use", "channels": " for", "xml": "Hm.</think>"}  # or it might reason for ever
+    start = starts.get(form, "")
+    thought = "Hm." if form == "xml" else ""
     arguments = {"tools": [tool(), tide], "tool_choice": NAMED, "chat_template": form}
     options = {"logits_processors": saying(model, start, **arguments)["logits_processors"], "stop": "h"}
     options |= {"do_sample": True, "seed": 1, "num_return_sequences": 2}
@@ -134,7 +105,7 @@ def test_a_named_tool_is_called_by_a_model_that_knows_nothing(model, form):
 
     events = asyncio.run(stream())
     for index, reply in enumerate(model.chat(QUESTION, **arguments, **options)):
-        assert (reply.text, reply.reasoning, reply.finish_reason) == ("", thought[:3], "stop")
+        assert (reply.text, reply.reasoning, reply.finish_reason) == ("", thought, "stop")
         assert reply.tool_calls in (CALLS[:1], CALLS[1:])
         assert joined([event for event in events if event.index == index]) == parts(reply)
 
@@ -161,11 +132,9 @@ def test_a_continued_message_goes_on_where_it_was(model, message, field, expecte
     assert parts(model.chat(messages, **keywords)) == expected
 
 
-def test_the_command_shows_the_reasoning_apart(path, model, cli, monkeypatch):
+def test_the_command_shows_the_reasoning_apart(path, model, cli, monkeypatch, tmp_path):
     monkeypatch.setattr("sys.stdin", io.StringIO("?\n"))
-    edited = shutil.copytree(path, path.with_name("thinker"))
-    edit_json(edited / "manifest.json", chat_templates={"default": TEMPLATES["xml"]})
-    reseal(edited)
+    edited = reply_bundle(path, tmp_path, TEMPLATES["xml"])
     thought = model.chat(QUESTION, chat_template="xml", max_new_tokens=4).reasoning
     assert thought
     assert cli("chat", edited, "--max-new-tokens", 4) == (0, "\n", thought + "\n\n")

@@ -18,7 +18,8 @@ from twostroke.runtime.cores import usable_cores
 from twostroke.runtime.model import Model
 
 Generate = Callable[[Any, int], object]  # from [batch, length] ids and a count of new tokens
-_ROUNDS, _PROBE_BYTES = 3, 2**29
+_ROUNDS = 3
+_PROBE_BYTES = 2**29
 _PLAIN = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 
 
@@ -35,15 +36,17 @@ class Timings(msgspec.Struct):
     bandwidth_share: float  # the weights file's bytes, over what the memory can read in a decode step
 
     def __str__(self) -> str:
-        ours, theirs = self.twostroke, self.transformers
+        ours = self.twostroke
+        theirs = self.transformers
         lines = [
             f"{'':14}{'prefill ms':>12}{'decode ms':>12}",
             f"{'twostroke':14}{ours.prefill_ms:12.1f}{ours.decode_ms:12.2f}",
         ]
         if theirs:
             lines.append(f"{'transformers':14}{theirs.prefill_ms:12.1f}{theirs.decode_ms:12.2f}")
-            ratios = theirs.prefill_ms / ours.prefill_ms, theirs.decode_ms / ours.decode_ms
-            lines.append(f"{'speed-up':14}{ratios[0]:11.2f}×{ratios[1]:11.2f}×")
+            prefill = theirs.prefill_ms / ours.prefill_ms
+            decode = theirs.decode_ms / ours.decode_ms
+            lines.append(f"{'speed-up':14}{prefill:11.2f}×{decode:11.2f}×")
         else:
             lines.append(f"transformers was not run: {self.not_run}")
         share = f"{self.bandwidth_share:.0%} of the {self.bandwidth_gb_s:.0f} GB/s"
@@ -57,38 +60,44 @@ def benchmark(
         raise RequestError("timing needs a prompt of at least 1 token, and at least 2 new tokens.")
     manifest = model.bundle.manifest_as(DecoderManifest)
     threads = threads or usable_cores()
-    progress = Progress()
-    engines: list[Generate] = [
-        lambda ids, count: model.generate(ids, max_new_tokens=count, min_new_tokens=count, **_PLAIN)
-    ]
+
+    def generate(ids: Any, count: int) -> object:
+        return model.generate(ids, max_new_tokens=count, min_new_tokens=count, **_PLAIN)
+
     ids = np.random.default_rng(0).integers(manifest.vocab_size, size=(batch, length))
-    engines[0](ids, new_tokens)  # warms it up, and fails now if the sizes do not fit
+    generate(ids, new_tokens)  # warms it up, and fails now if the sizes do not fit
+    engines: list[Generate] = [generate]
     not_run = None
     try:
-        engines.append(_transformers(model, against or manifest.hub_id, threads))
-        engines[1](ids, 2)
+        peer = _transformers(model, against or manifest.hub_id, threads)
+        peer(ids, 2)
+        engines.append(peer)
     except TwostrokeError as error:
         if against:
             raise
         not_run = str(error)
 
+    ours, *theirs = _median_times(engines, ids, new_tokens)
+    bandwidth = gpu_bandwidth(model.gpu) if model.gpu else host_bandwidth(threads)
+    bytes_a_second = manifest.files[names.WEIGHTS] / (ours.decode_ms / 1e3)
+    return Timings(ours, theirs[0] if theirs else None, not_run, bandwidth / 1e9, bytes_a_second / bandwidth)
+
+
+def _median_times(engines: list[Generate], ids: Any, new_tokens: int) -> list[Times]:
+    """The engines take turns. Prefill is a call for one token, and decode is what the other tokens add."""
+    progress = Progress()
     rounds = []
     for index in range(_ROUNDS):
         progress(f"round {index + 1} of {_ROUNDS}")
-        rounds.append([[_seconds(generate, ids, count) for count in (1, new_tokens)] for generate in engines])
-    ours, *theirs = (
-        Times(1e3 * first, 1e3 * (whole - first) / (new_tokens - 1)) for first, whole in np.median(rounds, 0).tolist()
-    )
-    bandwidth = gpu_bandwidth(model.gpu) if model.gpu else host_bandwidth(threads)
-    weights = manifest.files[names.WEIGHTS]
-    return Timings(
-        ours, next(iter(theirs), None), not_run, bandwidth / 1e9, weights / (ours.decode_ms / 1e3) / bandwidth
-    )
+        rounds.append([(_seconds(generate, ids, 1), _seconds(generate, ids, new_tokens)) for generate in engines])
+    milliseconds = 1e3 * np.median(rounds, axis=0)
+    return [Times(first, (whole - first) / (new_tokens - 1)) for first, whole in milliseconds.tolist()]
 
 
 def host_bandwidth(threads: int) -> float:
     """Bytes a second, at best, that this many threads read from memory. Each reads two streams, as the kernels do."""
-    left, right = (np.array_split(np.ones(_PROBE_BYTES // 8, np.float32), threads) for _ in range(2))
+    left = np.array_split(np.ones(_PROBE_BYTES // 8, np.float32), threads)
+    right = np.array_split(np.ones(_PROBE_BYTES // 8, np.float32), threads)
     with ThreadPoolExecutor(threads) as pool:
         return _PROBE_BYTES / min(_seconds(lambda: list(pool.map(np.dot, left, right))) for _ in range(5))
 
@@ -98,10 +107,11 @@ def gpu_bandwidth(gpu: Gpu) -> float:
     device = Device(gpu)
     try:
         with device.active():
-            ends = device.allocate(_PROBE_BYTES), device.allocate(_PROBE_BYTES)
+            first = device.allocate(_PROBE_BYTES)
+            second = device.allocate(_PROBE_BYTES)
 
             def copy() -> None:
-                device.copy(*ends, _PROBE_BYTES)
+                device.copy(first, second, _PROBE_BYTES)
                 device.synchronize()
 
             return 2 * _PROBE_BYTES / min(_seconds(copy) for _ in range(5))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from importlib import metadata
+from typing import NamedTuple
 
 from twostroke.bundle.targets import TargetName
 from twostroke.cuda_driver import driver_cuda
@@ -10,15 +11,25 @@ from twostroke.runtime.backends.gpu import Gpu, find_gpu
 from twostroke.runtime.backends.onnxruntime.install import check_cuda_provider, check_onnxruntime
 from twostroke.version import VERSION
 
+Need = Callable[[], str | None]  # says what it found, or raises what is missing
+
 _PACKAGES = (
     *("torch", "transformers", "onnxscript", "onnxruntime", "onnxruntime-gpu", "polygraphy"),
     *("tensorrt", "tensorrt-cu12", "tensorrt-rtx", "tensorrt-rtx-cu12", "pycuda", "cuda-bindings"),
 )
 
 
+class _Finding(NamedTuple):
+    passed: bool
+    text: str
+
+
 def best_target() -> TargetName:
     targets: tuple[TargetName, ...] = ("tensorrt", "cuda")
-    return next((target for target in targets if all(_passes(need)[0] for need in _NEEDS[target])), "cpu")
+    for target in targets:
+        if all(_find(need).passed for need in _NEEDS[target]):
+            return target
+    return "cpu"
 
 
 def diagnosis() -> str:
@@ -28,18 +39,18 @@ def diagnosis() -> str:
     lines = ["Installed", *(f"  {name:<19}{version or '-'}" for name, version in versions.items())]
     lines += ["", "Can this machine"]
     for task, needs in _NEEDS.items():
-        findings = [_passes(need) for need in needs]
-        able = all(passed for passed, _ in findings)
+        findings = [_find(need) for need in needs]
+        able = all(finding.passed for finding in findings)
         lines.append(f"  {_TASKS[task]:<26}{'yes' if able else 'no'}")
         lines += [f"      {text}" for passed, text in findings if text and passed == able]
     return "\n".join([*lines, "", f"The default target is {best_target()}."])
 
 
-def _passes(need: Callable[[], str]) -> tuple[bool, str]:
+def _find(need: Need) -> _Finding:
     try:
-        return True, need()
+        return _Finding(True, need() or "")
     except TwostrokeError as error:
-        return False, str(error)
+        return _Finding(False, str(error))
 
 
 def _version(package: str) -> str | None:
@@ -49,11 +60,11 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _installed(extra: str, *packages: str) -> Callable[[], str]:
-    def need() -> str:
-        if missing := [package for package in packages if not _version(package)]:
+def _installed(extra: str, *packages: str) -> Need:
+    def need() -> None:
+        missing = [package for package in packages if not _version(package)]
+        if missing:
             raise UnavailableError(f'{", ".join(missing)} is not installed. In a clone: pip install ".[{extra}]".')
-        return ""
 
     return need
 
@@ -70,9 +81,8 @@ def _gpu_if_any() -> Gpu | None:
         return None
 
 
-def _onnxruntime() -> str:
+def _onnxruntime() -> None:
     check_onnxruntime()
-    return ""
 
 
 def _cpu_kernels() -> str:
@@ -84,11 +94,6 @@ def _cpu_kernels() -> str:
     library = register_kernels(SessionOptions(), afresh=True)
     passed = f"{library.instructions} passed its tests: {library.path}"
     return f"{passed}. Nothing faster did: {library.faults}" if library.faults else passed
-
-
-def _cuda_provider() -> str:
-    check_cuda_provider()
-    return ""
 
 
 def _tensorrt() -> str:
@@ -121,7 +126,7 @@ def _gpu_unless_rtx() -> str:
     """TensorRT-RTX builds without one, and needs a C compiler instead."""
     from twostroke.runtime.backends.tensorrt.library import name_the_rtx_library
 
-    if not _passes(_tensorrt)[1].startswith("tensorrt_rtx"):
+    if not _find(_tensorrt).text.startswith("tensorrt_rtx"):
         return _gpu()
     name_the_rtx_library()
     return ""
@@ -135,11 +140,11 @@ _TASKS = {
     "build": "build engines",
     "tensorrt": "run a tensorrt bundle",
 }
-_NEEDS: dict[str, list[Callable[[], str]]] = {
+_NEEDS: dict[str, list[Need]] = {
     "export": [_installed("export", "torch", "transformers", "onnxscript"), _onnxruntime],
     "cpu": [_onnxruntime],
     "kernels": [_cpu_kernels],
-    "cuda": [_gpu, _cuda_provider],
+    "cuda": [_gpu, check_cuda_provider],
     "build": [_gpu_unless_rtx, _tensorrt, _nvcc],
     "tensorrt": [_gpu, _tensorrt, _nvcc_unless_shipped, _installed("gpu", "cuda-bindings")],
 }

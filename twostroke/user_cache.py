@@ -18,7 +18,8 @@ def cache_root() -> Path:
     shared = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     root = Path(os.environ.get("TWOSTROKE_CACHE") or f"{shared}/twostroke")
     try:
-        (root := root.expanduser().absolute()).mkdir(mode=0o700, parents=True, exist_ok=True)
+        root = root.expanduser().absolute()
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
     except (OSError, RuntimeError) as error:  # the second, for a user who has no home
         raise TwostrokeError(f"cannot create {root}: {summary(error)}. Set TWOSTROKE_CACHE to a folder.") from error
     return root
@@ -89,7 +90,8 @@ def cached_file(name: str, make: Callable[[Path], object], again: bool = False) 
 
 def cached_bytes(name: str, make: Callable[[], bytes]) -> bytes:
     """For what can be made without the cache: if that cannot be written, every call makes it."""
-    if (content := read_entry(name)) is not None:
+    content = read_entry(name)
+    if content is not None:
         return content
     content = make()
     try:

@@ -24,7 +24,8 @@ HELLO = [{"role": "user", "content": "the quick brown fox"}]
 
 class Clients:
     def __init__(self, port, key=None):
-        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
         headers = {"authorization": f"Bearer {key}"} if key else {}
         self.http = httpx2.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
         self.client = self.client_with(key or "none")
@@ -104,7 +105,9 @@ def eventually(condition, seconds=30):
 @contextmanager
 def held(model):
     """The model takes no step until the block ends, or until the test releases the semaphore that this yields."""
-    backend, steps, is_over = model._engine.core.backend, threading.Semaphore(0), threading.Event()
+    backend = model._engine.core.backend
+    steps = threading.Semaphore(0)
+    is_over = threading.Event()
 
     def run(*arguments, run=backend.run):
         while not is_over.is_set() and not steps.acquire(timeout=0.01):

@@ -55,10 +55,8 @@ def streamed_completions(server, **fields):
 def test_an_answer_is_the_python_apis(server, model, fields, options):
     expected = model.chat(HELLO, max_new_tokens=12, **options)
     answer = chat(server, **fields)
-    assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (
-        expected.text,
-        expected.finish_reason,
-    )
+    assert answer.choices[0].message.content == expected.text
+    assert answer.choices[0].finish_reason == expected.finish_reason
     assert answer.usage.completion_tokens == len(expected.token_ids)
     assert answer.usage.prompt_tokens == len(model.chat_prompt(HELLO))
     assert answer.choices[0].message.annotations == []
@@ -99,7 +97,8 @@ def test_echo_scores_batches_of_token_ids_as_an_evaluation_harness_asks(server, 
     ).json()
     assert scored["usage"]["total_tokens"] == 37
     for prompt, choice, only in zip(prompts, answer["choices"], scored["choices"], strict=True):
-        score, new = model.score(prompt, top_logprobs=1), model.generate(prompt, max_new_tokens=1, logprobs=True)
+        score = model.score(prompt, top_logprobs=1)
+        new = model.generate(prompt, max_new_tokens=1, logprobs=True)
         assert choice["logprobs"]["token_logprobs"] == [None, *score.logprobs, *new.logprobs]
         assert only["logprobs"]["token_logprobs"] == [None, *score.logprobs]
         best = [max(each.values()) for each in choice["logprobs"]["top_logprobs"][1:-1]]

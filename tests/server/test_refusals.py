@@ -6,7 +6,9 @@ import pytest
 
 from tests.server.running import HELLO
 
-CHAT, COMPLETE, RESPOND = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+CHAT = "/v1/chat/completions"
+COMPLETE = "/v1/completions"
+RESPOND = "/v1/responses"
 BASES = {
     CHAT: {"model": "tiny", "messages": HELLO, "max_tokens": 1},
     COMPLETE: {"model": "tiny", "prompt": "the", "max_tokens": 1},
@@ -93,7 +95,8 @@ def test_harmless_fields_and_nulls_are_accepted(server, route):
 )
 def test_a_body_that_is_no_json_object_gets_a_400(server, content):
     response = server.http.post(COMPLETE, content=content, headers={"content-type": "application/json"})
-    assert (response.status_code, "JSON" in response.json()["error"]["message"]) == (400, True)
+    assert response.status_code == 400
+    assert "JSON" in response.json()["error"]["message"]
 
 
 def test_a_body_saved_with_a_byte_order_mark_is_read(server):
@@ -111,7 +114,8 @@ def test_unknown_models_routes_and_methods_get_openais_bodies(server):
         (server.http.post("/chat/completions", json={}), 404, CHAT),
         (server.http.get(CHAT), 405, "POST"),
     ):
-        assert (response.status_code, words in response.json()["error"]["message"]) == (status, True)
+        assert response.status_code == status
+        assert words in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("fields", [{"prompt": [5] * 11, "echo": True, "stream": True}, {"max_tokens": 11}])

@@ -49,7 +49,9 @@ def test_embeddings_are_the_python_apis_as_floats_and_as_base64(server, embedder
 
 
 def test_requests_that_arrive_together_share_a_pass_and_one_that_fails_harms_no_other(server, embedder, monkeypatch):
-    batcher, passes, go = server.models["embedder"].embed, [], threading.Event()
+    batcher = server.models["embedder"].embed
+    passes = []
+    go = threading.Event()
 
     def run(inputs, run=batcher._run):
         passes.append(len(inputs))
@@ -106,4 +108,5 @@ def test_a_query_is_not_read_more_often_than_a_body_could_hold_it(server):
 )
 def test_what_an_encoder_cannot_do_gets_a_400(server, route, body, named):
     response = server.http.post(f"/v1/{route}", json=body)
-    assert (response.status_code, named in response.json()["error"]["message"]) == (400, True)
+    assert response.status_code == 400
+    assert named in response.json()["error"]["message"]

@@ -47,7 +47,8 @@ def test_a_keyless_server_answers_to_the_names_that_it_was_given(tiny):
 
 def test_an_address_that_others_can_reach_needs_a_key_or_the_flag(tiny, cli):
     status, _, err = cli("serve", tiny, "--host", "0.0.0.0")
-    assert (status, "needs a key" in err) == (1, True)
+    assert status == 1
+    assert "needs a key" in err
     for more in {"api_keys": ("k",)}, {"allow_keyless": True}:  # nothing is bound here
         assert Settings(bundles=(), host="0.0.0.0", **more).address() == (socket.AF_INET, "0.0.0.0")
     assert Settings(bundles=()).address()[1] == "127.0.0.1"
@@ -62,7 +63,8 @@ def test_mistakes_on_the_command_line_are_named_before_any_model_loads(tiny, cli
         ([tiny, tiny.parent / "missing", "--port", 0], "does not exist"),
     ):
         status, _, err = cli("serve", *arguments)
-        assert (status, words in err) == (1, True), err
+        assert status == 1, err
+        assert words in err, err
     monkeypatch.setenv(KEY_VARIABLE, "")
     assert "key is empty" in cli("serve", tiny)[2]
 
@@ -177,7 +179,8 @@ def test_a_dead_engine_fails_its_streams_and_the_health_check_and_logs_no_prompt
 
 
 def test_the_command_prints_a_request_that_works_and_sigterm_finishes_what_is_running(exported, tmp_path):
-    (name := tmp_path / "it's a $(model)").symlink_to(exported())
+    name = tmp_path / "it's a $(model)"
+    name.symlink_to(exported())
     log = tmp_path / "log"
     with command(log, name, "--threads", 1, "--max-batch", 1, key="b", env={KEY_VARIABLE: "a, b"}) as server:
         paste = log.read_text()[log.read_text().index("curl") :]
@@ -204,7 +207,8 @@ def test_serving_needs_no_torch_and_names_its_extra(tiny):
     run = python(
         "sys.modules['uvicorn'] = None; from twostroke.cli import main; sys.exit(main(['serve', sys.argv[1]]))", tiny
     )
-    assert (run.returncode, ".[serve]" in run.stderr) == (1, True)
+    assert run.returncode == 1
+    assert ".[serve]" in run.stderr
 
 
 def test_settings_never_show_a_key():

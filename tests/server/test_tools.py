@@ -1,15 +1,14 @@
 """Tool calls and reasoning over HTTP, from a model whose tokens are forced."""
 
 import json
-import shutil
 
 import openai
 import pytest
 
-from tests.helpers import edit_json, reseal
+from tests.forced_replies import NAMED, REPLY, reply_bundle, saying, tide
+from tests.reply_chats import QUESTION
 from tests.reply_templates import TEMPLATES
 from tests.server.running import serving
-from tests.test_tools import NAMED, QUESTION, REPLY, path, saying, tide  # noqa: F401 (path is a fixture)
 from twostroke.text.tools import describe
 
 TOOLS = [describe(tide)]
@@ -18,18 +17,20 @@ ARGUMENTS = [{"high": True}, {"high": False}]
 
 
 @pytest.fixture(scope="module")
-def server(path):  # noqa: F811
-    with serving(path) as clients:
+def server(exported, tmp_path_factory):
+    with serving(reply_bundle(exported(), tmp_path_factory.mktemp("tools"))) as clients:
         yield clients
 
 
 @pytest.fixture
 def prompts(server, monkeypatch):
     """Makes the model say REPLY. The list gains the text of each prompt."""
-    model, seen = server.models["bundle"].model, []
+    model = server.models["bundle"].model
+    seen = []
 
     def astream(chats, astream=model.astream, **options):
-        messages, arguments = chats[0].messages, chats[0].arguments
+        messages = chats[0].messages
+        arguments = chats[0].arguments
         seen.append(model.tokenizer.decode(model.chat_prompt(messages, **arguments), skip_special_tokens=False))
         return astream(
             chats, logits_processors=saying(model, REPLY, messages, **arguments)["logits_processors"], **options
@@ -83,7 +84,8 @@ def test_a_required_call_fits_its_schema_whatever_the_model_would_say(server, ch
     more["extra_body"] = {"seed": 1, "chat_template_kwargs": {"enable_thinking": False}}
     answer = server.client.chat.completions.create(messages=QUESTION, tools=TOOLS, tool_choice=choice, **more)
     (call,) = answer.choices[0].message.tool_calls
-    assert (json.loads(call.function.arguments) in ARGUMENTS, answer.choices[0].message.content) == (True, None)
+    assert json.loads(call.function.arguments) in ARGUMENTS
+    assert answer.choices[0].message.content is None
     flat = choice if choice == "required" else {"type": "function", "name": "tide"}
     *_, item = server.client.responses.create(input="?", tools=FLAT_TOOLS, tool_choice=flat, **more).output
     assert json.loads(item.arguments) in ARGUMENTS
@@ -103,14 +105,12 @@ def test_instructions_and_a_developer_message_become_one_system_message(server, 
     assert prompts[-1].startswith("One\n\nTwo?")
 
 
-def test_no_effort_turns_thinking_off_or_is_refused(server, path, tmp_path):  # noqa: F811
+def test_no_effort_turns_thinking_off_or_is_refused(server, exported, tmp_path):
     fields = {"model": "bundle", "messages": QUESTION, "reasoning_effort": "none", "max_tokens": 4}
     with pytest.raises(openai.BadRequestError, match=r"reasoning_effort.*cannot be honoured"):
         server.client.chat.completions.create(**fields)
 
-    edited = shutil.copytree(path, tmp_path / "bundle")
-    edit_json(edited / "manifest.json", chat_templates={"default": "{{ reasoning_effort }}" + TEMPLATES["xml"]})
-    reseal(edited)
+    edited = reply_bundle(exported(), tmp_path, "{{ reasoning_effort }}" + TEMPLATES["xml"])
     with serving(edited) as thinker:
         create = thinker.client.chat.completions.create
         assert create(**fields).usage.completion_tokens_details.reasoning_tokens == 0

@@ -80,7 +80,8 @@ class Batch:
         return len(self.token_ids) == len(self.cached_lengths) == len(self.logit_indices)
 
     def inputs(self) -> dict[str, NDArray[np.int32]]:
-        """By the graphs' names for them."""
+        """By the graphs' names for them. A graph gives at least one row of logits."""
+        logit_indices = self.logit_indices if len(self.logit_indices) else np.zeros(1, np.int32)
         return {
             names.INPUT_IDS: self.token_ids,
             names.POSITION_IDS: self.position_ids,
@@ -90,9 +91,7 @@ class Batch:
             names.WINDOW_PAGE_TABLE: self.window_page_table,
             names.READ_SLOTS: self.read_slots,
             names.WRITE_SLOTS: self.write_slots,
-            names.LOGIT_INDICES: self.logit_indices
-            if len(self.logit_indices)
-            else np.zeros(1, np.int32),  # at least one
+            names.LOGIT_INDICES: logit_indices,
         }
 
     def only(self, sequences: list[int]) -> tuple["Batch", NDArray[np.intp]]:

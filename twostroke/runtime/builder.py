@@ -8,19 +8,26 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from twostroke.errors import ContextLengthError, RequestError
+from twostroke.errors import ContextLengthError
 from twostroke.runtime.batch import Limits
 from twostroke.runtime.engine import Engine
-from twostroke.runtime.json_schema import JsonCompiler, JsonDocument, json_rule
-from twostroke.runtime.options import LONG_ANSWER, SHORT_ANSWER, Options, count_new_tokens
+from twostroke.runtime.json_schema import JsonCompiler, JsonDocument
+from twostroke.runtime.options import (
+    LONG_ANSWER,
+    SHORT_ANSWER,
+    Options,
+    count_new_tokens,
+    ending_by_grammar,
+    refuse_with_beams,
+)
 from twostroke.runtime.prompts import PromptReader
-from twostroke.runtime.replies import call_tokens, expected_reply
 from twostroke.runtime.requests.beams import BeamSearch
 from twostroke.runtime.requests.generation import Generation
 from twostroke.runtime.sampling import nth_seed
 from twostroke.runtime.sequences import TokenSequence
 from twostroke.runtime.speculation import Guesser
 from twostroke.text.chat import Conversation
+from twostroke.text.replies.expect import call_tokens, expected_reply
 from twostroke.text.replies.format import Expected
 from twostroke.text.replies.grammar import reply_grammar
 from twostroke.text.replies.stream import ReplyStream
@@ -78,9 +85,10 @@ class RequestBuilder:
         cache_room = self._engine.room_after(prompt_length, options.num_beams)  # a default stops there too
         new_tokens = count_new_tokens(options, given, prompt_length, min(room, cache_room), default_length)
         if new_tokens > room:
+            or_ask_for_less = f", or lower max_new_tokens to {room:,}" if room else ""
             raise ContextLengthError(
                 f"the prompt has {prompt_length:,} tokens and asks for {new_tokens:,} more, and {self._read.holds}. "
-                f"Shorten the prompt{f', or lower max_new_tokens to {room:,}' if room else ''}."
+                f"Shorten the prompt{or_ask_for_less}."
             )
         return new_tokens
 
@@ -93,7 +101,7 @@ class RequestBuilder:
     def _document(self, options: Options, expected: Expected | None) -> JsonDocument | None:
         """What keeps the text to a grammar, if it has one."""
         if expected and (expected.needs_call or expected.is_json):
-            grammar = reply_grammar(expected, options.json_schema, options.end_tokens, json_rule)
+            grammar = reply_grammar(expected, options.json_schema, options.end_tokens)
             subject = "a tool's schema" if expected.needs_call else "json_schema"
             if expected.tools and not expected.needs_call:
                 subject += " or a tool's schema"
@@ -121,8 +129,8 @@ def _adapted(options: Options, expected: Expected | None) -> Options:
         return options
     if options.num_beams > 1:
         _check_beams(options, expected)
-    if expected.needs_call:  # only the grammar may say where a call starts and ends
-        return replace(options, stop=[], forced_bos_token_id=None, forced_eos_token_id=None)
+    if expected.needs_call:
+        return ending_by_grammar(options)
     if not expected.tools:  # the prompt may show tools that tool_choice forbids
         return replace(options, suppress_tokens=[*options.suppress_tokens, *call_tokens(expected.format)])
     return options
@@ -134,6 +142,4 @@ def _check_beams(options: Options, expected: Expected) -> None:
         "parallel_tool_calls=False": expected.is_one_call and bool(expected.tools),
         "stop, in a chat with tools or reasoning": bool(options.stop_strings),
     }
-    for name, is_on in clashes.items():
-        if is_on:
-            raise RequestError(f"num_beams={options.num_beams} cannot be combined with {name}. Turn one off.")
+    refuse_with_beams(options, clashes)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from twostroke.bundle.manifest import StateTensor
 from twostroke.errors import TwostrokeError
 from twostroke.runtime.batch import Capacity, Limits
+from twostroke.runtime.pages import pages_for
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,11 @@ def most_slots(max_batch: int) -> int:
 
 def pages_of_a_window(window: int, page_size: int) -> int:
     """Beside its window, a sequence may have a part of a page at each end, a page being copied, and its next one."""
-    return -(-window // page_size) + 4
+    return pages_for(window, page_size) + 4
 
 
 def least_window_pages(window: int, page_size: int, limits: Limits) -> int:
-    return limits.max_batch * pages_of_a_window(window, page_size) + -(-limits.step_tokens // page_size)
+    return limits.max_batch * pages_of_a_window(window, page_size) + pages_for(limits.step_tokens, page_size)
 
 
 def plan_capacity(
@@ -36,7 +37,7 @@ def plan_capacity(
     budget: Budget | None,
     most_pages: int | None = None,
 ) -> Capacity:
-    pages = most_pages or limits.max_batch * -(-limits.max_length // page_size)
+    pages = most_pages or limits.max_batch * pages_for(limits.max_length, page_size)
     paged = [tensor for tensor in state if tensor.kind == "paged"]
     page_bytes = page_size * sum(map(entry_bytes, paged))
     window_bytes = page_size * sum(entry_bytes(tensor) for tensor in paged if tensor.window)

@@ -17,7 +17,8 @@ _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 
 def usable_cores() -> int:
     """Physical cores, within the process's affinity mask and its container's CPU quota."""
-    if chosen := os.environ.get(THREADS_VARIABLE):
+    chosen = os.environ.get(THREADS_VARIABLE)
+    if chosen:
         if not chosen.isdecimal() or not 1 <= int(chosen) <= MOST_THREADS:
             raise TwostrokeError(f"{THREADS_VARIABLE} must be a number from 1 to {MOST_THREADS:,}, not {chosen!r}.")
         return int(chosen)

@@ -27,7 +27,10 @@ class Encoded:
         self.offsets = [each.offsets for each in inputs]  # each token's span of characters, for an input that was text
         self._unpooled = [each.unpooled for each in inputs]
         self._answers = answers
-        self._encoding, self._outputs, self._rows, self._layers = manifest.encoding, manifest.outputs, rows, layers
+        self._encoding = manifest.encoding
+        self._outputs = manifest.outputs
+        self._rows = rows
+        self._layers = layers
 
     @cached_property
     def attention_mask(self) -> NDArray[np.int64]:
@@ -75,10 +78,8 @@ class Encoded:
         return self._answers.of(self._rows[self._answers.output], self._unpooled, raw=True)
 
     def _padded(self, name: str, fill: float = 0) -> Floats:
-        padded = np.full((*self.attention_mask.shape, self._width(name)), fill, np.float32)
+        width = int(self._outputs[name].shape[-1])
+        padded = np.full((*self.attention_mask.shape, width), fill, np.float32)
         for row, own in zip(padded, self._rows[name], strict=True):
             row[: len(own)] = own
         return padded
-
-    def _width(self, name: str) -> int:
-        return int(self._outputs[name].shape[-1])

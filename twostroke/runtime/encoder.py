@@ -1,6 +1,7 @@
 """The public face of an encoder."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, pairwise
 from typing import Any
 
@@ -17,11 +18,12 @@ from twostroke.runtime.encoder_inputs import Input, InputReader
 from twostroke.runtime.graph import Graph
 from twostroke.runtime.module import Stateless
 from twostroke.runtime.pooling import Floats
-from twostroke.runtime.prompts import as_many, for_each, is_integer, is_sequence, plain
+from twostroke.runtime.prompts import as_many, for_each, is_integer, is_sequence, plain, read_in_turn
 
 # `embed` and `predict` tokenize about this many at a time: enough to find neighbours in length, and a few megabytes.
 WINDOW_TOKENS = 128 * ENCODER_TOKENS
 _READ_TOGETHER = 256  # texts
+_FEW_TEXTS = 8
 _WORKER_TOKENS = 192  # in a batch that has a thread to itself, so that it stays in that core's cache
 _LONGEST_ON_A_WORKER = 512  # tokens in a text
 _MOST_PADDING = 64  # tokens in a batch of a padded graph. More would cost more than another pass does.
@@ -52,7 +54,7 @@ class Encoder(Stateless):
         self._need_recipe("embed")
         self._inputs.prompt(prompt_name)  # a wrong name is no text's fault
         items, is_single = _as_list(texts)
-        vectors = self._answers.gather(len(items), self._stream(items, prompt_name, self._answers.output))
+        vectors = self._answers.gather(len(items), self._stream(items, prompt_name))
         return vectors[0] if is_single else vectors
 
     def predict(self, pairs: Any, prompt_name: str | None = None, *, raw_scores: bool = False) -> Floats:
@@ -75,7 +77,7 @@ class Encoder(Stateless):
                 )
             items = [items]
             is_single = True
-        scores = self._answers.gather(len(items), self._stream(items, prompt_name, self._answers.output), raw_scores)
+        scores = self._answers.gather(len(items), self._stream(items, prompt_name), raw_scores)
         found = scores[:, 0] if scores.shape[1] == 1 else scores
         return found[0] if is_single else found
 
@@ -101,22 +103,25 @@ class Encoder(Stateless):
         items, _ = _as_list(inputs)
         read = for_each(items, lambda item: self._inputs.for_encode(item, truncate), "input")
 
-        wanted = [name for name in manifest.outputs if name not in states or name in {states[n] for n in layers}]
+        by_layer = {layer: states[layer] for layer in layers}
+        wanted = [name for name in manifest.outputs if name not in states or name in by_layer.values()]
         rows: dict[str, list[Any]] = {name: [None] * len(read) for name in wanted}
         for batch, by_name in self._run_all(read, wanted):
             for name, outputs in by_name.items():
                 for index, own in zip(batch, outputs, strict=True):
                     rows[name][index] = own
-        return Encoded(manifest, read, rows, {n: states[n] for n in layers}, self._answers)
+        return Encoded(manifest, read, rows, by_layer, self._answers)
 
     def _need_recipe(self, method: str) -> None:
-        if refusal := self._encoding.recipe.refusal:
+        refusal = self._encoding.recipe.refusal
+        if refusal:
             raise RequestError(f"this model cannot {method}, because {refusal}. Use encode.")
 
     def _stream(
-        self, items: list[Any], prompt_name: str | None, output: str
+        self, items: list[Any], prompt_name: str | None
     ) -> Iterator[tuple[list[int], list[Input], list[Floats]]]:
         """Batch by batch: the places in `items`, their inputs, and each one's output."""
+        output = self._answers.output
         for start, window in self._windows(items, prompt_name):
             for batch, outputs in self._run_all(window, [output]):
                 yield [start + index for index in batch], [window[index] for index in batch], outputs[output]
@@ -125,14 +130,11 @@ class Encoder(Stateless):
         """Runs of tokenized items, each with the place of its first."""
         window: list[Input] = []
         tokens = 0
-        for number, item in enumerate(self._read_ahead(items, prompt_name), 1):
-            try:
-                window.append(self._inputs.as_saved(item, prompt_name))
-            except RequestError as error:
-                if len(items) == 1:
-                    raise
-                raise RequestError(f"input {number} of {len(items)}: {error}") from None
-            tokens += len(window[-1].tokens.ids)
+        read = partial(self._inputs.as_saved, prompt_name=prompt_name)
+        inputs = read_in_turn(self._read_ahead(items, prompt_name), len(items), read, "input")
+        for number, each in enumerate(inputs, 1):
+            window.append(each)
+            tokens += len(each.tokens.ids)
             if tokens >= WINDOW_TOKENS or number == len(items):
                 yield number - len(window), window
                 window = []
@@ -142,7 +144,10 @@ class Encoder(Stateless):
         """The tokenizer's threads pay only where the graph has several too, and for more than a few texts."""
         for start in range(0, len(items), _READ_TOGETHER):
             part = items[start : start + _READ_TOGETHER]
-            yield from self._inputs.read_ahead(part, prompt_name) if self._graph.workers and len(part) > 8 else part
+            if self._graph.workers and len(part) > _FEW_TEXTS:
+                yield from self._inputs.read_ahead(part, prompt_name)
+            else:
+                yield from part
 
     def _run_all(self, inputs: list[Input], wanted: list[str]) -> Iterator[tuple[list[int], dict[str, list[Floats]]]]:
         """Batch by batch: the places in `inputs`, and their outputs."""
@@ -152,11 +157,13 @@ class Encoder(Stateless):
 
         lengths = [len(each.tokens.ids) for each in inputs]
         shared = list(self._batches(lengths, range(len(lengths)), ENCODER_TOKENS))
-        if workers := self._graph.workers:
+        workers = self._graph.workers
+        if workers:
             # One long text on each thread could take too much memory.
             long = [batch for batch in shared if lengths[batch[0]] > _LONGEST_ON_A_WORKER]
             apart = shared[len(long) :]
-            if not is_padded(self._manifest):  # whose last bits depend on the batch, and must not on the threads
+            # A padded graph's rounding depends on its batch, so its batches are the same for any number of threads.
+            if not is_padded(self._manifest):
                 apart = list(self._batches(lengths, chain.from_iterable(apart), _WORKER_TOKENS))
             if len(apart) > workers.count:
                 yield from workers.map(run, apart)

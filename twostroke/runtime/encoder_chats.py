@@ -8,6 +8,7 @@ from twostroke.runtime.prompts import PromptReader
 from twostroke.text.chat import Conversation
 from twostroke.text.codec import CHUNK, Side
 from twostroke.text.messages import Message
+from twostroke.text.prefixes import common_length
 from twostroke.text.saved_chat import kind_of, messages_of, skeleton, template_arguments
 
 _MOST_CUT_OFF = 2**18  # tokens. A chat is tokenized whole before it is cut, which takes memory.
@@ -64,7 +65,7 @@ class ChatReader:
             first, second = (chat.encode(self._conversation(skeleton(messages, filler))) for filler in _FILLERS)
         except RequestError:
             return []
-        for shared, (one, other) in enumerate(zip(reversed(first), reversed(second), strict=False)):
-            if one != other:
-                return first[len(first) - shared :]
-        return []
+        shared = common_length(first[::-1], second[::-1])
+        if shared == min(len(first), len(second)):  # the template shows no text
+            return []
+        return first[len(first) - shared :]

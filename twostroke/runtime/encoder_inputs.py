@@ -73,16 +73,17 @@ class InputReader:
 
     def read_ahead(self, items: Sequence[Any], prompt_name: str | None) -> Sequence[Any]:
         """The items, with the brief texts and pairs read together, which is faster. `as_saved` takes any of them."""
-        codec, limit = self._read.codec, self._recipe.length
+        codec = self._read.codec
+        limit = self._recipe.length
         if codec is None or self._recipe.chat is not None or limit > self._max_length:
             return items
         prompt = self.prompt(prompt_name)
         prompted = {place: self._prompted(texts, prompt) for place, texts in enumerate(map(_texts, items)) if texts}
-        brief = {place: texts for place, texts in prompted.items() if is_brief(texts, limit)}
+        together = {place: texts for place, texts in prompted.items() if is_brief(texts, limit)}
         read = list(items)
         try:
-            encodings = codec.encode_brief(list(brief.values()), limit, self._encoding.truncation_side)
-            for place, encoded in zip(brief, encodings, strict=True):
+            encodings = codec.encode_brief(list(together.values()), limit, self._encoding.truncation_side)
+            for place, encoded in zip(together, encodings, strict=True):
                 tokens = Tokens(self._read.token_ids(encoded.ids), encoded.type_ids)
                 read[place] = self._checked(Input(tokens, prompt.unpooled, None), "")
         except RequestError:

@@ -25,7 +25,8 @@ class Engine:
         self.capacity = backend.capacity.pages * backend.capacity.page_size  # tokens
         self._process = os.getpid()
         self._worker = Worker(self.core)
-        weakref.finalize(self, _tell, self._worker, self._process, Close).atexit = False
+        close_when_dropped = weakref.finalize(self, _tell, self._worker, self._process, Close)
+        close_when_dropped.atexit = False
         # Python must not exit in the middle of a step. The model stays open, for the exit handlers that follow.
         weakref.finalize(self, _tell, self._worker, self._process, AbortAll)
         self._worker.start()
@@ -67,9 +68,13 @@ class Engine:
         replies: SimpleQueue[Reply] = SimpleQueue()
         try:
             self._submit(requests, replies.put)
-            for _ in requests:
-                while isinstance(reply := self.receive(replies), Event):
+            unfinished = len(requests)
+            while unfinished:
+                reply = self.receive(replies)
+                if isinstance(reply, Event):
                     yield reply
+                else:
+                    unfinished -= 1
         finally:
             self.aborter(requests)()
 
@@ -85,9 +90,13 @@ class Engine:
 
         try:
             self._submit(requests, post)
-            for _ in requests:
-                while isinstance(reply := _raised(await replies.get()), Event):
+            unfinished = len(requests)
+            while unfinished:
+                reply = _raised(await replies.get())
+                if isinstance(reply, Event):
                     yield reply
+                else:
+                    unfinished -= 1
         finally:
             self.aborter(requests)()
 

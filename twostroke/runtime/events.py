@@ -19,11 +19,11 @@ class Usage:
 
 @dataclass(frozen=True)
 class ToolCallPiece:
-    """Part of a streamed tool call. A call's pieces of `arguments` join to a JSON object."""
+    """A streamed tool call. It comes in one piece, since only a whole call is known to be one."""
 
     index: int  # of the call, in its reply
-    name: str | None  # on a call's first piece
-    arguments: str
+    name: str
+    arguments: str  # a JSON object
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,9 @@ from tokenizers import Tokenizer
 
 from twostroke.errors import RequestError, summary
 from twostroke.runtime.sampling import Scores
-from twostroke.runtime.schema_depth import check_depth
 from twostroke.text.codec import Codec
-from twostroke.text.values import plain_data, too_deep
+from twostroke.text.schema_grammar import LAYOUT, schema_text
 
-# Free whitespace would let a model pad a document until its tokens ran out.
-_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _Utf8 = codecs.getincrementaldecoder("utf-8")
 _END = "<|the end of the document \U000f0002|>"
 
@@ -46,7 +43,7 @@ class JsonCompiler:
         import llguidance
 
         try:
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(_as_text(schema), defaults=_LAYOUT)
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(schema_text(schema), defaults=LAYOUT)
         except ValueError as error:
             raise RequestError(f"json_schema cannot be used: {summary(error)}.") from error
         return self.follow(grammar, end_tokens, "json_schema")
@@ -95,8 +92,9 @@ class JsonDocument:
         return twin
 
     def allowed_tokens(self) -> np.ndarray:
-        allowed = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
+        bitmask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
+        allowed = np.unpackbits(bitmask, bitorder="little")
         allowed[self._special_tokens] = 0
         if self._matcher.is_accepting():  # as after any digit of a bare number
             allowed[self._end_tokens] = 1
@@ -120,16 +118,6 @@ class JsonDocument:
             raise RequestError(f"{self._subject} cannot be followed: {self._matcher.get_error().splitlines()[0]}.")
 
 
-def json_rule(schema: object) -> str:
-    """The body of a rule in a Lark grammar, for a value that fits the schema."""
-    plain = json.loads(_as_text(schema))
-    if isinstance(plain, bool):
-        plain = {"allOf": [plain]}
-    own_layout = plain.get("x-guidance")
-    plain["x-guidance"] = _LAYOUT | (own_layout if isinstance(own_layout, dict) else {})
-    return f"%json {json.dumps(plain)}"
-
-
 def _ordinary_tokenizer(codec: Codec, markers: Collection[int]) -> Tokenizer:
     """With no added token that text could spell. One outside the vocabulary keeps its id only if all such stay."""
     description = json.loads(codec.tokenizer.to_str())
@@ -140,23 +128,3 @@ def _ordinary_tokenizer(codec: Codec, markers: Collection[int]) -> Tokenizer:
         elif token["id"] in markers:
             kept.append(token | {"special": True})
     return Tokenizer.from_str(json.dumps(description | {"added_tokens": kept}))
-
-
-def _as_text(schema: Any) -> str:
-    try:
-        if isinstance(schema, type) and hasattr(schema, "model_json_schema"):  # pydantic's
-            schema = schema.model_json_schema()
-        elif isinstance(schema, str):
-            schema = json.loads(schema)
-    except RecursionError:
-        raise too_deep("json_schema") from None
-    except Exception as error:  # pydantic's errors share no narrower base with json's
-        raise RequestError(f"json_schema cannot be used: {summary(error)}.") from error
-    if not isinstance(schema, dict | bool):
-        raise RequestError("json_schema is a dict, its JSON text, or a pydantic class.")
-    copied = plain_data(schema, "json_schema")
-    check_depth(copied)
-    try:
-        return json.dumps(copied, allow_nan=False, default=repr)
-    except (TypeError, ValueError) as error:
-        raise RequestError(f"json_schema cannot be used: {summary(error)}.") from error

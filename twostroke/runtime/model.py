@@ -6,13 +6,14 @@ from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequen
 from contextlib import aclosing, closing
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any, Literal, Self, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 from twostroke.bundle.manifest import Bundle, DecoderManifest
 from twostroke.errors import RequestError
 from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.batch import Backend, Limits
 from twostroke.runtime.builder import RequestBuilder
+from twostroke.runtime.closable import Closable
 from twostroke.runtime.draft import Draft
 from twostroke.runtime.engine import Engine
 from twostroke.runtime.events import Event, Result, Score, Status
@@ -35,7 +36,7 @@ T = TypeVar("T")
 _COUNTABLE = 65_536  # tokens past the model's length that `chat_prompt` still gives, for a caller who trims a chat
 
 
-class Model:
+class Model(Closable):
     """Generates from a bundle. Calls from any number of threads and event loops are batched together."""
 
     def __init__(
@@ -82,8 +83,10 @@ class Model:
         resolved = resolve(self._defaults, options, self._vocab_size)
         by_prompt = for_each(listed, partial(self._requests, resolved, options))
         self._engine.run([request for each in by_prompt for request in each])
-        results = [[result for request in each for result in request.results()] for each in by_prompt]
-        answers = results if resolved.num_return_sequences > 1 else [result for (result,) in results]
+        answers: list[Result | list[Result]] = []
+        for requests in by_prompt:
+            results = [result for request in requests for result in request.results()]
+            answers.append(results if resolved.num_return_sequences > 1 else results[0])
         return answers if several else answers[0]
 
     @overload
@@ -185,12 +188,6 @@ class Model:
         for draft in list(self._drafts.values()):
             draft.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _stream(self, prompt: Prompts, events: bool, given: dict[str, Any]) -> Generator[str | Event]:
         stream = self._engine.stream(self._streamed(prompt, events, given))
         return stream if events else _pieces(stream)
@@ -199,8 +196,10 @@ class Model:
         requests = await _in_a_thread(prepare)
         async with aclosing(self._engine.astream(requests)) as stream:
             async for event in stream:
-                if events or event.text:
-                    yield event if events else event.text
+                if events:
+                    yield event
+                elif event.text:
+                    yield event.text
 
     def _sorted_keywords(self, keywords: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """A chat's arguments, and the generation options."""

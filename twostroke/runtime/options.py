@@ -3,13 +3,15 @@
 import difflib
 import sys
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from twostroke.errors import RequestError, brief, way_out_for
+from twostroke.text.values import without_nulls
 
 Natural = Annotated[int, Meta(ge=0)]
 Count = Annotated[int, Meta(ge=1)]
@@ -19,7 +21,8 @@ Shift = Annotated[float, Meta(ge=-1e6, le=1e6)]
 Text = Annotated[str, Meta(min_length=1)]
 
 # New tokens, where nothing says how many: transformers' default, and one for a reply or a JSON document.
-SHORT_ANSWER, LONG_ANSWER = 20, 1024
+SHORT_ANSWER = 20
+LONG_ANSWER = 1024
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -135,66 +138,55 @@ def resolve(defaults: dict[str, Any], given: dict[str, Any], vocab_size: int) ->
     for name in given:
         if not is_option(name):
             raise unknown_option(name)
-
-    inherited = {"stop" if name == "stop_strings" else name: value for name, value in defaults.items()}
-    if own := {"draft_model", "logits_processors"}.intersection(inherited):  # a bundle does not choose what is loaded
-        raise RequestError(f"{min(own)} cannot be set in generation_config.json. Remove it, and pass it in the call.")
-    inherited.pop("bos_token_id", None)  # an empty prompt is an error unless the caller names a start token
-    for bound in ("max", "min"):
-        if given.get(f"{bound}_length") is not None:
-            inherited.pop(f"{bound}_new_tokens", None)
-    if inherited.get("cache_implementation") == "quantized":  # the one kind of cache that changes the output
-        raise RequestError(
-            'cache_implementation="quantized", in the bundle\'s generation_config.json, is not supported. Remove it.'
-        )
-    settings = {name: value for name, value in (inherited | given).items() if value is not None and name not in _INERT}
+    merged = without_nulls(_inherited(defaults, given) | given)
+    settings = {name: value for name, value in merged.items() if name not in _INERT}
 
     def origin(name: str) -> str:
-        return f"{name}={brief(settings[name])}" + (
-            "" if name in given else ", from the model's generation_config.json,"
-        )
+        source = "" if name in given else ", from the model's generation_config.json,"
+        return f"{name}={brief(settings[name])}{source}"
 
-    options = Options(
-        **{
-            field.name: _checked(settings[field.name], field.type, origin(field.name))
-            for field in _FIELDS
-            if field.name in settings
-        }
-    )
+    fields = {}
+    for field in _FIELDS:
+        if field.name in settings:
+            fields[field.name] = _checked(settings[field.name], field.type, origin(field.name))
+    options = Options(**fields)
     for name, value in settings.items():
-        is_off = isinstance(value, int | float) and value == _OFF.get(name)
-        if name in Options.__struct_fields__ or is_off or (name in _OFF_WHEN_GREEDY and not options.do_sample):
-            continue
-        raise RequestError(f"{origin(name)} is not supported. {_way_out(name, name in given)} to generate without it.")
-    for name in _TOKENS:
-        tokens = _listed(getattr(options, name))
-        if (real := [token for token in tokens if token < vocab_size]) != tokens:
-            if name in given or name.startswith("forced"):
-                raise RequestError(f"{origin(name)} is out of range: token ids run from 0 to {vocab_size - 1:,}.")
-            options = msgspec.structs.replace(options, **{name: real})  # as in transformers, it is just never produced
-    if max(options.logit_bias, default=0) >= vocab_size:
-        raise RequestError(f"{origin('logit_bias')} is out of range: token ids run from 0 to {vocab_size - 1:,}.")
-    if options.top_logprobs > vocab_size:
-        raise RequestError(f"{origin('top_logprobs')} is more than the model's {vocab_size:,} tokens.")
+        if name not in fields and not _is_off(name, value, options.do_sample):
+            way_out = _way_out(name, name in given)
+            raise RequestError(f"{origin(name)} is not supported. {way_out} to generate without it.")
+    options = _within_vocabulary(options, given, vocab_size, origin)
     _check_combinations(options, given)
-    if options.json_schema is not None:  # only the schema may say where a document starts and ends
-        options = msgspec.structs.replace(options, stop=[], forced_bos_token_id=None, forced_eos_token_id=None)
-    if options.do_sample and options.temperature == 0:
-        raise RequestError("temperature must be above 0 for sampling. For greedy decoding, pass do_sample=False.")
-    if "do_sample" not in given and not options.do_sample and (idle := [n for n in _SAMPLING if given.get(n)]):
+    if options.json_schema is not None:
+        options = ending_by_grammar(options)
+    idle = [name for name in _SAMPLING if given.get(name)]
+    if idle and not options.do_sample and "do_sample" not in given:
         warnings.warn(f"decoding is greedy, so {' and '.join(idle)} has no effect. Turn on do_sample.", stacklevel=3)
     return options
+
+
+def ending_by_grammar(options: Options) -> Options:
+    """Only its grammar may say where a JSON document or a required tool call starts and ends."""
+    return replace(options, stop=[], forced_bos_token_id=None, forced_eos_token_id=None)
+
+
+def refuse_with_beams(options: Options, clashes: dict[str, bool]) -> None:
+    """`clashes` says which of the things that a beam search cannot do are asked for."""
+    for name, is_on in clashes.items():
+        if is_on:
+            raise RequestError(f"num_beams={options.num_beams} cannot be combined with {name}. Turn one off.")
 
 
 def count_new_tokens(options: Options, given: dict[str, Any], prompt_length: int, room: int, default: int) -> int:
     """How many tokens to generate at most. A default shrinks to the room left; the caller's own figure does not."""
     name = "max_new_tokens"
+    minimums = {"min_new_tokens": options.min_new_tokens or 0, "min_length": options.min_length - prompt_length}
     if options.fill_context and given.get("max_new_tokens") is None and given.get("max_length") is None:
         count = room
     elif options.max_new_tokens is not None:
         count = options.max_new_tokens
     elif options.max_length is not None:
-        name, count = "max_length", options.max_length - prompt_length
+        name = "max_length"
+        count = options.max_length - prompt_length
         if count < 1:
             raise RequestError(
                 f"the prompt has {prompt_length:,} tokens, and max_length is {options.max_length:,}. "
@@ -202,26 +194,66 @@ def count_new_tokens(options: Options, given: dict[str, Any], prompt_length: int
             )
     else:
         default = default if options.json_schema is None else LONG_ANSWER
-        count = max(default, options.min_new_tokens or 0, options.min_length - prompt_length)
+        count = max(default, *minimums.values())
     if given.get(name) is None:
         count = max(min(count, room), 1)
-    for name, least in (
-        ("min_new_tokens", options.min_new_tokens or 0),
-        ("min_length", options.min_length - prompt_length),
-    ):
+    for name, least in minimums.items():
         if given.get(name) is not None and least > count:
             raise RequestError(f"{name}={given[name]} asks for more than the {count:,} new tokens that are allowed.")
     return count
 
 
+def _inherited(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """What of generation_config.json applies to this call."""
+    inherited = {"stop" if name == "stop_strings" else name: value for name, value in defaults.items()}
+    for name in "draft_model", "logits_processors":  # a bundle does not choose what is loaded
+        if name in inherited:
+            raise RequestError(f"{name} cannot be set in generation_config.json. Remove it, and pass it in the call.")
+    if inherited.get("cache_implementation") == "quantized":  # the one kind of cache that changes the output
+        raise RequestError(
+            'cache_implementation="quantized", in the bundle\'s generation_config.json, is not supported. Remove it.'
+        )
+    inherited.pop("bos_token_id", None)  # an empty prompt is an error unless the caller names a start token
+    if given.get("max_length") is not None:
+        inherited.pop("max_new_tokens", None)
+    if given.get("min_length") is not None:
+        inherited.pop("min_new_tokens", None)
+    return inherited
+
+
+def _is_off(name: str, value: object, do_sample: bool) -> bool:
+    """Whether a setting that we do not implement would change nothing."""
+    if name in _OFF_WHEN_GREEDY and not do_sample:
+        return True
+    return isinstance(value, int | float) and value == _OFF.get(name)
+
+
 def _way_out(name: str, is_given: bool) -> str:
     if name not in _OFF:
         return "Remove it from the bundle's file"
-    return (
-        f"Pass {name}={_OFF[name]!r}"
-        if is_given
-        else f"Remove it from the bundle's file, or pass {name}={_OFF[name]!r},"
-    )
+    if is_given:
+        return f"Pass {name}={_OFF[name]!r}"
+    return f"Remove it from the bundle's file, or pass {name}={_OFF[name]!r},"
+
+
+def _within_vocabulary(
+    options: Options, given: dict[str, Any], vocab_size: int, origin: Callable[[str], str]
+) -> Options:
+    """As in transformers, a token of the bundle's own that is past the vocabulary is just never produced."""
+    out_of_range = f"is out of range: token ids run from 0 to {vocab_size - 1:,}."
+    for name in _TOKENS:
+        tokens = _listed(getattr(options, name))
+        real = [token for token in tokens if token < vocab_size]
+        if real == tokens:
+            continue
+        if name in given or name.startswith("forced"):
+            raise RequestError(f"{origin(name)} {out_of_range}")
+        options = replace(options, **{name: real})
+    if max(options.logit_bias, default=0) >= vocab_size:
+        raise RequestError(f"{origin('logit_bias')} {out_of_range}")
+    if options.top_logprobs > vocab_size:
+        raise RequestError(f"{origin('top_logprobs')} is more than the model's {vocab_size:,} tokens.")
+    return options
 
 
 def _check_combinations(options: Options, given: dict[str, Any]) -> None:
@@ -233,22 +265,28 @@ def _check_combinations(options: Options, given: dict[str, Any]) -> None:
     if options.num_return_sequences > options.num_beams and not options.do_sample:
         raise RequestError("num_return_sequences needs at least as many num_beams, or do_sample=True.")
     if options.num_beams > 1:
-        others = {"do_sample": options.do_sample, "json_schema": options.json_schema is not None}
-        others |= {name: bool(given.get(name)) for name in ("draft_model", "prompt_lookup_num_tokens")}
-        if clash := next((name for name, is_on in others.items() if is_on), None):
-            raise RequestError(f"num_beams={options.num_beams} cannot be combined with {clash}. Turn one off.")
+        clashes = {
+            "do_sample": options.do_sample,
+            "json_schema": options.json_schema is not None,
+            "draft_model": bool(given.get("draft_model")),
+            "prompt_lookup_num_tokens": bool(given.get("prompt_lookup_num_tokens")),
+        }
+        refuse_with_beams(options, clashes)
+    if options.do_sample and options.temperature == 0:
+        raise RequestError("temperature must be above 0 for sampling. For greedy decoding, pass do_sample=False.")
 
 
 def _checked(value: object, shape: Any, origin: str) -> Any:
     if shape is Any or get_args(shape)[:1] == (Any,):
         return value
     try:
-        return msgspec.convert(
-            msgspec.to_builtins(value, enc_hook=lambda array: array.tolist(), str_keys=True), shape, str_keys=True
-        )
+        plain = msgspec.to_builtins(value, enc_hook=lambda array: array.tolist(), str_keys=True)
+        return msgspec.convert(plain, shape, str_keys=True)
     except (msgspec.ValidationError, AttributeError, UnicodeEncodeError, RecursionError) as error:
         raise RequestError(f"{origin} is not valid: {error}.") from None
 
 
 def _listed(value: Any) -> list[Any]:
-    return [] if value is None else value if isinstance(value, list) else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

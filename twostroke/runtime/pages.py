@@ -7,9 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
+from twostroke.text.prefixes import common_length
+
 Key = bytes  # a hash of a salt and of all the tokens up to the end of a page
 ALWAYS_KEPT = 4096  # tokens of idle pages, if there is room
 _MOST_COMPARED = 64  # pages that might hold the start of a prompt's last page
+
+
+def pages_for(tokens: int, page_size: int) -> int:
+    return (tokens + page_size - 1) // page_size
 
 
 @dataclass
@@ -50,7 +56,7 @@ class PageAllocator:
         return len(self._holders)
 
     def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+        return pages_for(tokens, self.page_size)
 
     def holders(self, page: int) -> int:
         return self._holders[page]
@@ -169,10 +175,6 @@ class _Index:
 
     def newest(self, key: Key) -> list[int]:
         return list(islice(reversed(self._pages.get(key, {})), _MOST_COMPARED))
-
-
-def common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def _first_key(salt: bytes) -> Key:

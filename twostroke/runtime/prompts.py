@@ -1,6 +1,6 @@
 """From what a caller gives as a prompt to token ids that the model can take."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import Any, NoReturn, TypeAlias, TypeGuard, TypeVar
 
@@ -53,13 +53,9 @@ class PromptReader:
         tokens = plain(given)
         if not isinstance(tokens, list) or not all(type(token) is int or is_integer(token) for token in tokens):
             raise RequestError(f"expected a string or a list of integer token ids, not {brief(given)}.")
-        for token in (min(tokens), max(tokens)) if tokens else ():
-            if not 0 <= token < self._vocab_size:
-                added = self.codec.added_tokens.get(token) if self.codec else None
-                name = f"{token}, {added.content}," if added else brief(token)
-                raise RequestError(
-                    f"token id {name} is out of range: this model's run from 0 to {self._vocab_size - 1:,}."
-                )
+        if tokens:
+            self._check_range(min(tokens))
+            self._check_range(max(tokens))
         if self.refused_token is not None and self.refused_token in tokens:
             raise RequestError(
                 f"token id {self.refused_token} is the padding token, which this model gives no position of its own, "
@@ -83,6 +79,12 @@ class PromptReader:
         self._check_length(text, self._max_length)
         return list(self.need_codec("read text").encode(text).ids)
 
+    def _check_range(self, token: int) -> None:
+        if not 0 <= token < self._vocab_size:
+            added = self.codec.added_tokens.get(token) if self.codec else None
+            name = f"{token}, {added.content}," if added else brief(token)
+            raise RequestError(f"token id {name} is out of range: this model's run from 0 to {self._vocab_size - 1:,}.")
+
     def _check_length(self, text: str, limit: int) -> None:
         if self.need_codec("read text").surely_exceeds(text, limit):
             self._refuse_length(f"more than {limit:,}")
@@ -100,16 +102,19 @@ def as_many(prompts: Any) -> tuple[list[Any], bool]:
 
 
 def for_each(prompts: Sequence[Any], read: Callable[[Any], T], noun: str = "prompt") -> list[T]:
+    return list(read_in_turn(prompts, len(prompts), read, noun))
+
+
+def read_in_turn(items: Iterable[Any], count: int, read: Callable[[Any], T], noun: str) -> Iterator[T]:
     """Says which one is at fault, if one of several is."""
-    results: list[T] = []
-    try:
-        for prompt in prompts:
-            results.append(read(prompt))
-    except RequestError as error:
-        if len(prompts) == 1:
-            raise
-        raise type(error)(f"{noun} {len(results) + 1} of {len(prompts)}: {error}") from None
-    return results
+    for number, item in enumerate(items, 1):
+        try:
+            result = read(item)
+        except RequestError as error:
+            if count == 1:
+                raise
+            raise type(error)(f"{noun} {number} of {count}: {error}") from None
+        yield result
 
 
 def describe_capacity(manifest: TransformerManifest) -> str:

@@ -52,10 +52,11 @@ class Scheduler:
                 f"the request needs {group.seats} sequences at one time, and the cache holds the recurrent states "
                 f"of {self._seats}. Ask for less, or raise cache_bytes."
             )
-        if self._most_pages(group) > self.pages.page_count:
+        pages = self._most_pages(group)
+        if pages > self.pages.page_count:
             size = self.pages.page_size
             raise RequestError(
-                f"the request needs {self._most_pages(group) * size:,} tokens of cache, and the whole "
+                f"the request needs {pages * size:,} tokens of cache, and the whole "
                 f"cache holds {self.pages.page_count * size:,}. Ask for less, or raise cache_bytes."
             )
 
@@ -90,9 +91,10 @@ class Scheduler:
         self.cache.place(list(stops), stops)
         step = Step()
         for group in self.running:
-            chunks = step.chunks[group] = {}
+            chunks = {}
             for sequence in group.sequences:
                 chunks[sequence] = sequence.chunk(sequence.token_ids[-1:], sequence.cached, _FIRST_TOKEN)
+            step.chunks[group] = chunks
         return step
 
     def _full_step(self, reserve: Reserve) -> Step:
@@ -277,6 +279,7 @@ class Scheduler:
             whole = prefix.length // self.pages.page_size
             reused.update(prefix.pages[:whole])
             needed += self.pages.pages_for(len(sequence.token_ids)) - whole
+        # A reused page that is idle, or would be freed, is no longer available.
         needed += sum(self.pages.holders(page) == released[page] for page in reused)
         return min(needed, self._most_pages(group)) <= self.pages.available + freed
 
@@ -345,7 +348,8 @@ class Scheduler:
         for group in self.running:
             for sequence in group.sequences:
                 if sequence.pending:
-                    counts[group, sequence] = int(sequence.cached >= sequence.logits_from)
+                    is_decoding = sequence.cached >= sequence.logits_from
+                    counts[group, sequence] = 1 if is_decoding else 0
                     wanted[group.caller] += sequence.runnable - counts[group, sequence]
         budget = self._limits.step_tokens
         if len(wanted) > 1:

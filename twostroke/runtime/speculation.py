@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from twostroke.runtime.pages import common_length
 from twostroke.runtime.sequences import TokenSequence
+from twostroke.text.prefixes import common_length
 
 _RECENT = 8  # how many earlier occurrences are compared
-_LONGEST = 16
+_LONGEST = 16  # tokens of each that are compared
 
 
 class Question(NamedTuple):
@@ -39,8 +39,12 @@ class PromptLookup:
         for index in range(self._indexed, len(token_ids)):
             self._after[token_ids[index - 2], token_ids[index - 1]].append(index)
         self._indexed = max(self._indexed, len(token_ids))
-        ending = token_ids[-_LONGEST:][::-1]
+        ending = _backwards_from(token_ids, len(token_ids))
         earlier = self._after.get(tuple(token_ids[-2:]), [])[-_RECENT:]
-        matches = [(common_length(ending, token_ids[max(i - _LONGEST, 0) : i][::-1]), i) for i in earlier]
+        matches = [(common_length(ending, _backwards_from(token_ids, index)), index) for index in earlier]
         matched, start = max(matches, default=(0, 0))
         return [token_ids[start : start + min(self._most, room, matched)]]
+
+
+def _backwards_from(token_ids: list[int], stop: int) -> list[int]:
+    return token_ids[max(stop - _LONGEST, 0) : stop][::-1]

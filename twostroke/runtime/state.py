@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
-from typing import Self
 
 import numpy as np
 
 from twostroke.errors import RequestError, brief
+from twostroke.runtime.closable import Closable
 from twostroke.runtime.engine import Engine
 from twostroke.runtime.events import Reply
 from twostroke.runtime.prompts import is_integer, plain
@@ -18,7 +18,7 @@ from twostroke.runtime.sampling import Scores
 from twostroke.runtime.worker import Add, Drive, Message
 
 
-class State:
+class State(Closable):
     """Sequences in the cache, until `close`. `logits` is [rows, vocab], with a row for each one's last token."""
 
     def __init__(self, engine: Engine, request: Driven, max_length: int, check: Callable[[object], list[int]]) -> None:
@@ -75,12 +75,6 @@ class State:
     def close(self) -> None:
         self._is_closed = True
         self._abort()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _check_is_open(self) -> None:
         if self._is_closed:

@@ -8,7 +8,7 @@ import numpy as np
 
 from twostroke.runtime.batch import Capacity, PageCopy
 from twostroke.runtime.capacity import pages_of_a_window
-from twostroke.runtime.pages import ALWAYS_KEPT
+from twostroke.runtime.pages import ALWAYS_KEPT, pages_for
 from twostroke.runtime.sequences import TokenSequence
 
 
@@ -32,7 +32,7 @@ class WindowPages:
         """The most of these pages' first `length` tokens from which a sequence can go on."""
         if not self._window:
             return length
-        index = -(-length // self._page_size) - 1
+        index = pages_for(length, self._page_size) - 1
         while index >= self._reach(length, length).start:
             if pages[index] not in self._twinned:
                 length = index * self._page_size
@@ -47,7 +47,7 @@ class WindowPages:
             return
         written = [copy.destination for copy in copies]
         for sequence, stop in stops.items():
-            written += sequence.pages[sequence.cached // self._page_size : self._reach(0, stop).stop]
+            written += sequence.pages[sequence.cached // self._page_size : pages_for(stop, self._page_size)]
         lacking = [page for page in dict.fromkeys(written) if page not in self._twinned]
         self._follow_load(len(running), len(lacking))
         if len(self._twinned) + len(lacking) > self._worth_touching:
@@ -81,7 +81,8 @@ class WindowPages:
 
     def _reach(self, start: int, stop: int) -> slice:
         """Of a sequence's pages, those that its tokens from `start` to `stop` read or write."""
-        return slice(max(start - self._window + 1, 0) // self._page_size, -(-stop // self._page_size))
+        first_token = max(start - self._window + 1, 0)
+        return slice(first_token // self._page_size, pages_for(stop, self._page_size))
 
     def _needed(self, running: Sequence[TokenSequence]) -> set[int]:
         needed: set[int] = set()

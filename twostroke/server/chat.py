@@ -18,8 +18,9 @@ from twostroke.server.conversation import (
     tool_arguments,
 )
 from twostroke.server.errors import ApiError
-from twostroke.server.exchange import Call, Json, Stream, parse
-from twostroke.server.generating import LEAST_LOGPROB, MAX_ITEMS, Alternatives, Count, GenerationRequest, Run
+from twostroke.server.exchange import Call, Json, Stream
+from twostroke.server.fields import Count, parse
+from twostroke.server.generating import LEAST_LOGPROB, MAX_ITEMS, Alternatives, GenerationRequest, Run
 from twostroke.server.response_format import ResponseFormat, schema_of
 from twostroke.server.vocabulary import Vocabulary
 from twostroke.text.chat import Conversation
@@ -50,10 +51,9 @@ async def chat(call: Call, body: Json) -> Json | Stream:
     if request.top_logprobs and not request.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
     run = Run(call, request)
+    model = run.served.model
     arguments = {
-        **template_variables(
-            run.served.model, request.chat_template_kwargs, request.reasoning_effort, "reasoning_effort"
-        ),
+        **template_variables(model, request.chat_template_kwargs, request.reasoning_effort, "reasoning_effort"),
         **tool_arguments(request.tools, request.tool_choice, request.parallel_tool_calls),
     }
     for name in "add_generation_prompt", "continue_final_message":
@@ -116,23 +116,22 @@ async def _choices(events: AsyncGenerator[Event, None], vocabulary: Vocabulary) 
 
 
 def _call_delta(piece: ToolCallPiece) -> Json:
-    if piece.name is None:
-        return {"index": piece.index, "function": {"arguments": piece.arguments}}
     function = {"name": piece.name, "arguments": piece.arguments}
     return {"index": piece.index, "id": new_call_id(), "type": "function", "function": function}
 
 
 def _join(pieces: list[Json]) -> Json:
     deltas = [piece["delta"] for piece in pieces]
-    message: Json = {"role": "assistant", "content": "".join(delta.get("content", "") for delta in deltas)}
-    message["refusal"] = None
-    message["annotations"] = []
-    if reasoning := "".join(delta.get("reasoning", "") for delta in deltas):
+    content = "".join(delta.get("content", "") for delta in deltas)
+    message: Json = {"role": "assistant", "content": content, "refusal": None, "annotations": []}
+    reasoning = "".join(delta.get("reasoning", "") for delta in deltas)
+    if reasoning:
         message["reasoning"] = reasoning
         message["reasoning_content"] = reasoning
-    if calls := _joined_calls([call for delta in deltas for call in delta.get("tool_calls", [])]):
-        message["tool_calls"] = calls
-        message["content"] = message["content"] or None
+    calls = [call for delta in deltas for call in delta.get("tool_calls", [])]
+    if calls:
+        message["tool_calls"] = [{"id": call["id"], "type": "function", "function": call["function"]} for call in calls]
+        message["content"] = content or None
     entries = [entry for piece in pieces if piece["logprobs"] for entry in piece["logprobs"]["content"]]
     return {
         "index": pieces[-1]["index"],
@@ -140,15 +139,3 @@ def _join(pieces: list[Json]) -> Json:
         "logprobs": {"content": entries, "refusal": None} if entries else None,
         "finish_reason": pieces[-1]["finish_reason"],
     }
-
-
-def _joined_calls(deltas: list[Json]) -> list[Json]:
-    by_index: dict[int, list[Json]] = {}
-    for delta in deltas:
-        by_index.setdefault(delta["index"], []).append(delta)
-    calls = []
-    for own in by_index.values():
-        arguments = "".join(delta["function"]["arguments"] for delta in own)
-        function = {"name": own[0]["function"]["name"], "arguments": arguments}
-        calls.append({"id": own[0]["id"], "type": "function", "function": function})
-    return calls

@@ -3,17 +3,16 @@
 import asyncio
 import codecs
 from contextlib import aclosing
-from typing import Any, Literal
+from typing import Literal
 
 from twostroke.runtime.events import Score, Usage
 from twostroke.server import chunks
 from twostroke.server.errors import ApiError
-from twostroke.server.exchange import Call, Json, Stream, parse
-from twostroke.server.generating import LEAST_LOGPROB, Alternatives, GenerationRequest, Natural, Run
+from twostroke.server.exchange import Call, Json, Stream
+from twostroke.server.fields import Natural, Prompt, listed_prompts, parse
+from twostroke.server.generating import LEAST_LOGPROB, Alternatives, GenerationRequest, Run
 from twostroke.server.response_format import ResponseFormat, schema_of
 from twostroke.server.vocabulary import Vocabulary
-
-Prompt = str | list[int]
 
 _LOGPROB_LISTS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
@@ -38,15 +37,6 @@ async def complete(call: Call, body: Json) -> Json | Stream:
     if request.stream:
         return chunks.streamed(heading, completion.choices(), completion.usage, request.stream_options)
     return await chunks.whole(heading, completion.choices(), completion.usage, _join)
-
-
-def listed_prompts(given: str | list[Any], field: str) -> list[Prompt]:
-    if isinstance(given, str):
-        return [given]
-    kinds = set(map(type, given))
-    if len(kinds) != 1:
-        raise ApiError(f"{field} is a text, a list of token ids, or a list of either, and is never empty.", field)
-    return [given] if kinds == {int} else given
 
 
 class _Completion:
@@ -124,7 +114,10 @@ class _Logprobs:
             self._add(lists, token, logprob, others)
             piece = self._utf8.decode(self._vocabulary.bytes_of(token))
             # The tokenizer may have added the token, or a space before it.
-            self._offset += next((len(each) for each in (piece, piece[1:]) if text.startswith(each, self._offset)), 0)
+            if text.startswith(piece, self._offset):
+                self._offset += len(piece)
+            elif text.startswith(piece[1:], self._offset):
+                self._offset += len(piece) - 1
         self._offset = len(text)
         return lists
 

@@ -9,9 +9,10 @@ from msgspec import Meta
 from twostroke.errors import brief
 from twostroke.runtime.model import Model
 from twostroke.server.errors import ApiError
-from twostroke.server.exchange import Json, parse
-from twostroke.server.generating import Fields
+from twostroke.server.exchange import Json
+from twostroke.server.fields import Fields, parse
 from twostroke.text.messages import text_of
+from twostroke.text.values import without_nulls
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -93,8 +94,7 @@ def tool_arguments(tools: list[Json] | None, choice: str | Json | None, parallel
         if choice not in (None, "auto", "none"):
             raise ApiError("tool_choice asks for a call, and there are no tools.", "tool_choice")
         return {}
-    given = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
-    return {name: value for name, value in given.items() if value is not None}
+    return without_nulls({"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel})
 
 
 def template_variables(model: Model, given: Variables, effort: Effort | None, effort_field: str) -> Json:

@@ -1,27 +1,25 @@
 """One POST from arrival to end: its place in the queue, its body, its answer, and its client's leaving."""
 
 import asyncio
-import re
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from twostroke.errors import way_out_for
 from twostroke.server.errors import ApiError, as_api_error, log
 from twostroke.server.guard import TENANT
 from twostroke.server.metrics import Metrics
 from twostroke.server.models import Models
 from twostroke.server.settings import Settings
+from twostroke.text.values import without_nulls
 
 Json = dict[str, Any]
 Stream = AsyncGenerator[bytes, None]  # server-sent events. What it raises before the first gets a status of its own.
-T = TypeVar("T")
 
 CLIENT_LEFT = 499  # nginx's status for it
 DONE = b"data: [DONE]\n\n"
@@ -30,10 +28,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_FIELD = re.compile(r"(?:unknown|required) field `(.*?)`", re.DOTALL)
-_CHOICE = re.compile(r"Invalid enum value '(.*)'")
-_PART_TYPE = re.compile(r"(content|output)\[\d+\]\.type$")
-_PATH = re.compile(r"`\$\.?([^`]*)`$")
 
 
 class Service:
@@ -138,34 +132,19 @@ class Endpoint:
             body = msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any])
         except (ValueError, RecursionError) as error:
             raise ApiError(f"the body is not a JSON object in UTF-8: {error}.") from None
-        return {name: value for name, value in body.items() if value is not None}  # null means the default
+        return without_nulls(body)  # null means the default
 
     async def _answer(self, call: Call, body: Json, scope: Scope, receive: Receive, send: Send) -> int:
         answer = await self._handler(call, body)
         if isinstance(answer, dict):
-            await Response(msgspec.json.encode(answer), media_type="application/json")(scope, receive, send)
+            await json_response(answer)(scope, receive, send)
             return 200
         async with aclosing(answer):
             return await _send_stream(answer, send)
 
 
-def parse(value: object, shape: type[T], where: str = "") -> T:
-    """`where` is the value's path in the body."""
-    try:
-        return msgspec.convert(value, shape, str_keys=True)
-    except msgspec.ValidationError as error:
-        text = str(error)
-    path = _PATH.search(text)
-    field = _FIELD.search(text)
-    param = ".".join(filter(None, [where, path and path[1], field and field[1]]))[:200]
-    reason = text.partition(" - at ")[0][:200]
-    if reason.startswith("Object contains unknown field"):
-        way_out = way_out_for(param.rpartition(".")[2]) or "Leave it out."
-        raise ApiError(f"the field {param} is not supported. {way_out}", param, code="unsupported_parameter")
-    part_type = _CHOICE.match(reason) if _PART_TYPE.search(param) else None
-    if part_type and way_out_for(part_type[1]):
-        raise ApiError(f"{param} is {part_type[1]}. {way_out_for(part_type[1])}", param)
-    raise ApiError(f"{param or 'the body'} is not valid: {reason}.", param or None)
+def json_response(body: Json) -> Response:
+    return Response(msgspec.json.encode(body), media_type="application/json")
 
 
 def event(data: Json, name: str | None = None) -> bytes:

@@ -14,15 +14,15 @@ from twostroke.runtime.events import Event, Usage
 from twostroke.runtime.model import AnyPrompt
 from twostroke.server.errors import ApiError
 from twostroke.server.exchange import Call, Json
+from twostroke.server.fields import Fields, ModelRequest, Natural
 from twostroke.server.models import ServedDecoder
+from twostroke.text.values import without_nulls
 
 MAX_SEQUENCES = 128  # of one request: its prompts times n
 MAX_LOGPROBS = 2**20  # that are held for one answer, alternatives included
 MAX_ITEMS = 16_384  # of a conversation
 LEAST_LOGPROB = -9999.0  # OpenAI's, since JSON has no infinity
 
-Natural = Annotated[int, Meta(ge=0, le=2**31)]
-Count = Annotated[int, Meta(ge=1, le=2**31)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
@@ -31,15 +31,6 @@ Stop = Annotated[str, Meta(max_length=1000)]
 
 # Fields whose names and meanings are those of the Python API's options.
 _AS_THEY_ARE = ("top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "skip_special_tokens")
-
-
-class Fields(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
-    """Part of a body. A field that is not declared is refused."""
-
-
-class ModelRequest(Fields, kw_only=True):
-    model: str | None = None
-    user: str | None = None
 
 
 class StreamOptions(Fields, kw_only=True):
@@ -159,7 +150,7 @@ class Run:
         options: dict[str, Any] = {"num_beams": 1, "cache_salt": self.salt}
         given = {name: getattr(request, name) for name in _AS_THEY_ARE}
         given |= {"logit_bias": request.logit_bias, "min_new_tokens": request.min_tokens}
-        options |= {name: value for name, value in given.items() if value is not None}
+        options |= without_nulls(given)
         options["top_k"] = (defaults.get("top_k") or 0) if request.top_k is None else max(request.top_k, 0)
         if request.temperature is None:
             options["do_sample"] = defaults.get("do_sample") is not False and defaults.get("temperature") != 0

@@ -39,7 +39,7 @@ class ServedEncoder:
 Served = ServedDecoder | ServedEncoder
 Kind = TypeVar("Kind", ServedDecoder, ServedEncoder)
 
-_MAX_BATCH = 32  # a server has more callers at a time than a program has
+MAX_BATCH = 32  # a server has more callers at a time than a program has
 _PURPOSES = {ServedDecoder: "generate text", ServedEncoder: "embed or rerank"}
 
 
@@ -114,5 +114,5 @@ def _load_options(path: str, settings: Settings) -> dict[str, Any]:
     options = dict(settings.load_options)
     is_open = options.get("max_batch") is None and options.get("engines") is None  # shipped engines have their own
     if is_open and isinstance(Bundle.open(path).manifest, DecoderManifest):
-        options["max_batch"] = _MAX_BATCH
+        options["max_batch"] = MAX_BATCH
     return options

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from twostroke.server.generating import Fields
+from twostroke.server.fields import Fields
 
 
 class NamedSchema(Fields, kw_only=True):

@@ -3,8 +3,9 @@
 from typing import Any, Literal
 
 from twostroke.server.conversation import CalledFunction, Message, ToolCall
-from twostroke.server.exchange import Json, parse
-from twostroke.server.generating import Fields
+from twostroke.server.exchange import Json
+from twostroke.server.fields import Fields, parse
+from twostroke.text.values import without_nulls
 
 
 class _Part(Fields, kw_only=True):
@@ -52,8 +53,8 @@ def input_messages(given: str | list[Json], instructions: str | None) -> list[Me
     messages = [Message(role="system", content=instructions)] if instructions else []
     items = [{"role": "user", "content": given}] if isinstance(given, str) else given
     for index, fields in enumerate(items):
-        present = {name: value for name, value in fields.items() if value is not None}
-        match item := parse({"type": "message", **present}, _AnyItem, f"input[{index}]"):
+        item = parse({"type": "message", **without_nulls(fields)}, _AnyItem, f"input[{index}]")
+        match item:
             case _Thought():
                 messages.append(Message(role="assistant", reasoning=_text(item.content or []) or None))
             case _Said(role="assistant"):

@@ -94,9 +94,8 @@ class Output:
             yield from self._close("completed")
             yield from self._start(kind, name)
         assert self._open is not None
-        if piece:
-            yield self._open.grow(piece, self._logprobs)
-            self._logprobs = []
+        yield self._open.grow(piece, self._logprobs)
+        self._logprobs = []
 
     def _start(self, kind: Kind, name: str | None) -> Iterator[Notice]:
         self._open = _OpenItem(kind, len(self.items), name)

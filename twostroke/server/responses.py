@@ -18,12 +18,14 @@ from twostroke.server.conversation import (
     tool_arguments,
 )
 from twostroke.server.errors import as_api_error
-from twostroke.server.exchange import Call, Json, Stream, event, parse
-from twostroke.server.generating import MAX_ITEMS, Alternatives, Count, Fields, GenerationRequest, Run, new_id
+from twostroke.server.exchange import Call, Json, Stream, event
+from twostroke.server.fields import Count, Fields, parse
+from twostroke.server.generating import MAX_ITEMS, Alternatives, GenerationRequest, Run, new_id
 from twostroke.server.response_format import JsonObject, NamedSchema, PlainText, schema_of
 from twostroke.server.response_input import input_messages
 from twostroke.server.response_output import Notice, Output
 from twostroke.text.chat import Conversation
+from twostroke.text.values import without_nulls
 
 _REPEATED = (
     *("instructions", "max_output_tokens", "tool_choice", "parallel_tool_calls", "reasoning", "top_logprobs"),
@@ -101,7 +103,8 @@ def _tool_arguments(request: ResponseRequest) -> Json:
     tools = []
     for index, tool in enumerate(request.tools):
         parse(tool, _FunctionTool, f"tools[{index}]")
-        function = {name: value for name, value in tool.items() if name != "type" and value is not None}
+        function = without_nulls(tool)
+        del function["type"]
         tools.append({"type": "function", "function": function})
     choice = request.tool_choice
     nested = choice if isinstance(choice, str) else {"type": "function", "function": {"name": choice.name}}

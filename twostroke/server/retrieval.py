@@ -8,10 +8,10 @@ import numpy as np
 from msgspec import Meta
 
 from twostroke.runtime.encoder_inputs import Input
-from twostroke.server.completions import Prompt, listed_prompts
 from twostroke.server.errors import ApiError
-from twostroke.server.exchange import Call, Json, parse
-from twostroke.server.generating import Count, Fields, ModelRequest, new_id
+from twostroke.server.exchange import Call, Json
+from twostroke.server.fields import Count, Fields, ModelRequest, Prompt, listed_prompts, parse
+from twostroke.server.generating import new_id
 from twostroke.server.models import ServedEncoder
 
 MAX_INPUTS = 2048  # OpenAI's

@@ -48,7 +48,8 @@ class Vocabulary:
         text: str = self._tokenizer.decode([*self._before, token], skip_special_tokens=False)[start:]
         if "\N{REPLACEMENT CHARACTER}" in text:
             spelling = self._tokenizer.id_to_token(token) or ""
-            if byte := _BYTE_TOKEN.fullmatch(spelling):
+            byte = _BYTE_TOKEN.fullmatch(spelling)
+            if byte:
                 return bytes.fromhex(byte[1])
             if all(character in _ALPHABET for character in spelling):
                 return bytes(_ALPHABET[character] for character in spelling)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from itertools import count
 from typing import Any
 
 import msgspec
@@ -10,6 +9,7 @@ import msgspec
 from twostroke.errors import RequestError, brief
 from twostroke.text.chat import ChatEncoder, Conversation
 from twostroke.text.codec import Codec
+from twostroke.text.prefixes import common_length
 from twostroke.text.stream import TextStream
 
 
@@ -64,12 +64,14 @@ def _name(case: TextCase) -> str:
         return f"decoding {brief(case.text)}"
     if isinstance(case, ChatCase):
         return f"a chat of {len(case.messages)} messages with {', '.join(case.arguments)}"
-    return f"{'the text' if case.pair is None else 'the pair that starts'} {brief(case.text)}"
+    if case.pair is not None:
+        return f"the pair that starts {brief(case.text)}"
+    return f"the text {brief(case.text)}"
 
 
 def _compared(name: str, found: str | list[int], expected: str | list[int]) -> str | None:
     if found == expected:
         return None
-    start = next(index for index in count() if found[index : index + 1] != expected[index : index + 1])
+    start = common_length(found, expected)
     shown = slice(start, start + (12 if isinstance(found, str) else 4))
     return f"{name} gives {found[shown]!r} for {expected[shown]!r}, from place {start}"

@@ -140,7 +140,7 @@ class ChatEncoder:
         return knows_none and arguments.get("reasoning_effort") == "none"
 
     def _learn_format(self, template: "Template", variables_json: str, has_tools: bool) -> ReplyFormat:
-        from twostroke.text.replies.learn import learn  # as in `_compiled`
+        from twostroke.text.replies.learn import learn  # slow to import, and only a chat needs it
 
         fixed = {**self._special_tokens, **json.loads(variables_json)}
         now = datetime.now()
@@ -163,10 +163,8 @@ class ChatEncoder:
             return _compiled(self._templates[chosen])
         if isinstance(chosen, str) and ("{{" in chosen or "{%" in chosen):
             return _compiled(chosen)
-        raise RequestError(
-            f"this model has no chat template named {brief(chosen)}. As chat_template, pass a template's text"
-            f"{''.join(f', or {name!r}' for name in self._templates)}."
-        )
+        choices = ", or ".join(["a template's text", *map(repr, self._templates)])
+        raise RequestError(f"this model has no chat template named {brief(chosen)}. As chat_template, pass {choices}.")
 
 
 def _compiled(source: str) -> "Template":

@@ -60,8 +60,7 @@ class Codec:
     def encode_truncated(self, texts: Sequence[str], limit: int, side: Side) -> tuple[Encoding, Offsets]:
         """A text or a pair, cut as transformers cuts it. The offsets count in the texts as they were given."""
         kept = list(texts)
-        # The library keeps what it cuts off, in pieces, and for a pair it makes every combination of those.
-        if max(map(len, texts)) > CHUNK or (len(texts) > 1 and min(map(len, texts)) > 4 * limit):
+        if max(map(len, texts)) > CHUNK or _is_a_long_pair(texts, limit):
             # Of a pair, the text with more tokens may keep one more than the other, so it must stay the longer.
             needed = limit
             for index in self._shortest_first(texts):
@@ -150,7 +149,8 @@ class Codec:
     def shortened(self, text: str, tokens: int, side: Side) -> str:
         """As much of the text as has well over this many tokens, or all of it."""
         wanted = tokens + _CUT_ERROR
-        size = least = 0
+        size = 0
+        least = 0
         for chunk in _chunks(text, from_the_end=side == "left"):
             size += len(chunk)
             if size == len(text):
@@ -178,7 +178,12 @@ class Codec:
 
 def is_brief(texts: Sequence[str], limit: int) -> bool:
     """Whether a text or a pair can be tokenized whole, and then cut, in little memory."""
-    return max(map(len, texts)) <= _BRIEF and (len(texts) == 1 or min(map(len, texts)) <= 4 * limit)
+    return max(map(len, texts)) <= _BRIEF and not _is_a_long_pair(texts, limit)
+
+
+def _is_a_long_pair(texts: Sequence[str], limit: int) -> bool:
+    """The library keeps what it cuts off, in pieces, and for a pair it makes every combination of those."""
+    return len(texts) > 1 and min(map(len, texts)) > 4 * limit
 
 
 def _chunks(text: str, from_the_end: bool = False) -> Iterator[str]:

@@ -5,13 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 from twostroke.errors import TEXT_ONLY, LimitError, RequestError, brief
-from twostroke.text.values import plain_data
+from twostroke.text.values import plain_data, without_nulls
 
 Message = dict[str, Any]
 
 REASONING = ("reasoning_content", "thinking", "reasoning")  # its names, the one that wins first
 RESULT_ROLES = ("tool", "ipython", "function")
 _BODIES = ("content", "tool_calls", *REASONING)
+# Stand-ins for texts, to see which of them a template shows. They are digits, which survive any filter.
+_PART_LABEL = "90817{:06}{:06}"  # with the places of the message and of its part
+_MESSAGE_LABEL = "90818{:06}"
 _LABEL = re.compile(r"90817\d{12}|90818\d{6}")
 _MEDIA = ("image", "audio", "video", "file")  # as in the type of a part: "image_url", "input_audio"
 
@@ -23,7 +26,7 @@ def prepare(given: object) -> list[Message]:
         raise RequestError('messages is a list of at least one {"role": ..., "content": ...}.')
     prepared = []
     for message in messages:
-        message = {name: value for name, value in message.items() if value is not None}
+        message = without_nulls(message)
         reasoning = [message[name] for name in REASONING if name in message]
         if reasoning:
             message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
@@ -40,9 +43,9 @@ def join_unread_parts(messages: list[Message], render: Callable[[list[Message]],
         parts = _parts(message)
         for place, part in enumerate(parts):
             if _is_text(part):
-                labels.setdefault(index, []).append(f"90817{index:06}{place:06}")  # digits survive any filter
+                labels.setdefault(index, []).append(_PART_LABEL.format(index, place))
                 # A template that prints the list, and not its texts, also prints this other field.
-                parts[place] = part | {"text": labels[index][-1], "printed": f"90818{index:06}"}
+                parts[place] = part | {"text": labels[index][-1], "printed": _MESSAGE_LABEL.format(index)}
                 probes[index] = message | {"content": parts}
     if not labels:
         return
@@ -53,13 +56,13 @@ def join_unread_parts(messages: list[Message], render: Callable[[list[Message]],
     except RequestError:
         shown = set()
     for index, own in labels.items():
-        is_printed = f"90818{index:06}" in shown
+        is_printed = _MESSAGE_LABEL.format(index) in shown
         if shown.issuperset(own) and not is_printed:
             continue
         parts = _parts(messages[index])
         if not all(map(_is_text, parts)):
             raise RequestError(f"message {index + 1} has a part that is not text, and this template takes only text.")
-        text = "".join(part["text"] for part in parts)
+        text = text_of(parts)
         wants_a_string = is_printed or shown.isdisjoint(own)
         messages[index]["content"] = text if wants_a_string else [{"type": "text", "text": text}]
 
@@ -67,7 +70,7 @@ def join_unread_parts(messages: list[Message], render: Callable[[list[Message]],
 def check_system_messages(messages: list[Message], render: Callable[[list[Message]], str]) -> None:
     """Many templates look for a system message only at the start, and pass over any other."""
     places = [index for index, message in enumerate(messages) if message["role"] in ("system", "developer")]
-    labels = {index: f"90818{index:06}" for index in places if messages[index].get("content")}
+    labels = {index: _MESSAGE_LABEL.format(index) for index in places if messages[index].get("content")}
     if set(labels) <= {0}:
         return
     probes = list(messages)

@@ -21,7 +21,9 @@ from twostroke.errors import LimitError, RequestError, summary
 
 MOST_SOURCE = 2**18  # characters of a template
 # CPU time for one rendering. Most take 0.1 ms a message, but some search the whole chat for each one.
-SECONDS, SECONDS_A_MESSAGE, MOST_SECONDS = 1.0, 0.01, 30.0
+SECONDS = 1.0
+SECONDS_A_MESSAGE = 0.01
+MOST_SECONDS = 30.0
 MOST_TEXT = 2**26  # characters in any one value, and in the result
 _MOST_MADE = 8 * MOST_TEXT  # characters in all the values that one rendering makes
 _LARGEST_NUMBER = 2**1024

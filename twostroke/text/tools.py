@@ -11,8 +11,7 @@ from enum import Enum
 from typing import Any
 
 from twostroke.errors import RequestError, summary
-
-Schema = dict[str, Any]
+from twostroke.text.schemas import Schema
 
 _SCALARS: dict[Any, str] = {int: "integer", float: "number", str: "string", bool: "boolean", type(None): "null"}
 _TYPES = _SCALARS | {list: "array", tuple: "array", dict: "object"}
@@ -89,7 +88,8 @@ def _entries(section: str) -> dict[str, str]:
         entry = _ENTRY.fullmatch(line)
         if entry and (indent is None or len(entry[1]) <= indent):
             indent = len(entry[1])
-            current = lines[entry[2]] = [entry[3].strip()]
+            current = [entry[3].strip()]
+            lines[entry[2]] = current
         else:
             current.append(line.strip())
     return {name: " ".join(filter(None, parts)) for name, parts in lines.items()}

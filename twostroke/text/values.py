@@ -45,6 +45,10 @@ def plain_data(value: object, noun: str) -> Any:
     return copied(value, 0)
 
 
+def without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
 def too_deep(noun: str) -> RequestError:
     return RequestError(f"{noun} is nested too deeply: the limit is a depth of {DEEPEST} objects and lists.")
 

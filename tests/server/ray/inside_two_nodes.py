@@ -27,7 +27,8 @@ FOLDER = folder_inside()
 TINY = FOLDER / "tiny"
 GATE = FOLDER / "gate"
 KEY = "hunter2-node"
-BATCH, QUEUE = 4, 10
+BATCH = 4
+QUEUE = 10
 LONG = {"prompt": "the", "max_tokens": 150, "ignore_eos": True}
 PATIENCE = 240
 
@@ -88,7 +89,8 @@ def gated(gate=GATE):
     """Each replica takes three more steps, and then none until the block ends."""
 
     def hold(_, model):
-        backend, steps = model._engine.core.backend, []
+        backend = model._engine.core.backend
+        steps = []
 
         def run(*arguments):
             steps.append(None)
@@ -165,7 +167,8 @@ def test_conversations_get_more_prefix_hits_than_by_round_robin(server, route):
         return total
 
     with serving(TINY) as first, serving(TINY) as second, serving(TINY) as alone:
-        round_robin, best = cached(cycle([first, second])), cached(repeat(alone))
+        round_robin = cached(cycle([first, second]))
+        best = cached(repeat(alone))
     routed = cached(repeat(server))
     print(f"{route}: {routed} cached tokens, {round_robin} by round robin, {best} on one server")
     assert routed > (round_robin + best) / 2  # which routing at random does not reach

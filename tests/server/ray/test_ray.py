@@ -11,7 +11,9 @@ from twostroke.server.ray.affinity import conversation_id
 from twostroke.server.ray.sizing import Replicas, share_of_cores
 from twostroke.server.settings import KEY_VARIABLE, Settings
 
-CHAT, RESPONSES, COMPLETIONS = "/v1/chat/completions", "/v1/responses", "/v1/completions"
+CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+COMPLETIONS = "/v1/completions"
 SYSTEM = {"role": "system", "content": "Be brief."}
 LATER = [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
 
@@ -98,7 +100,8 @@ def test_mistakes_are_named_before_ray_starts(tiny, cli):
         (["--ray-address", "ray://127.0.0.1:1"], "HOST:PORT or auto"),
     ):
         status, _, err = cli("serve", tiny, "--port", 0, *arguments)
-        assert (status, words in err) == (1, True), err
+        assert status == 1, err
+        assert words in err, err
 
 
 def test_a_serve_config_holds_no_key_and_its_gateway_wants_one(tiny):
@@ -115,4 +118,5 @@ def test_a_serve_config_holds_no_key_and_its_gateway_wants_one(tiny):
 def test_replicas_name_their_extra(tiny):
     code = "sys.modules['ray'] = None; from twostroke.cli import main; sys.exit(main(sys.argv[1:]))"
     run = python(code, "serve", tiny, "--replicas", "2")
-    assert (run.returncode, ".[ray]" in run.stderr) == (1, True)
+    assert run.returncode == 1
+    assert ".[ray]" in run.stderr

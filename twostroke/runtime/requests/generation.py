@@ -83,7 +83,7 @@ class Generation(Request):
 
     def question(self) -> Question:
         token_ids = self._sequence.token_ids
-        # After a wrong guess, a recurrent state must catch up in a step that cannot be taken back in its turn.
+        # A wrong guess sets a recurrent state back. It then catches up in a step with no guesses.
         is_behind = self._sequence.pending > 1
         room = 0 if is_behind else self._final_length - len(token_ids) - 1
         return Question(token_ids, room, asker=self._sequence)
@@ -155,7 +155,6 @@ class Generation(Request):
         )
 
     def _new_calls(self, reply: ReplyStream) -> tuple[ToolCallPiece, ...]:
-        """Each in one piece: only a whole call is known to be one."""
         pieces = []
         for index in range(self._streamed_calls, len(reply.tool_calls)):
             call = reply.tool_calls[index]

@@ -1,5 +1,7 @@
 """What the model makes of every token of a prompt."""
 
+from abc import abstractmethod
+
 import numpy as np
 
 from twostroke.errors import RequestError
@@ -21,8 +23,8 @@ class _WholePrompt(Request):
         if not sequence.pending:
             self.finish()
 
-    def _take(self, start: int, rows: Scores) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _take(self, start: int, rows: Scores) -> None: ...
 
 
 class Forward(_WholePrompt):

@@ -10,7 +10,7 @@ from ray import serve
 from twostroke.bundle.manifest import Bundle
 from twostroke.bundle.targets import TARGETS
 from twostroke.errors import TwostrokeError
-from twostroke.server.models import absolute, bundles_by_name
+from twostroke.server.models import MAX_BATCH, absolute, bundles_by_name
 from twostroke.server.ray.replica import Replica
 from twostroke.server.ray.sizing import Replicas, share_of_cores
 from twostroke.server.settings import Settings
@@ -19,8 +19,7 @@ LOGGING = {"log_level": "WARNING", "enable_access_log": False}  # Serve's access
 DRAIN_SECONDS = 600  # for a replica that is being stopped to finish its requests
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
-_REQUESTS = 32  # that a replica takes at a time, without max_batch: a decoder's batch
-_TARGET_LOAD = 0.75  # of those. The rest is room for conversations to return to their own replica.
+_TARGET_LOAD = 0.75  # of a replica's max_batch. The rest is room for conversations to return to their own replica.
 
 
 def needs_gpu(settings: Settings) -> bool:
@@ -45,7 +44,7 @@ def replica_resources(settings: Settings, replicas: Replicas) -> dict[str, int]:
 
 def bind_replicas(settings: Settings, replicas: Replicas) -> serve.Application:
     resources = replica_resources(settings, replicas)
-    requests = settings.load_options.get("max_batch") or _REQUESTS
+    requests = settings.load_options.get("max_batch") or MAX_BATCH  # that a replica takes at a time
     scaling: dict[str, Any] = {"num_replicas": replicas.least}
     if replicas.most > replicas.least:
         # Ray counts the requests that wait at the gateway with those that run.

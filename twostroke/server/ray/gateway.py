@@ -12,12 +12,11 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from twostroke.server.app import HANDLERS, guarded_app
 from twostroke.server.errors import ApiError, log
-from twostroke.server.exchange import Call, Endpoint, Json, Service, Stream
+from twostroke.server.exchange import Call, Json, Service, Stream, json_response
 from twostroke.server.guard import TENANT
 from twostroke.server.models import Models
 from twostroke.server.ray.affinity import conversation_id
@@ -40,23 +39,19 @@ def create_gateway(replicas: DeploymentHandle[Any], settings: Settings) -> ASGIA
             answer = await _whole(await anext(parts), parts)
         finally:
             call.hold(0)
-        return Response(msgspec.json.encode(answer), media_type="application/json")
+        return json_response(answer)
 
     async def health(_: Request) -> Response:
         running = await monitor.running_replicas()
         if not running:
             raise ApiError("no replica is known to be running. Ray replaces those that die.", status=503)
-        return Response(msgspec.json.encode({"status": "ok", "replicas": running}), media_type="application/json")
+        return json_response({"status": "ok", "replicas": running})
 
     async def metrics(_: Request) -> Response:
         return Response(await monitor.metrics(), media_type=CONTENT_TYPE_LATEST)
 
-    routes = [
-        Route(path, Endpoint(path, partial(_forward, replicas, path), service), methods=["POST"]) for path in HANDLERS
-    ]
-    routes += [Route("/v1/models", models), Route("/v1/models/{name:path}", models)]
-    routes += [Route("/health", health), Route("/metrics", metrics)]
-    return guarded_app(routes, settings)
+    handlers = {path: partial(_forward, replicas, path) for path in HANDLERS}
+    return guarded_app(service, handlers, models, health, metrics)
 
 
 async def _forward(replicas: DeploymentHandle[Any], path: str, call: Call, body: Json) -> Json | Stream:

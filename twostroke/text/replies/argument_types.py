@@ -1,6 +1,6 @@
 """What types an argument's schema allows. A string that is written with no quotes cannot be read without knowing."""
 
-from twostroke.text.replies.schemas import Schema, by_type, constraints, referred_to
+from twostroke.text.schemas import Schema, by_type, constraints, referred_to
 
 _DEEPEST = 100  # schemas that lead one to the next. Past that, as in a cycle, a schema adds no type.
 
@@ -14,8 +14,10 @@ class ArgumentTypes:
         self._known: dict[int, set[str]] = {}  # by a schema's id: references reach one many times
         holder = root if "properties" in root else referred_to(root.get("$ref"), root)
         properties = holder.get("properties") if isinstance(holder, dict) else None
-        is_listed = isinstance(properties, dict) and key in properties
-        schema = properties[key] if properties and is_listed else root.get("additionalProperties") or None
+        if isinstance(properties, dict) and key in properties:
+            schema = properties[key]
+        else:
+            schema = root.get("additionalProperties") or None
         self.allowed = self._types(schema, 0)
 
     def _types(self, schema: object, depth: int) -> set[str]:

@@ -9,10 +9,11 @@ from twostroke.text.replies.argument_types import ArgumentTypes
 from twostroke.text.replies.cursor import Cursor, MalformedError, Reading, is_word
 from twostroke.text.replies.format import CallFormat, CallObject, Pairs
 from twostroke.text.replies.marks import MARK, stands_out
-from twostroke.text.replies.schemas import Schema, is_of_type, type_of
+from twostroke.text.schemas import Schema, is_of_type, type_of
 from twostroke.text.values import DEEPEST
 
 PLAIN_QUOTES = ('"', "'")  # a backslash escapes in these, and in no other
+_NESTING = {"{": 1, "[": 1, "}": -1, "]": -1}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -94,10 +95,9 @@ class ArgumentReader:
                 raise MalformedError
             else:
                 yield from cursor.advance()
+        leading_padding = pairs.string_open.removeprefix(pairs.string_open.rstrip())
         text = "".join(cursor.characters[start:end])
-        text = text.removeprefix(pairs.string_open[len(pairs.string_open.rstrip()) :])
-        text = text.removesuffix(padding)
-        return self._spell(text)
+        return self._spell(text.removeprefix(leading_padding).removesuffix(padding))
 
     def _typed(self, text: str, types: ArgumentTypes) -> object:
         """The text is another kind of value if it reads as one that the schema allows, and else a string."""
@@ -136,7 +136,7 @@ class ArgumentReader:
             elif character == '"' or (character == "'" and not is_json):
                 pieces.append((yield from self._escaped_string(cursor)))
             elif character and character in "{}[],:":
-                depth += (character in "{[") - (character in "}]")
+                depth += _NESTING.get(character, 0)
                 pieces.append((yield from cursor.advance()))
             else:
                 word = yield from cursor.read_while(lambda each: is_word(each) or each in "+$")

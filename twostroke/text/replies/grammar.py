@@ -2,25 +2,23 @@
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from twostroke.errors import RequestError
 from twostroke.text.replies.format import CallFormat, Expected, Start
 from twostroke.text.replies.lark import Lark
 from twostroke.text.replies.marks import MARK
 from twostroke.text.replies.pair_grammar import PairGrammar
-from twostroke.text.replies.schemas import Schema, constraints, lists_its_keys
+from twostroke.text.schemas import Schema, constraints, lists_its_keys
 
 _JSON_START = re.compile(r'[{\["\d-]|true|false|null')
 _PLAIN_OBJECT = {"type", "properties", "required"}
 
 
-def reply_grammar(
-    expected: Expected, answer: object, end_tokens: Collection[int], json_rule: Callable[[object], str]
-) -> str:
-    """`answer` is the schema of the answer, and `json_rule` gives the rule for a value that fits a schema."""
+def reply_grammar(expected: Expected, answer: object, end_tokens: Collection[int]) -> str:
+    """`answer` is the schema of the answer."""
     found = expected.format
-    lark = Lark(found.marks, json_rule)
+    lark = Lark(found.marks)
     bodies = []
     if not expected.needs_call:
         opener = found.answer_open[0] if found.answer_open and expected.start is not Start.MID_ANSWER else ""

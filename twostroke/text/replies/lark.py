@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from twostroke.errors import RequestError
 from twostroke.text.replies.marks import MARK, NUMBER, WORD, Marks, before_marks
+from twostroke.text.schema_grammar import json_rule
 
 ANY_TEXT = "/(?s:.*)/"
 _WILDCARDS = {WORD: "/[a-zA-Z0-9]{1,9}/", NUMBER: "/[0-9]{1,3}/"}
@@ -14,9 +15,8 @@ _PIECES = re.compile(f"({MARK.pattern}|{WORD}|{NUMBER})")
 
 
 class Lark:
-    def __init__(self, marks: Marks, json_rule: Callable[[object], str]) -> None:
+    def __init__(self, marks: Marks) -> None:
         self._marks = marks
-        self._json_rule = json_rule
         self._names: dict[str, str] = {}  # of the rules and terminals, by their bodies
         self._json_size = 0
 
@@ -33,7 +33,7 @@ class Lark:
         return self._names.setdefault(body, f"TERMINAL_{len(self._names)}")
 
     def json(self, schema: object) -> str:
-        body = self._json_rule(schema)
+        body = json_rule(schema)
         self._json_size += len(body)
         if self._json_size > _MOST_JSON:
             raise RequestError(f"the schemas come to more than {_MOST_JSON:,} characters. Give smaller ones.")
@@ -45,7 +45,7 @@ class Lark:
             if MARK.match(piece):
                 pieces.append(f"<[{self._marks.token(piece)}]>")
             else:
-                pieces.append(_WILDCARDS.get(piece) or _quoted(piece))
+                pieces.append(_WILDCARDS.get(piece) or json_literal(piece))
         return " ".join(pieces)
 
     def text_up_to(self, closer: str, shapes: Iterable[str] = (), without: Iterable[str] = ()) -> str:
@@ -53,13 +53,14 @@ class Lark:
         conditions = [ANY_TEXT, *shapes]
         for marker in (closer, *without):
             if marker.strip() and not MARK.search(marker):  # text never holds a control token
-                conditions.append(f"~({ANY_TEXT} {_quoted(marker.strip())} {ANY_TEXT})")
+                conditions.append(f"~({ANY_TEXT} {json_literal(marker.strip())} {ANY_TEXT})")
         text = " & ".join(conditions)
         # The lexer never goes back, so the closer's own text must be part of the same terminal.
         plain = before_marks(closer)
-        terminal = self.terminal(f"({text}) {_quoted(plain)}" if plain else text)
+        terminal = self.terminal(f"({text}) {json_literal(plain)}" if plain else text)
         return f"{terminal} {self.marker(closer.removeprefix(plain))}"
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+def json_literal(value: object) -> str:
+    """As llguidance spells it, which escapes DEL too."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

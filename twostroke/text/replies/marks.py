@@ -3,6 +3,7 @@
 import re
 
 from twostroke.text.control import ControlTokens
+from twostroke.text.prefixes import common_length
 
 # Marks are lone surrogates, which no decoded text holds. Those of stop strings start at 0xD800.
 _FIRST_MARK = 0xDC00
@@ -67,9 +68,4 @@ def before_marks(text: str) -> str:
 
 
 def _common(first: list[str], second: list[str]) -> list[str]:
-    shared = []
-    for one, other in zip(first, second, strict=False):
-        if one != other:
-            break
-        shared.append(one)
-    return shared
+    return first[: common_length(first, second)]

@@ -9,7 +9,7 @@ from twostroke.text.replies.arguments import PLAIN_QUOTES, fits_key
 from twostroke.text.replies.cursor import is_word
 from twostroke.text.replies.format import Pairs
 from twostroke.text.replies.lark import Lark
-from twostroke.text.replies.schemas import DEFINITIONS, Schema, alternatives, constraints, lists_its_keys
+from twostroke.text.schemas import DEFINITIONS, Schema, alternatives, constraints, lists_its_keys
 
 _OBJECT = {"type", "properties", "required", "additionalProperties"}
 _STRING = {"type", "enum", "minLength", "maxLength"}

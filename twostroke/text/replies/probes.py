@@ -6,7 +6,7 @@ from typing import Any
 from twostroke.errors import RequestError
 from twostroke.text.messages import REASONING, Message
 from twostroke.text.replies.marks import WORD, Marks, common_start
-from twostroke.text.replies.schemas import Schema, type_of
+from twostroke.text.schemas import Schema, type_of
 
 Render = Callable[[list[Message], Mapping[str, Any]], str]  # from messages and variables
 Call = tuple[str, dict[str, Any]]

@@ -34,7 +34,8 @@ class ReplyStream:
         no_stop_marks = {ord(mark): "" for mark in self._filter.marks.values()}
         shown = {ord(mark): marks.spellings[ord(mark)] for token, mark in self._marks.items() if token not in skipped}
         self._in_reasoning = no_stop_marks | dict.fromkeys(marks.spellings, "") | shown
-        self._in_answer = {ord(mark): self._filter.marks.get(token, "") for token, mark in self._marks.items()} | shown
+        as_stop_marks = {ord(mark): self._filter.marks.get(token, "") for token, mark in self._marks.items()}
+        self._in_answer = as_stop_marks | shown
         in_strings = no_stop_marks | marks.spellings
         hidden = {chr(code) for code, text in self._in_answer.items() if not text}
         self._parser = ReplyParser(expected, lambda text: text.translate(in_strings), hidden)

@@ -1,24 +1,23 @@
 """Whether the arguments of a call that no grammar has guided fit their schema."""
 
-import json
-from collections.abc import Callable
 from decimal import Decimal
 from functools import cache
 from typing import Any
 
 from twostroke.errors import RequestError
-from twostroke.text.replies.schemas import Schema
+from twostroke.text.replies.lark import json_literal
+from twostroke.text.schema_grammar import json_rule
+from twostroke.text.schemas import Schema
 
 
 class ArgumentCheck:
     """llguidance takes an object's keys only in its schema's order, so the keys of both are sorted."""
 
-    def __init__(self, schema: Schema, json_rule: Callable[[object], str]) -> None:
+    def __init__(self, schema: Schema) -> None:
         import llguidance
 
         schema = {name: value for name, value in schema.items() if name != "x-guidance"}  # the layout is ours
-        body = json.loads(json_rule(schema).removeprefix("%json "))
-        grammar = f"start: %json {json.dumps(body, sort_keys=True)}"
+        grammar = f"start: {json_rule(schema, sort_keys=True)}"
         self._matcher = llguidance.LLMatcher(_bytes(), grammar, log_level=0)
         if self._matcher.is_error():
             raise RequestError(f"{self._matcher.get_error().splitlines()[0]}.")
@@ -37,7 +36,7 @@ def _as_json(value: object) -> str:
         return "[" + ", ".join(map(_as_json, value)) + "]"
     if isinstance(value, float):
         return str(int(value)) if value.is_integer() else format(Decimal(repr(value)), "f")
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return json_literal(value)
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Takes the JSON schemas of tools apart."""
+"""Takes JSON schemas apart."""
 
 import re
 from typing import Any
@@ -10,7 +10,7 @@ DEFINITIONS = ("$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "nullable", "$comment", "$schema"}
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ALL_TYPES = ("string", "null", "boolean", "number", "array", "object")
-_INDEX = re.compile(r"[0-9]{1,9}")
+_INDEX = re.compile(r"\+?0*([0-9]{1,9})")  # in each spelling that llguidance follows
 
 
 def constraints(schema: object) -> Schema:
@@ -75,16 +75,22 @@ def by_type(schema: Schema) -> list[Schema]:
     return found
 
 
-def referred_to(reference: object, root: Schema) -> object:
+def is_pointer(reference: str) -> bool:
+    """Whether a `$ref` is a path from the root, and not an anchor or another document."""
+    return reference == "#" or reference.startswith("#/")
+
+
+def referred_to(reference: object, root: object) -> object:
     """What a `$ref` points to inside the root, or None."""
-    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+    if not isinstance(reference, str) or not is_pointer(reference):
         return None
-    target: object = root
+    target = root
     for step in unquote(reference).split("/")[1:]:
+        index = _INDEX.fullmatch(step)
         if isinstance(target, dict):
             target = target.get(step.replace("~1", "/").replace("~0", "~"))
-        elif isinstance(target, list | tuple) and _INDEX.fullmatch(step) and int(step) < len(target):
-            target = target[int(step)]
+        elif isinstance(target, list | tuple) and index and int(index[1]) < len(target):
+            target = target[int(index[1])]
         else:
             return None
     return target

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from twostroke.errors import RequestError, brief
-from twostroke.runtime.json_schema import json_rule
 from twostroke.text.chat import ChatEncoder, Conversation
 from twostroke.text.codec import Codec
 from twostroke.text.messages import REASONING
@@ -29,7 +28,8 @@ def expected_reply(
     if not isinstance(is_parallel, bool | None):
         raise RequestError("parallel_tool_calls is True or False.")
     is_named = isinstance(choice, Mapping)
-    if not is_named and not (choice is None or (isinstance(choice, str) and choice in ("auto", "none", "required"))):
+    is_keyword = isinstance(choice, str) and choice in ("auto", "none", "required")
+    if not (choice is None or is_named or is_keyword):
         raise RequestError(f"tool_choice is {_CHOICES}, not {brief(choice)}.")
 
     tools = {} if choice == "none" else _offered(arguments.get("tools"))
@@ -89,7 +89,7 @@ def _strict_checks(given: object, tools: Tools) -> Checks:
         if function.get("strict") is not True:
             continue
         try:
-            checks[name] = ArgumentCheck(tools[name], json_rule)
+            checks[name] = ArgumentCheck(tools[name])
         except RequestError as error:
             raise RequestError(
                 f"in tools, {name} is strict, and its parameters cannot be checked: {error} Mend them, or drop strict."

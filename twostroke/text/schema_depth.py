@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from typing import Any
-from urllib.parse import unquote
 
 from twostroke.errors import RequestError
+from twostroke.text.schemas import DEFINITIONS, is_pointer, referred_to
 
 DEEPEST = 600  # objects and lists. llguidance overflows a stack of 8 MB at about 2,000.
-_DEFINITIONS = ("$defs", "definitions")
 
 
 def check_depth(schema: object) -> None:
@@ -21,15 +20,18 @@ def check_depth(schema: object) -> None:
 def _depth(schema: object) -> int:
     """At least that of any chain that follows no reference twice."""
     height, references, ids = _survey(schema, with_definitions=True)
-    if ids > int(isinstance(schema, dict) and "$id" in schema) or not all(map(_is_pointer, references)):
+    root_ids = 1 if isinstance(schema, dict) and "$id" in schema else 0
+    if ids > root_ids or not all(map(is_pointer, references)):
         return height * (len(references) + 1)  # any of them might lead anywhere
 
     heights: dict[str, int] = {}
     waiting_for: dict[str, set[str]] = {}
     referrers = defaultdict(list)
     for reference in {"#", *references}:
-        heights[reference], waiting_for[reference], _ = _survey(_target(schema, reference), reference != "#")
-        for target in waiting_for[reference]:
+        height, targets, _ = _survey(referred_to(reference, schema), with_definitions=reference != "#")
+        heights[reference] = height
+        waiting_for[reference] = targets
+        for target in targets:
             referrers[target].append(reference)
     depths = dict(heights)
     settled = [reference for reference, targets in waiting_for.items() if not targets]
@@ -47,9 +49,10 @@ def _depth(schema: object) -> int:
 def _survey(value: object, with_definitions: bool) -> tuple[int, set[str], int]:
     """Its height, the references in it, and how many $ids it has."""
     references = set()
-    height = ids = 0
-    level: list[Any] = [value]
-    while level := [each for each in level if isinstance(each, dict | list | tuple)]:
+    height = 0
+    ids = 0
+    level = _containers([value])
+    while level:
         below: list[Any] = []
         for each in level:
             if not isinstance(each, dict):
@@ -57,23 +60,14 @@ def _survey(value: object, with_definitions: bool) -> tuple[int, set[str], int]:
                 continue
             if isinstance(each.get("$ref"), str):
                 references.add(each["$ref"])
-            ids += isinstance(each.get("$id"), str)
-            below += [item for name, item in each.items() if with_definitions or height or name not in _DEFINITIONS]
+            if isinstance(each.get("$id"), str):
+                ids += 1
+            skipped = DEFINITIONS if height == 0 and not with_definitions else ()
+            below += [item for name, item in each.items() if name not in skipped]
         height += 1
-        level = below
+        level = _containers(below)
     return height, references, ids
 
 
-def _is_pointer(reference: str) -> bool:
-    return reference == "#" or reference.startswith("#/")
-
-
-def _target(schema: Any, pointer: str) -> object:
-    """None if there is no such place, which llguidance then says."""
-    try:
-        for step in unquote(pointer).split("/")[1:]:
-            name = step.replace("~1", "/").replace("~0", "~")
-            schema = schema[name] if isinstance(schema, dict) else schema[int(name)]
-    except (LookupError, ValueError, TypeError):
-        return None
-    return schema
+def _containers(values: list[object]) -> list[Any]:
+    return [value for value in values if isinstance(value, dict | list | tuple)]
