@@ -3,15 +3,17 @@ MODEL ?= openai-community/gpt2
 PROMPT ?= A two-stroke engine is
 SM ?= 90
 PORT ?= 8000
+JOBS ?= $(shell nproc)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+CMAKE := cmake -S cpp --log-level=WARNING -DCMAKE_PREFIX_PATH="$$PWD/build/cpp-dependencies"
 
 # These reach the shell as variables, so that no character in them is ever read as a command.
 TEXTS := MODEL PROMPT TARGET OUT PORT SM TENSORRT_ROOT PYTHON_VERSION REPORT
 $(foreach name,$(TEXTS),$(eval override $(name) := $$(value $(name))))
 export $(TEXTS)
 
-.PHONY: plugins gpu-wheels gpu-check export serve test test-full lint sweep sweep-encoders soak serve-proof
+.PHONY: cpp cpp-tests plugins gpu-wheels gpu-check export serve test test-full lint sweep sweep-encoders soak serve-proof
 .PHONY: bench bench-serving bench-models
 
 export: .venv/has-export $(if $(filter tensorrt,$(TARGET)),.venv/tensorrt)
@@ -30,6 +32,20 @@ serve: .venv/has-export .venv/has-serve
 	@set -e; out=bundles/smollm2; \
 	test -d $$out || $(BIN)/twostroke export HuggingFaceTB/SmolLM2-135M-Instruct -o $$out; \
 	exec $(BIN)/twostroke serve $$out --port "$$PORT"
+
+cpp: build/cpp-dependencies/complete
+	$(CMAKE) -B build/cpp -DTENSORRT_ROOT="$$TENSORRT_ROOT"
+	cmake --build build/cpp --parallel $(JOBS)
+
+cpp-tests: build/cpp-dependencies/complete
+	$(CMAKE) -B build/cpp -DTWOSTROKE_TESTS=ON
+	$(CMAKE) -B build/cpp-sanitized -DTWOSTROKE_TESTS=ON -DTWOSTROKE_SANITIZE=ON
+	cmake --build build/cpp --parallel $(JOBS)
+	cmake --build build/cpp-sanitized --parallel $(JOBS)
+
+build/cpp-dependencies/complete: .venv/has-cpp scripts/cpp_dependencies.py
+	$(BIN)/python scripts/cpp_dependencies.py $(@D)
+	touch $@
 
 plugins: .venv/has-export
 	$(BIN)/python -m twostroke.plugins --sm "$$SM" $${TENSORRT_ROOT:+--tensorrt-root "$$TENSORRT_ROOT"} build/plugins
@@ -50,10 +66,10 @@ gpu-check:
 	fi; \
 	$(CHECKER) -m benchmarks.gpu $${REPORT:+"--report=$$REPORT"}
 
-test: lint
+test: lint cpp-tests
 	$(BIN)/pytest -n 2 --dist worksteal
 
-test-full: lint
+test-full: lint cpp-tests
 	$(BIN)/pytest -n 2 --dist worksteal -m "full or not full"
 
 lint: .venv/has-dev

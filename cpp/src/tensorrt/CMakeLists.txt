@@ -1,0 +1,1 @@
+target_sources(twostroke_objects PRIVATE absent.cpp)

@@ -1,0 +1,3 @@
+#include "text/codec.h"
+
+twostroke::LoadedCodec twostroke::load_codec(const Bundle&) { return {nullptr, "this build has no tokenizer"}; }

@@ -1,0 +1,1 @@
+# Programs that the tests run. Each is linked to the library's own objects.
