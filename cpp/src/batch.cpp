@@ -7,8 +7,6 @@
 namespace twostroke {
 namespace {
 
-int pages_for(int64_t tokens, int page_size) { return (tokens + page_size - 1) / page_size; }
-
 Indices flat(const std::vector<int32_t>& values) { return {values, {std::ssize(values)}}; }
 
 }  // namespace

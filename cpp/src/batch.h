@@ -10,6 +10,8 @@
 
 namespace twostroke {
 
+inline int pages_for(int64_t tokens, int page_size) { return (tokens + page_size - 1) / page_size; }
+
 struct Indices {
   std::span<const int32_t> values;
   std::vector<int64_t> shape;

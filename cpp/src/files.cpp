@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <openssl/sha.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,6 +10,8 @@
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <map>
+#include <mutex>
 #include <optional>
 
 #include "errors.h"
@@ -128,6 +131,22 @@ std::string sha256(std::string_view bytes) {
   Sha256 digest;
   digest.add(bytes);
   return digest.finish();
+}
+
+std::string memory_file(std::string_view content) {
+  static std::mutex mutex;
+  static std::map<std::string, std::string> paths;  // by digest, so that loading a model again takes no more memory
+  const std::lock_guard lock(mutex);
+  std::string& path = paths[sha256(content)];
+  if (!path.empty()) return path;
+
+  const int descriptor = memfd_create("twostroke", MFD_CLOEXEC);
+  if (descriptor < 0) fail("cannot make a file in memory: ", std::strerror(errno), ".");
+  if (write(descriptor, content.data(), content.size()) != std::ssize(content)) {
+    close(descriptor);
+    fail("there is no memory for a library. Free some.");
+  }
+  return path = join("/proc/self/fd/", descriptor);
 }
 
 bool is_remembered(std::string_view fact) {

@@ -40,6 +40,10 @@ class File {
 
 std::string sha256(std::string_view bytes);  // in hexadecimal
 
+// The path of a file in memory with this content, for dlopen: what runs is then what had the right digest, whatever
+// happens to its file. It stays open for good, since the loader knows a library by its path.
+std::string memory_file(std::string_view content);
+
 // A fact is any text that names all that a passed check rested on. Where there is no cache, nothing is remembered.
 bool is_remembered(std::string_view fact);
 void remember(std::string_view fact);
