@@ -12,7 +12,8 @@ from tests.cpu.compilers import mutant
 from tests.cpu.graphs import Sketch, normal
 from twostroke.bundle import names
 from twostroke.cpu_kernels import library, self_test
-from twostroke.cpu_kernels.self_test.harness import compare, pack
+from twostroke.cpu_kernels.self_test.cases import pack
+from twostroke.cpu_kernels.self_test.harness import compare
 from twostroke.cpu_kernels.self_test.recurrent import Convolution, DeltaRule, convolve, scan
 
 pytestmark = pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2")

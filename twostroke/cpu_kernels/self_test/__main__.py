@@ -5,18 +5,8 @@ import signal
 import sys
 
 from twostroke.cpu_kernels.loading import pinned_library
-from twostroke.cpu_kernels.self_test import (
-    FAILED,
-    PASSED,
-    TESTING,
-    attention,
-    chain,
-    experts,
-    linear,
-    norm,
-    recurrent,
-    routing,
-)
+from twostroke.cpu_kernels.self_test import FAILED, PASSED, TESTING
+from twostroke.cpu_kernels.self_test.harness import all_tests, run_case
 from twostroke.errors import summary
 
 
@@ -25,11 +15,11 @@ def main() -> int:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which ends the process, wherever it is stuck
     signal.alarm(int(sys.argv[1]))
-    parts = linear, norm, experts, routing, attention, recurrent, chain
-    for name, test in (each for part in parts for each in part.tests()):
+    for name, cases in all_tests():
         print(TESTING + name, flush=True)
         try:
-            test(library)
+            for case in cases():
+                run_case(library, case)
         except Exception as error:  # onnxruntime's errors share no narrower base
             print(FAILED + summary(error), flush=True)
             return 1

@@ -3,13 +3,20 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from twostroke.cpu_kernels import PAGE_SIZE, page_words
-from twostroke.cpu_kernels.self_test.harness import Array, Test, compare, normal, run_operator
+from twostroke.cpu_kernels.self_test.cases import (
+    Array,
+    Case,
+    Step,
+    Test,
+    normal,
+    operator_case,
+    pack,
+)
 
 # Where each of three sequences' chunks end: around the edges of vectors, panels, blocks and spans of keys.
 _CUTS = (
@@ -62,34 +69,32 @@ def tests() -> Iterator[Test]:
 
 
 def _test_cached(
-    layer: _Layer, rotates: bool, library: Path, cuts: tuple[tuple[int, ...], ...] = _CUTS, bits: int = 32
-) -> None:
+    layer: _Layer, rotates: bool, cuts: tuple[tuple[int, ...], ...] = _CUTS, bits: int = 32
+) -> Iterator[Case]:
     """Prompts' chunks and decoded tokens side by side, over a cache that starts full of NaN."""
     sequences = [_sequence(layer, own[-1]) for own in cuts]
     width = -(-max(map(max, cuts)) // PAGE_SIZE)
     page_table = np.random.default_rng(0).permutation(len(cuts) * width).astype(np.int32).reshape(-1, width)
     shape = (page_table.size, layer.kv_heads, page_words(layer.head_size, bits))
     cache = [np.full(shape, np.nan, np.float32) for _ in "kv"]
-    steps = list(pairwise(np.transpose(cuts).astype(np.int32)))
-    feeds = []
-    for starts, stops in steps:
-        packed = _Sequence(*(_pack(list(tensors), starts, stops) for tensors in zip(*sequences, strict=True)))
+    expected = [_attend(layer, sequence, rotates) for sequence in sequences]
+    steps = []
+    for starts, stops in pairwise(np.transpose(cuts).astype(np.int32)):
+        packed = _Sequence(*(pack(tensors, starts, stops) for tensors in zip(*sequences, strict=True)))
         tables = [packed.cosines, packed.sines] if rotates else []
         rest = [starts.copy(), page_table, *cache, *tables, *_sinks(layer)]
-        feeds.append([*_inputs(layer, packed, stops - starts), *rest])
-    results = run_operator(library, "Attention", layer._asdict(), feeds, in_place=(_PAST_KEY, _PAST_VALUE))
-    expected = [_attend(layer, sequence, rotates) for sequence in sequences]
-    for found, (starts, stops) in zip(results, steps, strict=True):
-        compare(found, _pack(expected, starts, stops), _TOLERANCES[bits])
+        steps.append(Step([*_inputs(layer, packed, stops - starts), *rest], pack(expected, starts, stops)))
+    case = operator_case("Attention", layer._asdict(), steps, in_place=(_PAST_KEY, _PAST_VALUE))
+    yield case._replace(tolerance=_TOLERANCES[bits])
 
 
-def _test_uncached(layer: _Layer, library: Path) -> None:
+def _test_uncached(layer: _Layer) -> Iterator[Case]:
     lengths = np.array([1, 70, 7, 33, 2, 131])
     sequences = [_sequence(layer, length) for length in lengths.tolist()]
     packed = _Sequence(*map(np.concatenate, zip(*sequences, strict=True)))
     feed = [*_inputs(layer, packed, lengths), *_sinks(layer)]
-    (found,) = run_operator(library, "Attention", layer._asdict(), [feed])
-    compare(found, np.concatenate([_attend(layer, sequence, rotates=False) for sequence in sequences]))
+    expected = np.concatenate([_attend(layer, sequence, rotates=False) for sequence in sequences])
+    yield operator_case("Attention", layer._asdict(), [Step(feed, expected)])
 
 
 def _sequence(layer: _Layer, length: int) -> _Sequence:
@@ -101,10 +106,6 @@ def _sequence(layer: _Layer, length: int) -> _Sequence:
 
 def _sinks(layer: _Layer) -> list[Array]:
     return [np.linspace(-1, 6, layer.heads, dtype=np.float32)] if layer.sinks else []
-
-
-def _pack(tensors: list[Array], starts: Array, stops: Array) -> Array:
-    return np.concatenate([tensor[start:stop] for tensor, start, stop in zip(tensors, starts, stops, strict=True)])
 
 
 def _inputs(layer: _Layer, packed: _Sequence, lengths: Array) -> list[Array]:

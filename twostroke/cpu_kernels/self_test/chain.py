@@ -1,11 +1,16 @@
 """A known answer for a chain whose inner values live for different lengths, and so share some of their buffers."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
-from twostroke.cpu_kernels.self_test.harness import Link, Test, compare, normal, run_chain
+from twostroke.cpu_kernels.self_test.cases import (
+    Case,
+    Link,
+    Step,
+    Test,
+    normal,
+)
 from twostroke.cpu_kernels.self_test.linear import product_and_sum
 
 _WIDTH = 64
@@ -18,13 +23,15 @@ def tests() -> Iterator[Test]:
     yield "a chain of products", _test_products
 
 
-def _test_products(library: Path) -> None:
+def _test_products() -> Iterator[Case]:
     matrix = normal(_WIDTH, _WIDTH) / 8
     attributes, file = product_and_sum(matrix)
     links = [Link("Linear", attributes, [rows, added], [result]) for rows, added, result in _LINKS]
-    feeds = [[normal(height, _WIDTH)] for height in (1, 29)]
-    for found, (given,) in zip(run_chain(library, links, feeds, file), feeds, strict=True):
+    steps = []
+    for height in 1, 29:
+        given = normal(height, _WIDTH)
         values = {_ROWS: given.astype(np.float64)}
         for rows, added, result in _LINKS:
             values[result] = values[rows] @ matrix + values[added]
-        compare(found, values[_RESULT])
+        steps.append(Step([given], values[_RESULT]))
+    yield Case(links, steps, file)

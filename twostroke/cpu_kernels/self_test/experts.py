@@ -2,12 +2,18 @@
 
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from twostroke.bundle import wire
-from twostroke.cpu_kernels.self_test.harness import Array, Test, compare, normal, run_operator
+from twostroke.cpu_kernels.self_test.cases import (
+    Array,
+    Case,
+    Step,
+    Test,
+    normal,
+    operator_case,
+)
 
 _ROUTES = ([2], [0] * 5 + [2] * 14 + [1] * 101)  # a decode step; then short tiles, and several groups of them
 _EXPERTS = 3
@@ -23,7 +29,7 @@ def tests() -> Iterator[Test]:
         yield f"int{bits} experts", partial(_test, 0, bits)
 
 
-def _test(activation: int, bits: int, library: Path) -> None:
+def _test(activation: int, bits: int) -> Iterator[Case]:
     width = 64 if bits else 80  # a last panel that is half full
     inner = 32 if bits else 48
     attributes: dict[str, int | float] = {"activation": activation, "alpha": ALPHA, "beta": BETA, "limit": LIMIT}
@@ -40,16 +46,16 @@ def _test(activation: int, bits: int, library: Path) -> None:
             file += part.tobytes()
     biases = [normal(_EXPERTS, outputs) for outputs, _ in shapes.values()]
 
-    routes = [np.random.default_rng(0).permutation(route) for route in _ROUTES]
-    feeds = [[normal(len(route), width), np.eye(_EXPERTS, dtype=np.float32)[route], *biases] for route in routes]
-    results = run_operator(library, "Experts", attributes, feeds, file)
-    for found, route, feed in zip(results, routes, feeds, strict=True):
-        sums = np.einsum("ri,roi->ro", feed[0], matrices[0][route]) + biases[0][route]
+    steps = []
+    for in_order in _ROUTES:
+        route = np.random.default_rng(0).permutation(in_order)
+        rows = normal(len(route), width)
+        sums = np.einsum("ri,roi->ro", rows, matrices[0][route]) + biases[0][route]
         expected = np.einsum("ri,roi->ro", activate(sums, activation), matrices[1][route]) + biases[1][route]
-        if bits:  # each product rounds its rows to 8 bits. Linear's tests check those same products exactly.
-            compare(found, expected, tolerance=0.02)
-        else:
-            compare(found, expected)
+        steps.append(Step([rows, np.eye(_EXPERTS, dtype=np.float32)[route], *biases], expected))
+    case = operator_case("Experts", attributes, steps, file)
+    # Each quantized product rounds its rows to 8 bits. Linear's tests check those same products exactly.
+    yield case._replace(tolerance=0.02) if bits else case
 
 
 def _floats(shape: tuple[int, int]) -> tuple[Array, list[Array]]:

@@ -4,25 +4,26 @@ import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from twostroke.bundle import wire
 from twostroke.cpu_kernels import OPERATIONS
-from twostroke.cpu_kernels.self_test.harness import (
+from twostroke.cpu_kernels.self_test.cases import (
     Array,
     Attributes,
+    Case,
+    Step,
     Test,
     adding_input,
-    compare,
     normal,
-    run_operator,
+    operator_case,
 )
 
 _HEIGHTS = (*range(1, 14), 25, 170, 401)  # every height of a tile; several; groups of them, shared and each thread's
 _DEPTH, _COLUMNS = 1088, 77  # several partial sums, and a last panel that is not full
+_DISTINCT_BLOCKS = 113  # of a quantized product's rows, which repeat for the same reason as `normal`'s
 _TYPES = {"fp32": wire.FLOAT, "fp16": wire.FLOAT16, "bf16": wire.BFLOAT16}
 _BARE: Attributes = {"norm": 0, "epsilon": 0.0, "before": [], "bias": 0, "gated": 0, "after": []}
 _FUNCTIONS: dict[str, Callable[[Array, Array], Array]] = {
@@ -64,15 +65,15 @@ def product_and_sum(values: Array) -> tuple[Attributes, bytes]:
     return {**_BARE, **matrix.attributes, "after": adding_input(1)}, matrix.file
 
 
-def _test_floats(precision: str, stored: str, by_column: bool, library: Path) -> None:
+def _test_floats(precision: str, stored: str, by_column: bool) -> Iterator[Case]:
     matrix = _floats(normal(_DEPTH, _COLUMNS), precision, stored, by_column)
     rows = normal(max(_HEIGHTS), _DEPTH)
-    _check_product(library, matrix, rows, rows @ matrix.values)
+    yield _product(matrix, rows, rows @ matrix.values)
     if by_column:
-        _check_lookup(library, matrix, matrix.values.T)
+        yield from _lookups(matrix, matrix.values.T)
 
 
-def _test_outliers(share: float, library: Path) -> None:
+def _test_outliers(share: float) -> Iterator[Case]:
     """That share of the weights is zero, or far larger than the rest."""
     random = np.random.default_rng(0)
     factors = random.choice(
@@ -80,11 +81,11 @@ def _test_outliers(share: float, library: Path) -> None:
     )
     matrix = _floats(normal(_DEPTH, _COLUMNS) * factors, "bf16", "bf16", by_column=True)
     rows = normal(max(_HEIGHTS), _DEPTH)
-    _check_product(library, matrix, rows, rows @ matrix.values)
-    _check_lookup(library, matrix, matrix.values.T)
+    yield _product(matrix, rows, rows @ matrix.values)
+    yield from _lookups(matrix, matrix.values.T)
 
 
-def _test_quantized(bits: int, block: int, scale_type: str, library: Path) -> None:
+def _test_quantized(bits: int, block: int, scale_type: str) -> Iterator[Case]:
     random = np.random.default_rng([bits, block])
     blocks = _DEPTH // block
     levels = random.integers(2**bits, size=(_COLUMNS, blocks, block), dtype=np.uint8)
@@ -97,59 +98,58 @@ def _test_quantized(bits: int, block: int, scale_type: str, library: Path) -> No
     matrix = _Matrix(values, packed.tobytes() + _encoded(scales, scale_type), where | form)
 
     # The kernel rounds each block of a row to 8 bits. These rows are near enough to known levels to leave no doubt.
-    row_levels = random.integers(-126, 127, (max(_HEIGHTS), blocks, block))
-    row_levels[:, :, 5] = -127
-    row_levels[0, 0], row_levels[0, 1], row_levels[0, 2] = 127, -127, 0
+    row_levels = random.integers(-126, 127, (_DISTINCT_BLOCKS, block))
+    row_levels[:, 5] = -127
+    row_levels[:3] = [[127], [-127], [0]]
     noise = random.uniform(-0.4, 0.4, row_levels.shape) * (row_levels % 127 != 0)
-    steps = random.uniform(0.5, 2, (len(row_levels), blocks, 1))
-    rows = ((row_levels + noise) * steps).astype(np.float32).reshape(-1, _DEPTH)
-    _check_product(library, matrix, rows, (row_levels * steps).reshape(-1, _DEPTH) @ values)
-    _check_lookup(library, matrix, packed.astype(np.float64))
+    steps = random.uniform(0.5, 2, (_DISTINCT_BLOCKS, 1))
+    rows = np.resize((row_levels + noise) * steps, (max(_HEIGHTS), _DEPTH)).astype(np.float32)
+    yield _product(matrix, rows, np.resize(row_levels * steps, rows.shape) @ values)
+    yield from _lookups(matrix, packed.astype(np.float64))
 
 
-def _test_function(name: str, library: Path) -> None:
+def _test_function(name: str) -> Iterator[Case]:
     """Its second operand is a scalar, one row, and then a row for each row."""
     matrix = _floats(normal(48, 37) / 6)  # small sums, so that a function's bend counts beside their scale
     rows = normal(29, 48)
-    after = _steps(("input", 1, 0), (name, 0, 2))
-    feeds = [[rows, np.abs(normal(*shape)) + 1] for shape in ((1,), (37,), (29, 37))]
-    results = run_operator(library, "Linear", {**_BARE, **matrix.attributes, "after": after}, feeds, matrix.file)
-    for found, (_, other) in zip(results, feeds, strict=True):
-        compare(found, _FUNCTIONS[name](rows @ matrix.values, other))
+    after = _formula(("input", 1, 0), (name, 0, 2))
+    operands = [np.abs(normal(*shape)) + 1 for shape in ((1,), (37,), (29, 37))]
+    steps = [Step([rows, other], _FUNCTIONS[name](rows @ matrix.values, other)) for other in operands]
+    yield operator_case("Linear", {**_BARE, **matrix.attributes, "after": after}, steps, matrix.file)
 
 
-def _test_block(norm: int, library: Path) -> None:
+def _test_block(norm: int) -> Iterator[Case]:
     """A norm and its scale, a bias, SiLU of one half times the other, and a residual."""
     matrix = _floats(normal(208, 96) / 8)
     scale, bias = normal(208), normal(96)
     fused: Attributes = {
         "norm": norm,
         "epsilon": 0.25,
-        "before": _steps(("input", 1, 0), ("Mul", 0, 2)),
+        "before": _formula(("input", 1, 0), ("Mul", 0, 2)),
         "bias": 3,
         "gated": 1,
-        "after": _steps(("Sigmoid", 0, 0), ("Mul", 0, 2), ("Mul", 3, 1), ("input", 2, 0), ("Add", 4, 5)),
+        "after": _formula(("Sigmoid", 0, 0), ("Mul", 0, 2), ("Mul", 3, 1), ("input", 2, 0), ("Add", 4, 5)),
     }
-    feeds = [[normal(height, 208) + 1, scale, normal(height, 48), bias] for height in (1, 29)]
-    results = run_operator(library, "Linear", {**matrix.attributes, **fused}, feeds, matrix.file)
-    for found, (rows, _, residual, _) in zip(results, feeds, strict=True):
+    steps = []
+    for height in 1, 29:
+        rows = normal(height, 208) + 1
+        residual = normal(height, 48)
         centred = rows.astype(np.float64) - (rows.mean(1, keepdims=True, dtype=np.float64) if norm == 2 else 0)
         normed = centred / np.sqrt((centred**2).mean(1, keepdims=True) + 0.25)
         gate, up = np.split(normed * scale @ matrix.values + bias, 2, axis=1)
-        compare(found, gate / (1 + np.exp(-gate)) * up + residual)
+        steps.append(Step([rows, scale, residual, bias], gate / (1 + np.exp(-gate)) * up + residual))
+    yield operator_case("Linear", {**matrix.attributes, **fused}, steps, matrix.file)
 
 
-def _check_product(library: Path, matrix: _Matrix, rows: Array, expected: Array) -> None:
-    feeds = [[rows[:height]] for height in _HEIGHTS]
-    results = run_operator(library, "Linear", {**_BARE, **matrix.attributes}, feeds, matrix.file)
-    for found, height in zip(results, _HEIGHTS, strict=True):
-        compare(found, expected[:height])
+def _product(matrix: _Matrix, rows: Array, expected: Array) -> Case:
+    steps = [Step([rows[:height]], expected[:height]) for height in _HEIGHTS]
+    return operator_case("Linear", {**_BARE, **matrix.attributes}, steps, matrix.file)
 
 
-def _check_lookup(library: Path, matrix: _Matrix, table: Array) -> None:
+def _lookups(matrix: _Matrix, table: Array) -> Iterator[Case]:
     for ids in np.arange(_COLUMNS, dtype=np.int64), np.array([[76, 0], [-1, 33]], np.int32):
-        (found,) = run_operator(library, "Lookup", {**matrix.attributes, "gated": 0}, [[ids]], matrix.file)
-        compare(found, table[ids], tolerance=0)
+        case = operator_case("Lookup", {**matrix.attributes, "gated": 0}, [Step([ids], table[ids])], matrix.file)
+        yield case._replace(tolerance=0)
 
 
 def _floats(values: Array, precision: str = "fp32", stored: str = "fp32", by_column: bool = False) -> _Matrix:
@@ -173,6 +173,6 @@ def _encoded(values: Array, stored: str) -> bytes:
     return values.astype(np.float16 if stored == "fp16" else np.float32).tobytes()
 
 
-def _steps(*steps: tuple[str, int, int]) -> list[int]:
-    """A formula. Its values are numbered: the two arguments, then each step's result."""
+def _formula(*steps: tuple[str, int, int]) -> list[int]:
+    """Its values are numbered: the two arguments, then each step's result."""
     return [number for name, first, second in steps for number in (OPERATIONS.index(name), first, second)]

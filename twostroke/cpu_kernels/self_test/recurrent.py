@@ -3,12 +3,21 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from twostroke.cpu_kernels.self_test.harness import Array, Attributes, Test, compare, normal, pack, run_operator
+from twostroke.cpu_kernels.self_test.cases import (
+    Array,
+    Attributes,
+    Case,
+    FinalState,
+    Step,
+    Test,
+    normal,
+    operator_case,
+    pack,
+)
 
 Reference = Callable[..., tuple[Array, Array]]  # from one sequence's tensors, to its outputs and its last state
 
@@ -81,16 +90,16 @@ def scan(
     return np.stack(outputs), state
 
 
-def _test_convolution(layer: Convolution, has_bias: bool, library: Path) -> None:
+def _test_convolution(layer: Convolution, has_bias: bool) -> Iterator[Case]:
     weight = normal(layer.channels, 1, layer.width)
     bias = normal(layer.channels)
     reference = partial(convolve, layer, weight, bias if has_bias else 0.0)
     sequences = [[normal(cuts[-1], layer.channels)] for cuts in _CUTS]
     constants = [weight, bias] if has_bias else [weight]
-    _test_chunks(library, "Convolution", layer._asdict(), sequences, constants, reference)
+    yield _in_chunks("Convolution", layer._asdict(), sequences, constants, reference)
 
 
-def _test_delta_rule(layer: DeltaRule, has_beta: bool, library: Path) -> None:
+def _test_delta_rule(layer: DeltaRule, has_beta: bool) -> Iterator[Case]:
     """The queries, keys and values are columns of one tensor."""
     key_width = layer.key_heads * layer.key_size
     width = 2 * key_width + layer.value_heads * layer.value_size
@@ -105,38 +114,32 @@ def _test_delta_rule(layer: DeltaRule, has_beta: bool, library: Path) -> None:
         return scan(layer, queries, keys, values, *gates)
 
     attributes = layer._asdict() | {"starts": [0, key_width, 2 * key_width], "strides": [width] * 3}
-    _test_chunks(library, "DeltaRule", attributes, sequences, [], reference)
+    yield _in_chunks("DeltaRule", attributes, sequences, [], reference)
 
 
-def _test_softplus(library: Path) -> None:
+def _test_softplus() -> Iterator[Case]:
     """Each answer is held to its own size, however small."""
     x = np.linspace(-70, 70, 9001, dtype=np.float32)
-    (found,) = run_operator(library, "Softplus", {}, [[x]])
-    compare(found / np.logaddexp(0, x.astype(np.float64)), np.ones(x.shape))
+    case = operator_case("Softplus", {}, [Step([x], np.logaddexp(0, x.astype(np.float64)))])
+    yield case._replace(is_relative=True)
 
 
-def _test_chunks(
-    library: Path,
-    op_type: str,
-    attributes: Attributes,
-    sequences: list[list[Array]],
-    constants: list[Array],
-    reference: Reference,
-) -> None:
+def _in_chunks(
+    op_type: str, attributes: Attributes, sequences: list[list[Array]], constants: list[Array], reference: Reference
+) -> Case:
     """Prompts' chunks and decoded tokens side by side. Each is written to a new slot of a pool that is full of NaN."""
     outputs, states = zip(*(reference(*tensors) for tensors in sequences), strict=True)
     cuts = np.transpose(_CUTS).astype(np.int32)  # [steps + 1, sequences]
     slots = np.random.default_rng(0).permutation(cuts.size).astype(np.int32).reshape(cuts.shape)
     pool = np.full((slots.size, *states[0].shape), np.nan, np.float32)
-    feeds, expected = [], []
+    steps = []
     for (starts, stops), (read, write) in zip(pairwise(cuts), pairwise(slots), strict=True):
         offsets = np.cumsum([0, *(stops - starts)], dtype=np.int32)
         packed = [pack(tensors, starts, stops) for tensors in zip(*sequences, strict=True)]
-        feeds.append([offsets, starts.copy(), read, write, pool, *packed, *constants])
-        expected.append(pack(outputs, starts, stops))
-    results = run_operator(library, op_type, attributes, feeds, in_place=[_PAST])
-    for found, wanted in zip(results, expected, strict=True):
-        compare(found, wanted)
-    compare(pool[slots[-1]], np.stack(states))
-    if not np.isnan(pool[slots[0]]).all():
-        raise ValueError("it wrote to a slot that it was not given")
+        inputs = [offsets, starts.copy(), read, write, pool, *packed, *constants]
+        steps.append(Step(inputs, pack(outputs, starts, stops)))
+    never_written = slots[0]
+    final = FinalState(
+        _PAST, [*slots[-1].tolist(), *never_written.tolist()], np.concatenate([states, pool[never_written]])
+    )
+    return operator_case(op_type, attributes, steps, in_place=[_PAST])._replace(states=[final])

@@ -3,19 +3,18 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 
-from twostroke.cpu_kernels.self_test.harness import (
+from twostroke.cpu_kernels.self_test.cases import (
     Array,
+    Case,
     Link,
+    Step,
     Test,
     adding_input,
-    compare,
     normal,
-    run_chain,
-    run_operator,
+    operator_case,
 )
 
 _HEIGHTS = (1, 70)
@@ -29,14 +28,13 @@ def tests() -> Iterator[Test]:
     yield "a weighted sum", _test_sum
 
 
-def _test_route(softmax_first: int, scaling: int, library: Path) -> None:
+def _test_route(softmax_first: int, scaling: int) -> Iterator[Case]:
     attributes = {"choices": _CHOICES, "softmax_first": softmax_first, "scaling": scaling}
     feeds = [[normal(height, _EXPERTS), normal(height, _WIDTH)] for height in _HEIGHTS]
     # The chain's one output is value 2, so each of the three takes that place in turn.
     for index, outputs in enumerate(([2, 3, 4], [3, 2, 4], [3, 4, 2])):
-        results = run_chain(library, [Link("Route", attributes, [0, 1], outputs)], feeds, b"")
-        for found, (scores, rows) in zip(results, feeds, strict=True):
-            compare(found, _routed(scores, rows, softmax_first, scaling)[index])
+        steps = [Step([scores, rows], _routed(scores, rows, softmax_first, scaling)[index]) for scores, rows in feeds]
+        yield Case([Link("Route", attributes, [0, 1], outputs)], steps)
 
 
 def _routed(scores: Array, rows: Array, softmax_first: int, scaling: int) -> tuple[Array, Array, Array]:
@@ -47,12 +45,15 @@ def _routed(scores: Array, rows: Array, softmax_first: int, scaling: int) -> tup
     return scaled, rows.repeat(_CHOICES, 0), np.eye(_EXPERTS)[chosen.ravel()]
 
 
-def _test_sum(library: Path) -> None:
-    feeds = [[normal(rows * _CHOICES, _WIDTH), normal(rows, _CHOICES), normal(rows, _WIDTH)] for rows in _HEIGHTS]
-    results = run_operator(library, "WeightedSum", {"after": adding_input(2)}, feeds)
-    for found, (rows, weights, residual) in zip(results, feeds, strict=True):
+def _test_sum() -> Iterator[Case]:
+    steps = []
+    for height in _HEIGHTS:
+        rows = normal(height * _CHOICES, _WIDTH)
+        weights = normal(height, _CHOICES)
+        residual = normal(height, _WIDTH)
         choices = rows.reshape(-1, _CHOICES, _WIDTH).astype(np.float64)
-        compare(found, np.einsum("tc,tcw->tw", weights, choices) + residual)
+        steps.append(Step([rows, weights, residual], np.einsum("tc,tcw->tw", weights, choices) + residual))
+    yield operator_case("WeightedSum", {"after": adding_input(2)}, steps)
 
 
 def _shares(values: Array) -> Array:
