@@ -29,6 +29,7 @@ from twostroke.user_cache import cached_file, file_digest, fingerprint
 from twostroke.version import VERSION
 
 if TYPE_CHECKING:
+    from twostroke.cpu_kernels.shipping import ShippedKernels
     from twostroke.runtime.backends.tensorrt.store import Engines
 
 PathLike = str | os.PathLike[str]
@@ -69,7 +70,7 @@ def load(
         threads: The default is the number of cores that this process may use.
         cache_bytes: A ceiling on the KV cache, which grows with use.
         device: "cuda:N", a number, or "cpu". The default follows the bundle's target.
-        engines: A folder from `build`. Engines are native code: name only a folder that you trust.
+        engines: A folder from `build`. It holds native code: name only a folder that you trust.
         prefix_reuse: Whether a prompt starts from what earlier ones left in the cache.
     """
     check_counts(max_batch=max_batch, max_length=max_length, threads=threads, cache_bytes=cache_bytes)
@@ -110,45 +111,100 @@ def build(
     out: PathLike | None = None,
     *,
     engines: Layout | None = None,
-    attention: AttentionKind = "plugin",
+    attention: AttentionKind | None = None,
     max_batch: int | None = None,
     max_length: int | None = None,
     device: str | int | None = None,
     sm: int | None = None,
 ) -> Path:
-    """Builds a tensorrt bundle's engines into the per-user cache, and says where they are.
+    """Builds a tensorrt bundle's engines, or a cpu bundle's kernels, into the per-user cache, and says where they are.
+
+    All the settings after `out` are for a tensorrt bundle.
 
     Args:
-        out: A folder to write them to as well, with their kernels, for a host that has no compiler.
+        out: A folder to write them to as well, with all else that a host with no compiler needs.
+        attention: The default is "plugin".
         sm: The GPU architecture to build for, such as 89. The default is that of this machine's GPU. With no GPU,
             which takes TensorRT-RTX, the default is every card that it supports.
     """
+    check_counts(max_batch=max_batch, max_length=max_length)
+    if engines not in (None, *get_args(Layout)) or attention not in (None, *get_args(AttentionKind)):
+        raise TwostrokeError('engines is "split" or "shared", and attention is "plugin" or "native".')
+    folder = None if out is None else Path(out).expanduser()
+    with pinned(path) as bundle:
+        check_onnxruntime()
+        if bundle.target.backend == "tensorrt":
+            limits = _limits(bundle, max_batch, max_length)
+            return _build_engines(bundle, folder, limits, engines, attention or "plugin", device, sm)
+        device = None if device == "cpu" else device
+        return _build_cpu_kernels(
+            bundle,
+            folder,
+            engines=engines,
+            attention=attention,
+            max_batch=max_batch,
+            max_length=max_length,
+            device=device,
+            sm=sm,
+        )
+
+
+def _build_cpu_kernels(bundle: Bundle, out: Path | None, **tensorrt_settings: object) -> Path:
+    from twostroke.cpu_kernels import shipping
+
+    if not shipping.can_use_kernels(bundle):
+        raise TwostrokeError(
+            f"there is nothing to build: {_runs_as_it_is(bundle)}. Load it, or export the model with --target tensorrt."
+        )
+    for name, value in tensorrt_settings.items():
+        if value is not None:
+            flag = "--" + name.replace("_", "-")
+            raise TwostrokeError(f"{flag} ({name}=) is for TensorRT's engines, and this is a cpu bundle. Leave it out.")
+    if out is not None:
+        shipping.check_shippable(out)
+    verify(bundle)
+
+    progress = Progress()
+    if out is None:
+        library = shipping.fill_cache(bundle)
+        progress(f"the {library.instructions} kernels and the graph for them are in {library.path.parent}")
+        return library.path.parent
+    shipping.ship(bundle, out, usable_cores(), progress)
+    progress(f"the kernels are in {out}")
+    return out
+
+
+def _runs_as_it_is(bundle: Bundle) -> str:
+    kind = "module" if isinstance(bundle.manifest, ModuleManifest) else "bundle"
+    return f"onnxruntime runs a {bundle.target.name} {kind} as it is"
+
+
+def _build_engines(
+    bundle: Bundle,
+    out: Path | None,
+    limits: Limits,
+    layout: Layout | None,
+    attention: AttentionKind,
+    device: str | int | None,
+    sm: int | None,
+) -> Path:
     from twostroke.runtime.backends.tensorrt import shipping
 
-    check_counts(max_batch=max_batch, max_length=max_length)
-    if engines not in (None, *get_args(Layout)) or attention not in get_args(AttentionKind):
-        raise TwostrokeError('engines is "split" or "shared", and attention is "plugin" or "native".')
     progress = Progress()
-    target = Bundle.open(path).target
-    if target.backend != "tensorrt":
-        raise TwostrokeError(f"this is a {target.name} bundle. Export the model with --target tensorrt.")
-    check_onnxruntime()
     gpu, absence = _gpu_to_build_on(device, sm)
     if out is not None:
-        shipping.check_shippable(out := Path(out).expanduser())
+        shipping.check_shippable(out)
+    verify(bundle)
 
-    with pinned(path) as bundle:
-        verify(bundle)
-        limits = _limits(bundle, max_batch, max_length)
-        built = _cached_engines(bundle, gpu, limits, progress, engines, attention, sm=sm)
-        if gpu:
-            _check_once(Placement(bundle, gpu, built), progress)
-    if not gpu:
+    built = _cached_engines(bundle, gpu, limits, progress, layout, attention, sm=sm)
+    if gpu:
+        _check_once(Placement(bundle, gpu, built), progress)
+    else:
         progress(f"the engines are UNCHECKED, and their first load will check them. They cannot run here: {absence}")
     if out is not None:
-        shipping.ship(bundle, built, Path(out), progress)
+        shipping.ship(bundle, built, out, progress)
     progress(f"the engines are in {out or built.path}")
-    return Path(out or built.path)
+    return out or built.path
 
 
 def _gpu_to_build_on(device: str | int | None, sm: int | None) -> tuple[Gpu | None, UnavailableError | None]:
@@ -190,9 +246,8 @@ def place(
     limits = _limits(bundle, max_batch, max_length)
     backend, gpu = choose_device(bundle, backend, device)
     if backend == "onnxruntime" or gpu is None:
-        if shipped is not None:
-            raise TwostrokeError("engines are for the tensorrt backend. Leave them out, or choose that backend.")
-        return Placement(bundle, gpu), limits
+        kernels = None if shipped is None else _shipped_kernels(bundle, Path(shipped).expanduser())
+        return Placement(bundle, gpu, kernels=kernels), limits
     if shipped is None:
         return Placement(bundle, gpu, _cached_engines(bundle, gpu, limits, Progress(), checked=checked)), limits
 
@@ -207,6 +262,16 @@ def place(
             "Ask for no more, or build them again."
         )
     return Placement(bundle, gpu, engines), limits
+
+
+def _shipped_kernels(bundle: Bundle, folder: Path) -> "ShippedKernels":
+    from twostroke.cpu_kernels import shipping
+
+    if bundle.target.backend == "tensorrt":
+        raise TwostrokeError("engines are for the tensorrt backend. Leave them out, or choose that backend.")
+    if not shipping.can_use_kernels(bundle):
+        raise TwostrokeError(f"{_runs_as_it_is(bundle)}. Leave out --engines (engines=).")
+    return shipping.shipped_kernels(bundle, folder)
 
 
 def _cached_engines(

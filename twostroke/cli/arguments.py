@@ -31,7 +31,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         each.add_argument("bundle", metavar="BUNDLE", nargs="+" if several else None)
         each.add_argument("--backend", choices=BACKENDS, help="default: that of the bundle's target")
         each.add_argument("--device", help="cuda:N or cpu; default: that of the bundle's target")
-        each.add_argument("--engines", metavar="DIR", help="use these engines, from `twostroke build -o`")
+        each.add_argument("--engines", metavar="DIR", help="the engines or CPU kernels from `twostroke build -o`")
         if json:
             each.add_argument("--json", action="store_true", help="print JSON, and nothing else, on standard output")
 
@@ -47,17 +47,16 @@ def parse(argv: list[str]) -> argparse.Namespace:
     export.add_argument("--max-loss", type=float, metavar="X", help="publish nothing past this KL or cosine distance")
     export.add_argument("--force", action="store_true", help="replace an existing bundle")
 
-    build = command(
-        "build", commands.build, "build a tensorrt bundle's engines, and check them if this machine can run them"
-    )
+    build = command("build", commands.build, "build a tensorrt bundle's engines, or a cpu bundle's kernels")
     build.add_argument("bundle", metavar="BUNDLE")
-    build.add_argument("-o", "--out", metavar="DIR", help="also write them here with their kernels, to ship")
-    build.add_argument("--engines", choices=get_args(Layout), help="default: split, if the GPU has room for it")
-    build.add_argument("--attention", choices=get_args(AttentionKind), default="plugin", help="native is a baseline")
-    build.add_argument("--max-batch", type=int, metavar="N", help="default: 8 for a decoder, otherwise 64")
-    build.add_argument("--max-length", type=int, metavar="N", help="default: the model's, or 512 for a module")
-    build.add_argument("--device", help="default: cuda:0")
-    build.add_argument("--sm", type=int, metavar="N", help="the GPU architecture, such as 89; default: this GPU's")
+    build.add_argument("-o", "--out", metavar="DIR", help="also write all that a host with no compiler needs here")
+    engine = build.add_argument_group("for a tensorrt bundle", "Its engines are checked, if this machine can run them.")
+    engine.add_argument("--engines", choices=get_args(Layout), help="default: split, if the GPU has room for it")
+    engine.add_argument("--attention", choices=get_args(AttentionKind), help="default: plugin; native is a baseline")
+    engine.add_argument("--max-batch", type=int, metavar="N", help="default: 8 for a decoder, otherwise 64")
+    engine.add_argument("--max-length", type=int, metavar="N", help="default: the model's, or 512 for a module")
+    engine.add_argument("--device", help="default: cuda:0")
+    engine.add_argument("--sm", type=int, metavar="N", help="the GPU architecture, such as 89; default: this GPU's")
 
     generate = command("generate", commands.generate, "continue prompts")
     runs_a_bundle(generate)

@@ -20,7 +20,7 @@ from twostroke.cpu_kernels.build import (
     library_name,
     source_digests,
 )
-from twostroke.cpu_kernels.loading import configure, pinned_library
+from twostroke.cpu_kernels.loading import configure, register
 from twostroke.cpu_kernels.self_test import NotTestedError, find_fault
 from twostroke.errors import TwostrokeError, UnavailableError, summary
 from twostroke.user_cache import cache_root, cached_bytes, fingerprint, locked, read_entry, write_entry
@@ -57,15 +57,14 @@ def kernel_library(afresh: bool = False) -> Library:
     sets = runnable_sets()
     if not sets:
         raise UnavailableError("they need an x86-64 CPU with AVX2.")
-    key = fingerprint(list(map(library_name, sets)), _cpu(), ort.__version__, source_digests("self_test/*.py"))
-    record = cache_root() / f"cpu-verdict-{key}"
+    record = cache_root() / f"cpu-verdict-{_test_key(list(map(library_name, sets)))}"
 
     remembered = None if afresh else _remembered(record, sets)
     verdict, content = remembered or _decide(record, sets, afresh)
     if verdict.passed is None:
-        raise TwostrokeError(_describe(verdict.faults))
+        raise TwostrokeError(describe_faults(verdict.faults))
     path = cache_root() / library_name(verdict.passed)
-    return Library(INSTRUCTION_SETS[verdict.passed], path, content, _describe(verdict.faults))
+    return Library(INSTRUCTION_SETS[verdict.passed], path, content, describe_faults(verdict.faults))
 
 
 def has_kernels() -> bool:
@@ -76,12 +75,23 @@ def has_kernels() -> bool:
     return True
 
 
+def fault_here(content: bytes) -> str | None:
+    """What a library does wrong on this machine. A pass is remembered, if there is a cache to keep it in."""
+    name = f"cpu-passed-{_test_key(_digest(content))}"
+    with suppress(TwostrokeError):
+        if read_entry(name) is not None:
+            return None
+    fault = find_fault(content)
+    if fault is None:
+        with suppress(TwostrokeError), locked(name):
+            write_entry(name, b"")
+    return fault
+
+
 def register_kernels(options: ort.SessionOptions, afresh: bool = False) -> Library:
     try:
         library = kernel_library(afresh)
-        path = str(pinned_library(library.content))
-        options.register_custom_ops_library(path)
-        options.add_session_config_entry("twostroke.library", path)
+        register(options, library.content)
     except (OSError, Fail) as error:
         raise TwostrokeError(f"they cannot be loaded ({summary(error)}). Set {SWITCH}=0 to do without.") from error
     return library
@@ -89,13 +99,6 @@ def register_kernels(options: ort.SessionOptions, afresh: bool = False) -> Libra
 
 def with_kernels(graph: bytes, weights: Path, options: ort.SessionOptions) -> bytes | None:
     """Registers the kernels, and returns the graph that uses them. None leaves it to onnxruntime's own."""
-
-    def make() -> bytes:
-        from twostroke.cpu_kernels.chain import chained
-        from twostroke.cpu_kernels.rewrite import rewritten
-
-        return chained(rewritten(graph))
-
     try:
         library = register_kernels(options)
     except UnavailableError:
@@ -104,10 +107,35 @@ def with_kernels(graph: bytes, weights: Path, options: ort.SessionOptions) -> by
         warnings.warn(f"twostroke is running without its CPU kernels, more slowly: {error}", stacklevel=1)
         return None
     if library.faults:
-        message = f"twostroke is running its CPU kernels on {library.instructions}, more slowly: {library.faults}"
-        warnings.warn(message, stacklevel=1)
+        warn_of_slower(library.instructions, library.faults)
     configure(options, weights)
+    return graph_for_kernels(graph)
+
+
+def graph_for_kernels(graph: bytes) -> bytes:
+    def make() -> bytes:
+        from twostroke.cpu_kernels.chain import chained
+        from twostroke.cpu_kernels.rewrite import rewritten
+
+        return chained(rewritten(graph))
+
     return cached_bytes(f"cpu-graph-{fingerprint(source_digests('*.py'), _digest(graph))}", make)
+
+
+def warn_of_slower(instructions: str, faults: str) -> None:
+    warnings.warn(f"twostroke is running its CPU kernels on {instructions}, more slowly: {faults}", stacklevel=1)
+
+
+def describe_faults(faults: dict[str, str]) -> str:
+    """From each build's, by its name. Each cause is given once."""
+    causes = dict.fromkeys(faults.values())
+    builds = {cause: ", ".join(name for name in faults if faults[name] == cause) for cause in causes}
+    return " ".join(f"[{builds[cause]}] {cause}" for cause in causes)
+
+
+def _test_key(libraries: object) -> str:
+    """All that a verdict on them rests on."""
+    return fingerprint(libraries, _cpu(), ort.__version__, source_digests("self_test/*.py"))
 
 
 def _remembered(record: Path, sets: list[Instructions]) -> tuple[_Verdict, bytes] | None:
@@ -184,13 +212,6 @@ def _tested(instructions: Instructions) -> bytes:
 
 def _circumstances(sets: list[Instructions]) -> str:
     return fingerprint(compiler_identity(), [_digest(read_entry(library_name(each)) or b"") for each in sets])
-
-
-def _describe(faults: dict[str, str]) -> str:
-    """Each cause once."""
-    causes = dict.fromkeys(faults.values())
-    builds = {cause: ", ".join(name for name in faults if faults[name] == cause) for cause in causes}
-    return " ".join(f"[{builds[cause]}] {cause}" for cause in causes)
 
 
 def _cpu() -> dict[str, str]:

@@ -28,6 +28,12 @@ def memory_file(name: str, content: bytes) -> Path:
     return Path(f"/proc/self/fd/{descriptor}")
 
 
+def register(options: ort.SessionOptions, library: bytes) -> None:
+    path = str(pinned_library(library))
+    options.register_custom_ops_library(path)
+    options.add_session_config_entry("twostroke.library", path)
+
+
 def configure(options: ort.SessionOptions, weights: Path) -> None:
     """Gives the kernels their settings. They read `weights` only while the session starts."""
     options.add_session_config_entry("twostroke.weights", str(weights))

@@ -17,6 +17,7 @@ from twostroke.runtime.padded import PaddedGraph
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from twostroke.cpu_kernels.shipping import ShippedKernels
     from twostroke.runtime.backends.tensorrt.store import Engines
 
 BACKENDS = get_args(BackendName)
@@ -29,9 +30,12 @@ class Placement:
     bundle: Bundle
     gpu: Gpu | None = None
     engines: "Engines | None" = None
+    kernels: "ShippedKernels | None" = None  # for the CPU. None: those of the per-user cache, if any.
 
     @property
     def name(self) -> str:
+        if self.kernels:
+            return f"onnxruntime with the shipped {self.kernels.instructions} kernels"
         return ("tensorrt" if self.engines else "onnxruntime") + (f" on {self.gpu.name}" if self.gpu else "")
 
     def open(self, limits: Limits, threads: int | None = None, both_graphs: bool = False) -> Backend:
@@ -42,7 +46,9 @@ class Placement:
 
         from twostroke.runtime.backends.onnxruntime.backend import OnnxRuntimeBackend
 
-        return OnnxRuntimeBackend(self.bundle, limits, threads, self.gpu, both_graphs or self._is_stand_in)
+        return OnnxRuntimeBackend(
+            self.bundle, limits, threads, self.gpu, both_graphs or self._is_stand_in, self.kernels
+        )
 
     def open_graph(self, threads: int | None = None) -> Graph:
         """An encoder's or a module's. An encoder's takes packed tokens, whatever its file takes."""
@@ -60,7 +66,7 @@ class Placement:
 
         from twostroke.runtime.backends.onnxruntime.graph import OnnxRuntimeGraph
 
-        return OnnxRuntimeGraph(self.bundle, threads, self.gpu)
+        return OnnxRuntimeGraph(self.bundle, threads, self.gpu, self.kernels)
 
     def ways_to_open(self, limits: Limits) -> "dict[str, Callable[[], Backend]]":
         """As `load` serves it, and if that leaves decode.onnx out on the CPU, with both graphs too."""

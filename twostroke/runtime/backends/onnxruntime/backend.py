@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from twostroke.bundle import names
 from twostroke.bundle.manifest import Bundle, DecoderManifest
+from twostroke.cpu_kernels.shipping import ShippedKernels
 from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.backends.onnxruntime.cache import DenseCache, PagedCache
 from twostroke.runtime.backends.onnxruntime.memory import DeviceMemory, HostMemory, Memory
@@ -32,7 +33,15 @@ class OnnxRuntimeBackend:
     CPU and share one copy of the file.
     """
 
-    def __init__(self, bundle: Bundle, limits: Limits, threads: int | None, gpu: Gpu | None, both_graphs: bool) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        limits: Limits,
+        threads: int | None,
+        gpu: Gpu | None,
+        both_graphs: bool,
+        kernels: ShippedKernels | None,
+    ) -> None:
         manifest = bundle.manifest_as(DecoderManifest)
         self._is_ragged = bundle.target.ragged
         self._memory = DeviceMemory(gpu) if gpu else HostMemory()
@@ -40,7 +49,9 @@ class OnnxRuntimeBackend:
         self._logits = np.empty((1, manifest.vocab_size), np.float32)
         files = (names.PREFILL, names.DECODE) if both_graphs else (names.PREFILL,)
         with self._memory.active():
-            self._graphs = [_Graph(open_session(bundle, file, threads, gpu, shared), self._memory) for file in files]
+            self._graphs = [
+                _Graph(open_session(bundle, file, threads, gpu, shared, kernels), self._memory) for file in files
+            ]
             inputs = self._graphs[0].inputs
             has_our_attention = not inputs.isdisjoint((names.PAGE_TABLE, names.WINDOW_PAGE_TABLE))
             self.cache: Cache

@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING
 import onnxruntime as ort
 
 from twostroke.bundle import names
-from twostroke.bundle.manifest import Bundle, EncoderManifest, Manifest, ModuleManifest, damaged
+from twostroke.bundle.manifest import Bundle, EncoderManifest, Manifest, damaged
 from twostroke.bundle.targets import ON_THE_HOST
 from twostroke.cpu_kernels.library import with_kernels
+from twostroke.cpu_kernels.loading import configure, register
+from twostroke.cpu_kernels.shipping import ShippedKernels, can_use_kernels
 from twostroke.errors import TwostrokeError, UnavailableError, summary
 from twostroke.runtime.backends.gpu import OUT_OF_MEMORY, Gpu
 from twostroke.runtime.backends.onnxruntime import weights
@@ -40,9 +42,14 @@ def shared_weights(bundle: Bundle) -> mmap.mmap | None:
 
 
 def open_session(
-    bundle: Bundle, file: str, threads: int | None, gpu: Gpu | None, shared: mmap.mmap | None = None
+    bundle: Bundle,
+    file: str,
+    threads: int | None,
+    gpu: Gpu | None,
+    shared: mmap.mmap | None = None,
+    kernels: ShippedKernels | None = None,
 ) -> ort.InferenceSession:
-    """With `shared`, the session runs the graph as it is, on that copy of the weights."""
+    """With `shared`, the session runs the graph as it is, on that copy of the weights, and without `kernels`."""
     manifest = bundle.manifest
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or usable_cores()
@@ -72,7 +79,11 @@ def open_session(
             model = _serialized(_widened(bundle, file))
         else:
             model = bundle.file(file).read_bytes()
-        if not bundle.target.on_gpu and not isinstance(manifest, ModuleManifest) and not shared:
+        if kernels and not shared:
+            register(options, kernels.library)
+            configure(options, bundle.file(names.WEIGHTS))
+            model = kernels.graph
+        elif can_use_kernels(bundle) and not shared:
             model = with_kernels(model, bundle.file(names.WEIGHTS), options) or model
         if shared:
             session = weights.start_sharing(model, shared, options, start)

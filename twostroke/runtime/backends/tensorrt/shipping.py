@@ -3,10 +3,12 @@
 import hashlib
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 from twostroke.bundle.manifest import Bundle, write_json
 from twostroke.bundle.publish import publishing
+from twostroke.bundle.shipped import check_holds_only, read_checked
 from twostroke.cuda_driver import driver_runs, too_new
 from twostroke.errors import TwostrokeError, UnavailableError, summary
 from twostroke.plugins.compile import cuda_of, kernel_library
@@ -21,11 +23,7 @@ _OWN_FILE = re.compile(r"(prefill|decode|shared|model)\.engine|kernels-sm\d+\.so
 _RTX_FAMILIES = (80, 120)  # code for these runs on every card that both TensorRT-RTX and the kernels support
 
 
-def check_shippable(out: Path) -> None:
-    held = {entry.name for entry in out.iterdir()} if out.is_dir() else set()
-    foreign = [name for name in held - {INDEX} if not _OWN_FILE.fullmatch(name)]
-    if out.is_file() or foreign or (held and INDEX not in held):
-        raise TwostrokeError(f"{out} holds something other than engines, so it is never replaced. Choose another.")
+check_shippable = partial(check_holds_only, INDEX, _OWN_FILE)
 
 
 def ship(bundle: Bundle, engines: Engines, out: Path, progress: Progress) -> None:
@@ -79,12 +77,7 @@ def _adopt_kernels(engines: Engines, sm: int) -> None:
     if kernels is None:
         raise UnavailableError(f"{engines.path} holds no kernels for sm_{sm}")
     file = engines.path / kernels.file
-    try:
-        content = file.read_bytes()
-    except OSError as error:
-        raise TwostrokeError(f"cannot read {file}: {error.strerror}. Copy the whole folder again.") from error
-    if hashlib.sha256(content).hexdigest() != kernels.sha256:
-        raise TwostrokeError(f"{file} is truncated or changed. Copy it again, or build it again.")
+    content = read_checked(file, kernels.sha256)
     if not driver_runs(kernels.cuda):
         raise UnavailableError(too_new(str(file), kernels.cuda))
     try:
