@@ -8,13 +8,15 @@
 #include <stdexcept>
 
 static void check(bool condition, const char* what) {
-  if (!condition) std::fputs(what, stderr), std::_Exit(1);
+  if (condition) return;
+  std::fputs(what, stderr);
+  std::_Exit(1);
 }
 
 static void run_jobs(Threads& pool, int jobs, unsigned seed) {
   for (int job = 0; job < jobs; ++job) {
-    std::vector<int> calls(rand_r(&seed) % 200);
-    pool.parallel(1 + rand_r(&seed) % (pool.count() + 1), calls.size(), [&](int64_t task) {
+    std::vector<int> calls(rand_r(&seed) % (job % 2 ? 200 : pool.count() + 1));  // half are too few for all threads
+    pool.parallel(calls.size(), [&](int64_t task) {
       if (task == job % 1000) std::this_thread::yield();  // others take over this thread's share
       ++calls[task];
     });
@@ -27,7 +29,7 @@ static void run_jobs(Threads& pool, int jobs, unsigned seed) {
 static void meet(Threads& pool) {
   std::this_thread::sleep_for(std::chrono::milliseconds(20));
   std::atomic<int> started = 0;
-  pool.parallel(pool.count(), pool.count(), [&](int64_t) {
+  pool.parallel(pool.count(), [&](int64_t) {
     for (++started; started < pool.count();) std::this_thread::yield();
   });
 }
@@ -35,7 +37,7 @@ static void meet(Threads& pool) {
 static void fail(Threads& pool) {
   for (int failing = 0; failing < 100; ++failing) {
     try {
-      pool.parallel(pool.count(), 100, [&](int64_t task) {
+      pool.parallel(100, [&](int64_t task) {
         if (task == failing) throw std::bad_alloc();
       });
       check(false, "an exception was lost");
@@ -52,7 +54,10 @@ int main(int, char** arguments) {
   run_jobs(pool, 3000, 2);
   overlapping.join();
 
-  if (!fork()) run_jobs(pool, 100, 3), std::_Exit(0);  // with none of the workers
+  if (!fork()) {  // the child has none of the workers
+    run_jobs(pool, 100, 3);
+    std::_Exit(0);
+  }
   int status;
   wait(&status);
   check(!status, "a forked child failed");

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "attention_plan.h"
+#include "node.h"
 
 class Attention {
  public:
   explicit Attention(const Node& node)
       : heads_(node.integer("heads")), kv_heads_(node.integer("kv_heads")), size_(node.integer("head_size")),
         window_(node.integer("window")), causal_(node.integer("causal")), joined_(node.integer("joined")),
-        has_sinks_(node.integer("sinks")), scale_(node.real("scale")), softcap_(node.real("softcap")),
-        threads_(node.threads()) {
+        has_sinks_(node.integer("sinks")), scale_(node.real("scale")), softcap_(node.real("softcap")) {
     require(kv_heads_ > 0 && heads_ > 0 && heads_ < 1 << 16 && heads_ % kv_heads_ == 0, "attention has uneven groups");
     require(size_ > 0 && size_ % 16 == 0 && size_ <= MAX_HEAD_SIZE && window_ >= 0, "no kernel takes these heads");
   }
@@ -43,7 +43,7 @@ class Attention {
     float sink(int64_t head) const { return sinks ? sinks[head] : -INFINITY; }
   };
 
-  // Of a split's parts that have ended.
+  // How many of a split's parts have ended.
   struct alignas(64) Count {
     std::atomic<int> value{0};
   };
@@ -51,10 +51,10 @@ class Attention {
   // Checks every size and index that an address depends on.
   Batch bind(const Run& run) const {
     Batch batch = {{kv_heads_, heads_ / kv_heads_, size_, window_, causal_}};
-    const Tensor<int32_t> offsets = run.input<int32_t>(OFFSETS);
-    require(offsets.size && !offsets.data[0] && std::is_sorted(offsets.data, offsets.data + offsets.size),
-            "query_offsets must rise from 0");
-    batch.offsets = offsets.data, batch.sequences = offsets.size - 1, batch.tokens = offsets.data[batch.sequences];
+    const Tensor<int32_t> offsets = run.query_offsets(OFFSETS);
+    batch.offsets = offsets.data;
+    batch.sequences = offsets.size - 1;
+    batch.tokens = offsets.data[batch.sequences];
     int64_t column = 0;
     for (int kind : {QUERY, KEY, VALUE}) {
       const Tensor<float> rows = run.input(kind);
@@ -72,20 +72,25 @@ class Attention {
       require(sinks.size == heads_, "attention must have a sink for each head");
       batch.sinks = sinks.data;
     }
-    if (input_count <= CACHED_LENGTHS) return batch;
+    if (input_count > CACHED_LENGTHS) bind_cache(run, batch);
+    if (input_count > COSINES) bind_rope(run, batch);
+    return batch;
+  }
 
+  void bind_cache(const Run& run, Batch& batch) const {
     const Tensor<int32_t> cached = run.input<int32_t>(CACHED_LENGTHS);
     require(causal_ && cached.size == batch.sequences, "cached_lengths must have a length for each sequence");
     batch.cached_lengths = cached.data;
     const Tensor<int32_t> table = run.input<int32_t>(PAGE_TABLE);
     require(table.rank == 2 && table.shape[0] == batch.sequences && table.shape[1] < (1 << 30) / PAGE,
             "page_table must have a row for each sequence");
-    batch.page_table = table.data, batch.table_width = table.shape[1];
+    batch.page_table = table.data;
+    batch.table_width = table.shape[1];
+    batch.is_16_bit = run.input(PAST_KEY).width() == Int16Pages::words(size_);
+    const int64_t words = batch.is_16_bit ? Int16Pages::words(size_) : Fp32Pages::words(size_);
     int64_t pages = INT32_MAX;
     for (int kind : {0, 1}) {
       const Tensor<float> past = run.input(PAST_KEY + kind);
-      if (!kind) batch.is_16_bit = past.width() == Int16Pages::words(size_);
-      const int64_t words = batch.is_16_bit ? Int16Pages::words(size_) : Fp32Pages::words(size_);
       require(past.rank == 3 && past.shape[1] == kv_heads_ && past.shape[2] == words, "the cache has the wrong shape");
       pages = std::min(pages, past.shape[0]);
       batch.cache[kind] = run.output(1 + kind, past.shape, 3);
@@ -98,17 +103,18 @@ class Attention {
       require(std::all_of(own, own + used, [pages](int32_t page) { return 0 <= page && page < pages; }),
               "page_table names a page outside the cache");
     }
-    if (input_count <= COSINES) return batch;
+  }
 
+  void bind_rope(const Run& run, Batch& batch) const {
     const Tensor<float> cosines = run.input(COSINES), sines = run.input(SINES);
     require(size_ % 32 == 0 && cosines.size == batch.tokens * size_ / 2 && sines.size == cosines.size,
             "RoPE's tables do not have a row for each token");
-    batch.cosines = cosines.data, batch.sines = sines.data;
-    return batch;
+    batch.cosines = cosines.data;
+    batch.sines = sines.data;
   }
 
   void compute_uncached(const Run& run, const Batch& batch, const AttentionPlan& plan) const {
-    run.parallel(threads_, plan.tasks.size(), [&](int64_t index) {
+    run.pool.parallel(plan.tasks.size(), [&](int64_t index) {
       const Task& task = plan.tasks[index];
       const int64_t token = batch.offsets[task.sequence];
       PackedKeys keys(row(batch, KEY, token, task.head), row(batch, VALUE, token, task.head), batch.rows[KEY].stride,
@@ -121,14 +127,14 @@ class Attention {
 
   template <class Format>
   void compute_cached(const Run& run, const Batch& batch, const AttentionPlan& plan) const {
-    run.parallel(threads_, plan.pages.size() * kv_heads_, [&](int64_t index) {
+    run.pool.parallel(plan.pages.size() * kv_heads_, [&](int64_t index) {
       const AttentionPlan::NewPage& page = plan.pages[index / kv_heads_];
       write_page<Format>(batch, page.sequence, index % kv_heads_, page.position);
     });
 
     Scratch<Floats> kept(plan.kept_vectors);
     Scratch<Count, 1024> ended(plan.splits.size());
-    run.parallel(threads_, plan.tasks.size(), [&](int64_t index) {
+    run.pool.parallel(plan.tasks.size(), [&](int64_t index) {
       const Task& task = plan.tasks[index];
       QueryPanel<Format> panel(size_, softcap_);
       const PagedKeys keys = paged_keys<Format>(batch, task.sequence, task.head);
@@ -232,5 +238,4 @@ class Attention {
   const bool causal_, joined_;  // joined: the three inputs are one tensor, of queries, keys and values side by side
   const bool has_sinks_;
   const float scale_, softcap_;
-  const int threads_;
 };

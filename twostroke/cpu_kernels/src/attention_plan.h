@@ -2,7 +2,8 @@
 // How it is shared out changes no bit of the answer.
 #pragma once
 
-#include "ort.h"
+#include <vector>
+
 #include "softmax.h"
 
 // Which keys each of a step's tokens sees.

@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "ort.h"
+#include "node.h"
 
 using Compute = std::function<void(const Run&)>;
 
@@ -20,7 +20,8 @@ class Chain {
         allocator_(node.allocator()) {
     require(0 <= inputs_ && 0 <= outputs_ && outputs_ <= values_ && inputs_ <= values_ - outputs_,
             "a chain has too few values");
-    for (int64_t index = 0; index < node.integer("links"); ++index) {
+    const int64_t links = node.integer("links");
+    for (int64_t index = 0; index < links; ++index) {
       const Node link = {node.info, std::to_string(index) + ":"};
       links_.push_back({numbers(link, "inputs"), numbers(link, "outputs"), make_kernel(link.text("op_type"), link)});
     }

@@ -1,7 +1,7 @@
 // A causal convolution of each channel by itself, over packed tokens. A state is the last inputs: [channels, history].
 #pragma once
 
-#include "simd.h"
+#include "functions.h"
 #include "slots.h"
 
 // Transposes a small matrix that fills a whole number of vectors.
@@ -31,7 +31,7 @@ class Convolution {
  public:
   explicit Convolution(const Node& node)
       : channels_(node.integer("channels")), width_(node.integer("width")), dilation_(node.integer("dilation")),
-        history_(checked_history()), silu_(node.integer("silu")), threads_(node.threads()),
+        history_(checked_history()), silu_(node.integer("silu")),
         taps_to_lanes_(LANES, width_), state_to_lanes_(LANES, history_), state_from_lanes_(history_, LANES) {}
 
   void compute(const Run& run) const {
@@ -44,7 +44,7 @@ class Convolution {
     require(weight.size == channels_ * width_ && (!has_bias || bias.size == channels_),
             "a convolution's weights do not fit its channels");
     const Batch batch = {slots, x.data, weight.data, bias.data, run.output(0, x.shape, x.rank)};
-    run.parallel(threads_, divide_up(channels_, STRIP), [&](int64_t strip) { convolve(batch, strip * STRIP); });
+    run.pool.parallel(divide_up(channels_, STRIP), [&](int64_t strip) { convolve(batch, strip * STRIP); });
   }
 
  private:
@@ -84,7 +84,7 @@ class Convolution {
       for (int i = 0; i < vectors; ++i)
         if (state) read_channels(state, start + i * LANES, history_, state_to_lanes_, past[i]);
         else std::fill_n(past[i], history_, Floats{});
-      const auto input = [&](int64_t token, int i) __attribute__((always_inline)) {
+      const auto input = [&](int64_t token, int i) INLINED {
         const int64_t channel = start + i * LANES;
         if (token < first) return past[i][history_ + token - first];
         return load_some(batch.x + token * channels_ + channel, channels_ - channel);
@@ -129,6 +129,5 @@ class Convolution {
 
   const int64_t channels_, width_, dilation_, history_;
   const bool silu_;
-  const int threads_;
   const Transposition taps_to_lanes_, state_to_lanes_, state_from_lanes_;
 };

@@ -6,7 +6,7 @@
 // lies across the lanes, and stays in the L1 cache through all of a sequence's tokens. No sum over a row crosses lanes.
 #pragma once
 
-#include "simd.h"
+#include "functions.h"
 #include "slots.h"
 
 // While it lives, this thread takes subnormal numbers as 0. A state decays through them, and they are slow.
@@ -26,7 +26,7 @@ class DeltaRule {
         key_size_(node.integer("key_size")), value_size_(node.integer("value_size")),
         decays_by_key_(node.integer("decays_by_key")), normalizes_(node.integer("normalizes")),
         starts_(node.integers("starts")), strides_(node.integers("strides")), scale_(node.real("scale")),
-        epsilon_(node.real("epsilon")), threads_(node.threads()) {
+        epsilon_(node.real("epsilon")) {
     require(key_heads_ > 0 && value_heads_ > 0 && value_heads_ < 1 << 24 && value_heads_ % key_heads_ == 0,
             "the delta rule has uneven groups");
     require(key_size_ > 0 && key_size_ <= LONGEST_KEY && value_size_ > 0 && value_size_ < 1 << 16,
@@ -58,7 +58,7 @@ class DeltaRule {
 
     const int64_t group = value_heads_ / key_heads_ * value_size_;  // rows that share a key
     const int64_t panels = divide_up(group, PANEL);
-    run.parallel(threads_, slots.sequences * key_heads_ * panels, [&](int64_t index) {
+    run.pool.parallel(slots.sequences * key_heads_ * panels, [&](int64_t index) {
       const int64_t start = index % panels * PANEL;
       const int64_t key_head = index / panels % key_heads_;
       const int count = std::min<int64_t>(PANEL, group - start);
@@ -147,7 +147,7 @@ class DeltaRule {
       if (begins) {
         pass.next_key = batch.key[token + 1] + column;
         key_factor = norm_factor(pass.next_key);
-        with_decay(batch.decay[token + 1], heads, [&](const auto& decay) __attribute__((always_inline)) {
+        with_decay(batch.decay[token + 1], heads, [&](const auto& decay) INLINED {
           if (ends) sweep<true, true, CORRECTS>(state, pass, decay, recalled);
           else sweep<false, true, CORRECTS>(state, pass, decay, recalled);
         });
@@ -276,5 +276,4 @@ class DeltaRule {
   const bool decays_by_key_, normalizes_;
   const std::vector<int64_t> starts_, strides_;  // the queries, keys and values may be columns of wider rows
   const float scale_, epsilon_;  // the norm adds that to a sum of squares
-  const int threads_;
 };

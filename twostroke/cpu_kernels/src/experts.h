@@ -1,6 +1,7 @@
 // A bank of experts, as onnxruntime's MoE and QMoE with one expert for each row. Only the chosen experts are read.
 #pragma once
 
+#include "functions.h"
 #include "products.h"
 
 class Experts {
@@ -8,14 +9,15 @@ class Experts {
   explicit Experts(const Node& node)
       : activation_(node.integer("activation")), width_(node.integer("width")), inner_(node.integer("inner")),
         alpha_(node.real("alpha")), beta_(node.real("beta")), limit_(node.real("limit")),
-        is_biased_(node.integer("biased")), threads_(node.threads()) {
+        is_biased_(node.integer("biased")) {
     const int64_t experts = node.integer("experts");
     require(experts > 0 && experts <= 1 << 16 && activation_ >= SWIGLU && activation_ <= RELU2,
             "a bank of experts has a form that no kernel takes");
     const int64_t outputs = activation_ == RELU2 ? inner_ : 2 * inner_;
+    const std::shared_ptr<Session> session = node.session();
     for (int64_t expert = 0; expert < experts; ++expert) {
-      gate_up_.emplace_back(Matrix{node, "gate_up_", expert, width_, outputs});
-      down_.emplace_back(Matrix{node, "down_", expert, inner_, width_});
+      gate_up_.emplace_back(stored(node, "gate_up_", expert, width_, outputs), *session);
+      down_.emplace_back(stored(node, "down_", expert, inner_, width_), *session);
     }
   }
 
@@ -28,26 +30,21 @@ class Experts {
   enum Activation { SWIGLU, GEGLU, RELU2 };  // as experts.py has them
   static constexpr int64_t GROUP_TILES = 8;
 
-  // Describes one expert's matrix to `Weights`, as a Linear node's attributes would.
-  struct Matrix {
-    const Node& node;
-    std::string prefix;
-    int64_t expert, depth, columns;
-
-    std::string setting(const char* name) const { return node.setting(name); }
-    std::shared_ptr<Threads> pool() const { return node.pool(); }
-
-    int64_t integer(const std::string& name) const {
-      if (name == "depth") return depth;
-      if (name == "columns") return columns;
-      if (name == "by_column") return 1;
-      if (name == "gated") return 0;
-      if (name != "offset" && name != "scales_offset") return node.integer(name.c_str());
-      const int64_t stride = node.integer((prefix + name + "_stride").c_str());
+  // One expert's matrix. The names of its product's attributes start with `product`.
+  static StoredMatrix stored(const Node& node, const char* product, int64_t expert, int64_t depth, int64_t columns) {
+    const auto offset = [&](const std::string& name) {
+      const int64_t stride = node.integer(product + name + "_stride");
       require(stride > 0 && stride < int64_t{1} << 46, "a weight is outside the weights file");
-      return node.integer((prefix + name).c_str()) + expert * stride;
+      return node.integer(product + name) + expert * stride;
+    };
+    StoredMatrix matrix = {node.integer("type"), depth, columns, offset("offset")};
+    matrix.block = node.integer("block");
+    if (matrix.block) {
+      matrix.bits = node.integer("bits");
+      matrix.scales_offset = offset("scales_offset");
     }
-  };
+    return matrix;
+  }
 
   // Rows that chose one expert: order[first] and the next ones.
   struct Tile {
@@ -118,13 +115,13 @@ class Experts {
     const int64_t pieces = Product::pieces(any);
     const int64_t panels = any.panels();
     Scratch<typename Product::Piece> placed(plan.tiles.size() * pieces);
-    run.parallel(threads_, plan.tiles.size(), [&](int64_t index) {
+    run.pool.parallel(plan.tiles.size(), [&](int64_t index) {
       const Tile& tile = plan.tiles[index];
       for (int row = 0; row < tile.count; ++row)
         Product::place(any, input + plan.order[tile.first + row] * any.depth, &placed[index * pieces], row);
     });
 
-    run.parallel(threads_, (plan.groups.size() - 1) * panels, [&](int64_t task) {
+    run.pool.parallel((plan.groups.size() - 1) * panels, [&](int64_t task) {
       const int64_t panel = task % panels;
       const int64_t first = plan.groups[task / panels];
       const int count = plan.groups[task / panels + 1] - first;
@@ -153,9 +150,9 @@ class Experts {
 
   // The gate's columns and the up projection's alternate. NaN passes the limits.
   Floats gated(const Pair& sums) const {
-    Floats gate = fold(sums[0], sums[1], [](Floats even, Floats) { return even; });
-    Floats up = fold(sums[0], sums[1], [](Floats, Floats odd) { return odd; });
-    if (activation_ == GEGLU) return gate * sigmoid(1.59576912f * (gate + 0.044715f * gate * gate * gate)) * up;
+    Floats gate = even_lanes(sums[0], sums[1]);
+    Floats up = odd_lanes(sums[0], sums[1]);
+    if (activation_ == GEGLU) return gelu_tanh(gate) * up;
     gate = smaller(splat(limit_), gate);
     up = larger(splat(-limit_), smaller(splat(limit_), up));
     return gate * sigmoid(alpha_ * gate) * (up + beta_);
@@ -164,6 +161,5 @@ class Experts {
   const int64_t activation_, width_, inner_;
   const float alpha_, beta_, limit_;
   const bool is_biased_;
-  const int threads_;
   std::vector<Weights> gate_up_, down_;
 };

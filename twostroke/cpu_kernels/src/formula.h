@@ -1,8 +1,8 @@
 // The elementwise nodes on either side of a product, run on its values while they are in the cache.
 #pragma once
 
-#include "ort.h"
-#include "simd.h"
+#include "functions.h"
+#include "node.h"
 
 // Vectors that are `stride` floats apart.
 struct Strip {
@@ -59,9 +59,11 @@ class Formula {
   void apply(const Inputs& inputs, Strip first, Strip second, Place at, float* out, int64_t out_stride) const {
     Floats results[MOST_STEPS][LONGEST];
     Strip values[ARGUMENTS + MOST_STEPS];
-    values[0] = first, values[1] = second;
+    values[0] = first;
+    values[1] = second;
     for (size_t i = 0; i < steps_.size(); ++i) {
-      Strip& value = values[ARGUMENTS + i] = {reinterpret_cast<const float*>(results[i]), LANES};
+      Strip& value = values[ARGUMENTS + i];
+      value = {reinterpret_cast<const float*>(results[i]), LANES};
       if (steps_[i].operation != INPUT) {
         compute(steps_[i].operation, values[steps_[i].first], values[steps_[i].second], at.count, results[i]);
       } else if (const auto& input = inputs.by_step[i]; !input.data) {
@@ -71,23 +73,21 @@ class Formula {
         const Strip source = {start, at.along_row ? LANES : input.row_stride};
         if (at.lanes == LANES) value = source;
         else
-          for (int j = 0; j < at.count; ++j)
-            std::memcpy(&(results[i][j] = Floats{}), source.data + j * source.stride, 4 * at.lanes);
+          for (int j = 0; j < at.count; ++j) results[i][j] = load_some(start + j * source.stride, at.lanes);
       }
     }
     const Strip result = steps_.empty() ? first : values[ARGUMENTS + steps_.size() - 1];
-    for (int j = 0; j < at.count; ++j, out += out_stride)
+    for (int j = 0; j < at.count; ++j, out += out_stride)  // store_some would put every vector on the stack first
       if (at.lanes == LANES) store(out, result[j]);
       else std::memcpy(out, result.data + j * result.stride, 4 * at.lanes);
   }
 
-  // To a whole row, in place. Its width is a multiple of LANES.
-  void apply_to_row(const Inputs& inputs, int64_t row, int64_t width, float* values) const {
-    if (empty()) return;
+  // To a whole row, whose width is a multiple of LANES. `out` may be `values`.
+  void apply_to_row(const Inputs& inputs, int64_t row, int64_t width, const float* values, float* out) const {
     for (int64_t column = 0; column < width; column += LONGEST * LANES) {
       const Strip strip = {values + column, LANES};
       const int count = std::min<int64_t>(LONGEST, (width - column) / LANES);
-      apply(inputs, strip, strip, {row, column, count, true}, values + column, LANES);
+      apply(inputs, strip, strip, {row, column, count, true}, out + column, LANES);
     }
   }
 
@@ -103,7 +103,7 @@ class Formula {
 
  private:
   static void compute(Operation operation, Strip a, Strip b, int count, Floats* __restrict out) {
-    const auto each = [&](auto function) __attribute__((always_inline)) {
+    const auto each = [&](auto function) INLINED {
       if (count == LONGEST) {
         UNROLL for (int i = 0; i < LONGEST; ++i) out[i] = function(a[i], b[i]);
       } else {
@@ -119,8 +119,7 @@ class Formula {
       case SIGMOID: return each([](Floats x, Floats) { return sigmoid(x); });
       case TANH: return each([](Floats x, Floats) { return tanh(x); });
       case GELU: return gelu(a, count, out);
-      case GELU_TANH:  // (1 + tanh u) / 2 is sigmoid 2u
-        return each([](Floats x, Floats) { return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); });
+      case GELU_TANH: return each([](Floats x, Floats) { return gelu_tanh(x); });
       case INPUT: return;
     }
   }

@@ -19,11 +19,8 @@ inline int page_end(int position) { return position / PAGE * PAGE + PAGE; }
 
 using Word = float;  // whatever its bits mean
 
-// Into the L2 cache, which can wait for twice as many lines at one time as the L1.
-INLINE void prefetch_far(const void* address) { __builtin_prefetch(address, 0, 2); }
-
 INLINE void prefetch_row(const float* row, int size) {
-  for (int i = 0; i < size; i += 16) prefetch_far(row + i);
+  for (int i = 0; i < size; i += 16) prefetch_to_l2(row + i);
 }
 
 struct Fp32Pages {
@@ -138,8 +135,8 @@ struct KeyBlock {
   INLINE void fetch(int64_t from, int64_t to) const {
     for (int64_t at = from; at < to; at += 64)
       UNROLL for (int i = 0; i < BLOCK_PAGES; ++i) {
-        prefetch_far(keys[i] + at / sizeof(Word));
-        prefetch_far(values[i] + at / sizeof(Word));
+        prefetch_to_l2(keys[i] + at / sizeof(Word));
+        prefetch_to_l2(values[i] + at / sizeof(Word));
       }
   }
 };

@@ -62,11 +62,11 @@ Threads no_helpers(1);
 
 template <class Kernel>
 struct Instance {
-  const std::shared_ptr<Threads> pool;
+  const std::shared_ptr<Session> session;
   const Kernel kernel;
 
-  explicit Instance(const Node& node) : pool(node.pool()), kernel(node) {}
-  void compute(void* context) const { kernel.compute(Run{context, works_alone ? no_helpers : *pool}); }
+  explicit Instance(const Node& node) : session(node.session()), kernel(node) {}
+  void compute(void* context) const { kernel.compute(Run{context, works_alone ? no_helpers : session->pool}); }
 };
 
 template <class Kernel>

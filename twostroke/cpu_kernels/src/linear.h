@@ -8,7 +8,7 @@
 class Linear {
  public:
   explicit Linear(const Node& node)
-      : owner_(Weights::shared(node)), weights_(*owner_), before_(node.integers("before")),
+      : owner_(Weights::of(node)), weights_(*owner_), before_(node.integers("before")),
         after_(node.integers("after")), norm_(node.integer("norm")), bias_(node.integer("bias")),
         epsilon_(node.real("epsilon")), succession_{weights_.layout(), {}} {}
 
@@ -18,13 +18,15 @@ class Linear {
 
  private:
   enum Norm { NONE, RMS, LAYER };
-  static constexpr int64_t GROUP_BYTES = 1 << 19;  // of rows that go through all the panels together, in the L2 cache
-  static constexpr int64_t FEWEST_TILES = 8;       // in such a group, since each group reads the weights again
 
-  // Of input, that each thread makes ready for itself. That is sooner than waiting for a share from every other.
+  // A group of rows goes through all the panels together. It fits the L2 cache, unless it would then be so small that
+  // reading the weights again for each group costs more.
+  static constexpr int64_t GROUP_BYTES = 1 << 19, FEWEST_TILES = 8;
+
+  // Up to this much input, each thread prepares every row for itself, which is quicker than waiting for the others.
   static constexpr int64_t MOST_REPEATED_BYTES = 64 << 10;
 
-  // For each thread, from which on each takes rows of its own through all the panels. Then no row passes between cores.
+  // With this many rows for each thread, each takes its own through all the panels, and no row passes between cores.
   static constexpr int64_t FEWEST_OWN_ROWS = 60;
 
   struct Rows {
@@ -76,7 +78,7 @@ class Linear {
         multiply<Product>(operands, &tiles[0], rows, task - first_task);
       });
     };
-    run.pool.share(run.pool.count(), groups * panels, body, &succession_);
+    run.pool.share(groups * panels, body, &succession_);
   }
 
   // The same, but the threads first make all the tiles together.
@@ -86,7 +88,7 @@ class Linear {
     const int64_t pieces = Product::pieces(weights_);
     const int64_t count = divide_up(operands.rows, Product::TILE);
     Scratch<typename Product::Piece> tiles(count * pieces);
-    run.pool.share(run.pool.count(), operands.rows, [&](Tasks& tasks) {
+    run.pool.share(operands.rows, [&](Tasks& tasks) {
       Scratch<float, 64 << 10> scratch(weights_.depth);
       tasks.each([&](int64_t row) { place<Product>(operands, row, &scratch[0], &tiles[0], row); });
     });
@@ -97,7 +99,7 @@ class Linear {
       const int64_t end = std::min(count * (group + 1) / groups * Product::TILE, operands.rows);
       multiply<Product>(operands, &tiles[tile * pieces], {first, end - first}, task % panels);
     };
-    run.pool.share(run.pool.count(), groups * panels, [&](Tasks& tasks) { tasks.each(work); }, &succession_);
+    run.pool.parallel(groups * panels, work, &succession_);
   }
 
   void bind(const Run& run, Operands& operands) const {
@@ -106,11 +108,12 @@ class Linear {
     require(x.rank && x.width() == weights_.depth && (!bias_ || bias.size == weights_.columns),
             "a product's shapes do not fit");
     operands.rows = x.size / weights_.depth;
-    operands.width = weights_.columns / (1 + weights_.gated);
+    operands.width = weights_.gated ? weights_.columns / 2 : weights_.columns;
     operands.x = x.data;
     operands.bias = bias.data;
     Scratch<int64_t, 64> shape(x.rank);
-    std::copy_n(x.shape, x.rank, &shape[0])[-1] = operands.width;
+    std::copy_n(x.shape, x.rank, &shape[0]);
+    shape[x.rank - 1] = operands.width;
     operands.out = run.output(0, &shape[0], x.rank);
     if (!operands.rows) return;
     before_.bind(run, operands.rows, weights_.depth, operands.before);
@@ -148,7 +151,10 @@ class Linear {
         for (int j = 0; j < height; ++j) prefetch_to_write(out + j * width + column[half]);
       }
       Pair sums[TILE * STACK];
-      for (int j = 0; j < height; ++j) sums[j][0] = start[0], sums[j][1] = start[1];
+      for (int j = 0; j < height; ++j) {
+        sums[j][0] = start[0];
+        sums[j][1] = start[1];
+      }
       for (int j = 0; j < height; j += TILE, ++i)
         Product::multiply(weights_, panel, tiles + i * pieces, std::min(TILE, height - j), Turn{i, count}, sums + j);
 
@@ -167,11 +173,7 @@ class Linear {
       values = scratch;
     }
     if (before_.empty()) return values;
-    for (int64_t i = 0; i < depth; i += Formula::LONGEST * LANES) {
-      const Strip strip = {values + i, LANES};
-      const int count = std::min<int64_t>(Formula::LONGEST, (depth - i) / LANES);
-      before_.apply(inputs, strip, strip, {row, i, count, true}, scratch + i, LANES);
-    }
+    before_.apply_to_row(inputs, row, depth, values, scratch);
     return scratch;
   }
 

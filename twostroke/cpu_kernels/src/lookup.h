@@ -5,7 +5,7 @@
 
 class Lookup {
  public:
-  explicit Lookup(const Node& node) : weights_(Weights::shared(node)) {
+  explicit Lookup(const Node& node) : weights_(Weights::of(node)) {
     require(!weights_->gated, "a gated matrix is no embedding");
   }
 
@@ -16,7 +16,7 @@ class Lookup {
     require(ids.type == INT32 || ids.type == INT64, "an input has the wrong type");
     const int64_t width = weights.format == Weights::INT4 ? weights.depth / 2 : weights.depth;
     std::vector<int64_t> shape(ids.shape, ids.shape + ids.rank);
-    const int64_t blocks = weights.block ? weights.depth / weights.block : 1;
+    const int64_t blocks = weights.block ? weights.blocks() : 1;
     if (weights.block) shape.push_back(blocks);
     shape.push_back(width / blocks);
     float* out = run.output(0, shape.data(), shape.size());

@@ -7,9 +7,10 @@
 #include <unistd.h>
 
 #include <memory>
+#include <mutex>
 #include <string>
 
-#include "ort.h"
+#include "threads.h"
 
 using Memory = std::shared_ptr<char>;
 
@@ -29,9 +30,10 @@ inline Memory map_file(const std::string& path, int64_t offset, int64_t bytes, T
   require(offset >= 0 && offset % 4 == 0 && offset <= status.st_size - bytes, "a weight is outside the weights file");
   const int64_t skipped = offset % getpagesize();
   const Memory pages = map_memory(skipped + bytes, PROT_READ, 0, file.descriptor, offset - skipped);
-  constexpr int POPULATE_READ = 22;  // glibc names it from 2.35. A kernel that refuses it reads each page when it is used.
+  // glibc names it from 2.35. A kernel that refuses it reads each page when it is used.
+  constexpr int POPULATE_READ = 22;
   constexpr int64_t PART = 1 << 20;
-  pool.parallel(pool.count(), divide_up(skipped + bytes, PART), [&](int64_t part) {
+  pool.parallel(divide_up(skipped + bytes, PART), [&](int64_t part) {
     madvise(pages.get() + part * PART, std::min(PART, skipped + bytes - part * PART), POPULATE_READ);
   });
   return Memory(pages, pages.get() + skipped);
@@ -47,23 +49,25 @@ inline Memory map_huge_pages(size_t bytes) {
   return Memory(pages, aligned);
 }
 
-// Small matrices would fill no huge page alone, so those of one session share a region, which goes with the last of them.
-inline Memory allocate_packed(const std::string& session, size_t bytes) {
-  constexpr size_t REGION = 64 << 20;
-  if (bytes > REGION / 4) return map_huge_pages(bytes);
-
-  // A session's kernels are made on one thread.
-  static thread_local std::string owner;
-  static thread_local std::weak_ptr<char> latest;
-  static thread_local size_t used;
-  Memory region = latest.lock();
-  if (!region || owner != session || used + bytes > REGION) {
-    region = map_huge_pages(REGION);
-    latest = region;
-    owner = session;
-    used = 0;
+// Small matrices would fill no huge page alone, so they share regions.
+class PackedMemory {
+ public:
+  Memory allocate(size_t bytes) {
+    if (bytes > REGION / 4) return map_huge_pages(bytes);
+    const std::lock_guard lock(mutex_);
+    if (!region_ || used_ + bytes > REGION) {
+      region_ = map_huge_pages(REGION);
+      used_ = 0;
+    }
+    char* start = region_.get() + used_;
+    used_ += divide_up(bytes, 64) * 64;
+    return Memory(region_, start);
   }
-  char* start = region.get() + used;
-  used += divide_up(bytes, 64) * 64;
-  return Memory(region, start);
-}
+
+ private:
+  static constexpr size_t REGION = 64 << 20;
+
+  std::mutex mutex_;
+  Memory region_;
+  size_t used_ = 0;
+};

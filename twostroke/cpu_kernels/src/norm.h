@@ -21,7 +21,7 @@ class Normalization {
   explicit Normalization(const Node& node)
       : vectors_(node.integer("vectors")), size_(node.integer("size")), start_(node.integer("start")),
         width_(node.integer("width")), is_centred_(node.integer("centred")), epsilon_(node.real("epsilon")),
-        shape_(node.integers("shape")), after_(node.integers("after")), threads_(node.threads()) {
+        shape_(node.integers("shape")), after_(node.integers("after")) {
     require(size_ > 0 && size_ % 16 == 0 && start_ >= 0 && width_ > 0 && width_ % size_ == 0,
             "a norm has a size that no kernel takes");
   }
@@ -39,12 +39,10 @@ class Normalization {
     Formula::Inputs inputs;
     after_.bind(run, rows, size_, inputs);
 
-    const int64_t strip = divide_up(STRIP, size_);
-    run.parallel(threads_, divide_up(rows, strip), [&](int64_t task) {
-      for (int64_t row = task * strip; row < std::min(rows, (task + 1) * strip); ++row) {
-        write_row(x.data + row / heads * stride + start_ + row % heads * size_, scale, bias, out + row * size_);
-        after_.apply_to_row(inputs, row, size_, out + row * size_);
-      }
+    run.pool.in_strips(rows, divide_up(STRIP, size_), [&](int64_t row) {
+      float* const to = out + row * size_;
+      write_row(x.data + row / heads * stride + start_ + row % heads * size_, scale, bias, to);
+      if (!after_.empty()) after_.apply_to_row(inputs, row, size_, to, to);
     });
   }
 
@@ -90,5 +88,4 @@ class Normalization {
   const float epsilon_;
   const std::vector<int64_t> shape_;
   const Formula after_;
-  const int threads_;
 };

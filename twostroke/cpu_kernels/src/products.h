@@ -2,14 +2,13 @@
 // A row's sums are added up in one order however many rows there are, so a batch changes no bit of them.
 #pragma once
 
-#include <array>
 #include <utility>
 
 #include "row_reader.h"
 
 constexpr int TALLEST_TILE = LANES == 16 ? 12 : 6;  // rows: their sums fill the registers
 
-// Which one a tile is, of those that one thread takes through a panel, in order.
+// A tile's place among those that one thread multiplies by the same panel.
 struct Turn {
   int index, count;
 };
@@ -50,18 +49,15 @@ class Lookahead {
   // Bytes of each plane that cover the memory's latency. CPUs with the wider vectors read faster.
   static constexpr int64_t DISTANCE = LANES == 16 ? 3072 : 512;
 
-  // The L1 cache has too few places for so many lines on their way, so there they stop at the L2.
-  static INLINE void fetch(const char* line) { __builtin_prefetch(line, 0, LANES == 16 ? 2 : 3); }
+  // The L1 cache cannot wait for as many lines as the longer distance keeps in flight.
+  static INLINE void fetch(const char* line) {
+    if (LANES == 16) prefetch_to_l2(line);
+    else prefetch(line);
+  }
 
   const char *next_, *other_;  // one in each plane, taking turns
   uint64_t pace_;              // bytes for every 64 that the loop reads
 };
-
-// A table of a function template's instances, for 1 row and up.
-template <class Instance, size_t... INDEX>
-constexpr auto by_height(Instance instance, std::index_sequence<INDEX...>) {
-  return std::array{instance(std::integral_constant<int, INDEX + 1>())...};
-}
 
 struct FloatProduct {
   static constexpr int TILE = TALLEST_TILE, SPAN = 16;
@@ -118,7 +114,8 @@ struct FloatProduct {
           });
         }
       }
-      UNROLL for (int row = 0; row < ROWS; ++row) out[row][0] += sums[row][0], out[row][1] += sums[row][1];
+      UNROLL for (int row = 0; row < ROWS; ++row)
+        UNROLL for (int half = 0; half < 2; ++half) out[row][half] += sums[row][half];
     }
   }
 
@@ -257,20 +254,23 @@ struct QuantizedProduct {
     const int64_t block = weights.block, plane = weights.plane_bytes();
     for (const Piece* end = piece + pieces(weights); piece < end; ++piece) {
       const char* scales = from;
-      ahead.step<sizeof(Pair)>(), from += sizeof(Floats);
+      ahead.step<sizeof(Pair)>();
+      from += sizeof(Floats);
       Ints sums[ROWS][2];
       UNROLL for (int row = 0; row < ROWS; ++row) sums[row][0] = sums[row][1] = splat(piece->rows[row].start);
       const int8_t *levels = piece->levels[0], *stop = levels + block;
       do {
         const Bytes left = load<Bytes>(from), right = load<Bytes>(from + plane);
-        ahead.step<sizeof(Pair)>(), from += sizeof(Bytes);
+        ahead.step<sizeof(Pair)>();
+        from += sizeof(Bytes);
         if constexpr (BITS == 8) {
           add(sums, levels, left, right);
         } else {
           add(sums, levels, left & 15, right & 15);
           add(sums, levels + 4, Bytes(Ints(left) >> 4) & 15, Bytes(Ints(right) >> 4) & 15);
         }
-      } while ((levels += 32 / BITS) < stop);
+        levels += 32 / BITS;
+      } while (levels < stop);
       asm("" ::: "memory");  // or the compiler, which has no registers left for `out`, copies it to the stack and back
       const Pair scale = {load(scales), load(scales + plane)};
       UNROLL for (int row = 0; row < ROWS; ++row)
@@ -285,7 +285,8 @@ struct QuantizedProduct {
   static INLINE void add(Ints (&sums)[ROWS][2], const int8_t* levels, Bytes left, Bytes right) {
     UNROLL for (int row = 0; row < ROWS; ++row) {
       const Bytes x = Bytes(splat(load<int32_t>(levels + row * LONGEST_BLOCK)));
-      sums[row][0] = Sums::add(sums[row][0], left, x), sums[row][1] = Sums::add(sums[row][1], right, x);
+      sums[row][0] = Sums::add(sums[row][0], left, x);
+      sums[row][1] = Sums::add(sums[row][1], right, x);
     }
   }
 };

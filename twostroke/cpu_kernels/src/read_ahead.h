@@ -1,9 +1,11 @@
-// While one thread goes from one job to the next, the others would leave the memory idle. So they fetch the weights that
-// they will need next into their caches. A guess that is wrong, or an address that is gone, costs only the fetching.
+// While one thread goes from one job to the next, the others would leave the memory idle. So they fetch the weights
+// that they will need next into their caches. A wrong guess, or an address that is gone, costs only the fetching.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+
+#include "basics.h"
 
 // Where a matrix lies: in two planes, each of which has a part of every panel.
 struct Layout {
@@ -31,13 +33,13 @@ class ReadAhead {
   bool step() {
     if (left_ <= 0) return false;
     for (int line = 0; line < LINES; ++line, next_ += 64, left_ -= 64)
-      for (int64_t plane : {0, 1}) __builtin_prefetch(next_ + plane * plane_, 0, TO_L2);
+      for (int64_t plane : {0, 1}) prefetch_to_l2(next_ + plane * plane_);
     return true;
   }
 
  private:
   static constexpr int64_t MOST_BYTES = 128 << 10;  // of each plane: together, half of a small L2 cache
-  static constexpr int LINES = 4, TO_L2 = 2;
+  static constexpr int LINES = 4;
 
   const char* next_ = nullptr;
   int64_t plane_ = 0, left_ = 0;

@@ -3,13 +3,15 @@
 
 #include "formula.h"
 
+constexpr int64_t ROUTED_TOGETHER = 4;  // tokens in a task. Fewer are not worth another thread.
+
 // From [tokens, experts] scores and [tokens, width] rows to the [tokens, choices] weights of each token's best experts,
 // and to Experts' inputs: the token's row once for each choice, and a row that is 1 at that choice and 0 elsewhere.
 class Route {
  public:
   explicit Route(const Node& node)
       : choices_(node.integer("choices")), softmax_first_(node.integer("softmax_first")),
-        scaling_(node.integer("scaling")), threads_(node.threads()) {}
+        scaling_(node.integer("scaling")) {}
 
   void compute(const Run& run) const {
     const Tensor<float> scores = run.input(0);
@@ -24,7 +26,7 @@ class Route {
     float* const rows = run.output(1, shapes[1], 2);
     float* const route = run.output(2, shapes[2], 2);
 
-    run.parallel(tokens > FEW_TOKENS ? threads_ : 1, tokens, [&](int64_t token) {
+    run.pool.in_strips(tokens, ROUTED_TOGETHER, [&](int64_t token) {
       const int64_t first = token * choices_;
       choose(scores.data + token * experts, experts, weights + first, route + first * experts);
       for (int64_t row = first; row < first + choices_; ++row)
@@ -34,7 +36,7 @@ class Route {
 
  private:
   enum Scaling { NONE, BY_THEIR_SUM, SOFTMAX };  // of the chosen scores
-  static constexpr int64_t MOST_EXPERTS = 4096, FEW_TOKENS = 4;
+  static constexpr int64_t MOST_EXPERTS = 4096;
 
   // As TopK: the best first, and of equal scores the one with the lower index. A NaN is chosen, and so passed on.
   void choose(const float* given, int64_t experts, float* weights, float* route) const {
@@ -73,13 +75,12 @@ class Route {
   const int64_t choices_;
   const bool softmax_first_;
   const int64_t scaling_;
-  const int threads_;
 };
 
 // after(each token's sum of its [tokens * choices, width] rows, times their [tokens, choices] weights).
 class WeightedSum {
  public:
-  explicit WeightedSum(const Node& node) : after_(node.integers("after")), threads_(node.threads()) {}
+  explicit WeightedSum(const Node& node) : after_(node.integers("after")) {}
 
   void compute(const Run& run) const {
     const Tensor<float> x = run.input(0);
@@ -94,20 +95,18 @@ class WeightedSum {
     Formula::Inputs inputs;
     after_.bind(run, tokens, width, inputs);
 
-    run.parallel(tokens > FEW_TOKENS ? threads_ : 1, tokens, [&](int64_t token) {
+    run.pool.in_strips(tokens, ROUTED_TOGETHER, [&](int64_t token) {
+      float* const to = out + token * width;
       for (int64_t column = 0; column < width; column += LANES) {
         Floats sum = {};
         for (int64_t row = token * choices; row < (token + 1) * choices; ++row)
           sum = fma(splat(weights.data[row]), load(x.data + row * width + column), sum);
-        store(out + token * width + column, sum);
+        store(to + column, sum);
       }
-      after_.apply_to_row(inputs, token, width, out + token * width);
+      if (!after_.empty()) after_.apply_to_row(inputs, token, width, to, to);
     });
   }
 
  private:
-  static constexpr int64_t FEW_TOKENS = 4;
-
   const Formula after_;
-  const int threads_;
 };

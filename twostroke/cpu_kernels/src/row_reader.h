@@ -21,8 +21,12 @@ class RowReader {
     UNROLL for (int row = 0; row < ROWS; ++row) {
       const Packed* values = reinterpret_cast<const Packed*>(from_ + row * plane_);
       Pair pair;
-      if constexpr (std::is_same_v<Packed, BFloat16>) split_halves(load<Ints>(values), pair);
-      else pair[0] = widen(values), pair[1] = widen(values + LANES);
+      if constexpr (std::is_same_v<Packed, BFloat16>) {
+        split_halves(load<Ints>(values), pair);
+      } else {
+        pair[0] = widen(values);
+        pair[1] = widen(values + LANES);
+      }
       use(row, pair);
     }
     skip(ROWS);

@@ -3,7 +3,7 @@
 
 #include <initializer_list>
 
-#include "ort.h"
+#include "node.h"
 
 class Slots {
  public:
@@ -13,9 +13,7 @@ class Slots {
 
   // Checks every size and index that a state's address depends on. `entry` is the shape of one state.
   Slots(const Run& run, std::initializer_list<int64_t> entry) {
-    const Tensor<int32_t> offsets = run.input<int32_t>(OFFSETS);
-    require(offsets.size && !offsets.data[0] && std::is_sorted(offsets.data, offsets.data + offsets.size),
-            "query_offsets must rise from 0");
+    const Tensor<int32_t> offsets = run.query_offsets(OFFSETS);
     offsets_ = offsets.data;
     sequences = offsets.size - 1;
     tokens = offsets_[sequences];

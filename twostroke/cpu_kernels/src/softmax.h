@@ -9,10 +9,10 @@
 // Scores are in units of ln 2, so that a weight is a power of 2.
 #pragma once
 
-#include <array>
 #include <cfloat>
 #include <utility>
 
+#include "functions.h"
 #include "kv_pages.h"
 
 constexpr int TILE_QUERIES = 6;  // their sums fill the registers
@@ -45,7 +45,7 @@ struct Fetch {
   INLINE void step(const Word* const* pages, uint64_t done) const {
     if (!pace) return;
     const uint64_t page = LINES == BLOCK_PAGES ? 0 : done % BLOCK_PAGES, at = start + done * pace / BLOCK_PAGES;
-    UNROLL for (int i = 0; i < LINES; ++i) prefetch_far(reinterpret_cast<const char*>(pages[page + i]) + at);
+    UNROLL for (int i = 0; i < LINES; ++i) prefetch_to_l2(reinterpret_cast<const char*>(pages[page + i]) + at);
   }
 };
 
@@ -54,7 +54,7 @@ struct Fetch {
 enum SoftmaxPart { HIGHEST, WEIGHT, OUTPUTS };
 
 constexpr int64_t softmax_vectors(int64_t queries, int size) {
-  return (queries + TILE_QUERIES - 1) / TILE_QUERIES * OUTPUTS + queries * size / LANES;
+  return divide_up(queries, TILE_QUERIES) * OUTPUTS + queries * size / LANES;
 }
 
 // Up to TILE_QUERIES queries, as the rows of two small matrix products.
@@ -85,7 +85,8 @@ class QueryTile {
 
   // Adds the block that starts at that key to the softmax.
   void attend(const KeyBlock& block, int start, const Fetch& fetch, Floats* softmax) const {
-    static constexpr auto products = by_rows(std::make_index_sequence<TILE_QUERIES>());
+    static constexpr auto products = by_height([](auto rows) { return Products{score<rows>, mix<rows>}; },
+                                               std::make_index_sequence<TILE_QUERIES>());
     Work work(block, fetch);
     work.from = std::max(first_[0] - start, 0);
     work.to = std::min(end_[rows_ - 1] - start, BLOCK);
@@ -148,11 +149,6 @@ class QueryTile {
     void (*score)(const QueryTile&, Work&);
     void (*mix)(const QueryTile&, const Work&, Floats*);
   };
-
-  template <size_t... INDEX>
-  static constexpr auto by_rows(std::index_sequence<INDEX...>) {
-    return std::array{Products{score<INDEX + 1>, mix<INDEX + 1>}...};
-  }
 
   // For how many vectors of sums in each row the registers have room.
   static constexpr int widest(int rows) {
@@ -340,13 +336,13 @@ class QueryPanel {
     for (int i = 0; i < count_; ++i) tiles_[i].clear(softmax + i * stride_);
     const int share = PAGE * size_ / Format::PER_WORD * sizeof(Word) / count_;  // bytes of each page
     const bool has_small_shares = count_ >= PANEL_TILES / 2;  // which are fetched at once, to spare the products
-    const int pace = has_small_shares || !Keys::IS_FAR ? 0 : (64 + count_ - 1) / count_;
+    const int pace = has_small_shares || !Keys::IS_FAR ? 0 : divide_up(64, count_);
     for (int key = start / BLOCK * BLOCK; key < end; key += BLOCK) {
       const KeyBlock block = keys.read(key), next = keys.locate(key + BLOCK);
       if constexpr (Format::IS_SCALED)
         for (int page = 0; page < BLOCK_PAGES; ++page) {
-          prefetch_far(next.keys[page] + Format::scales_at(size_));
-          prefetch_far(next.values[page] + Format::scales_at(size_));
+          prefetch_to_l2(next.keys[page] + Format::scales_at(size_));
+          prefetch_to_l2(next.values[page] + Format::scales_at(size_));
         }
       for (int i = 0; i < count_; ++i) {
         if (Keys::IS_FAR && has_small_shares) next.fetch(i * share, (i + 1) * share);
@@ -366,7 +362,8 @@ class QueryPanel {
  private:
   const int size_, stride_;
   const float softcap_;
-  int queries_ = 0, count_ = 0;  // of tiles
+  int queries_ = 0;
+  int count_ = 0;  // of tiles
   QueryTile<Format> tiles_[PANEL_TILES];
   float* outs_[PANEL_TILES * TILE_QUERIES];
 };

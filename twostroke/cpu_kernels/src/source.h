@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "memory.h"
+#include "session.h"
 #include "simd.h"
 
 using Square = Floats[LANES];
@@ -14,9 +14,9 @@ class Source {
   const int64_t depth, columns;
   const bool by_column;  // whether it is stored as [columns, depth]
 
-  Source(const std::string& file, int64_t offset, int64_t depth, int64_t columns, bool by_column, Threads& pool)
+  Source(Session& session, int64_t offset, int64_t depth, int64_t columns, bool by_column)
       : depth(depth), columns(columns), by_column(by_column),
-        memory_(map_file(file, offset, depth * columns * sizeof(Stored), pool)) {}
+        memory_(map_file(session.weights_file, offset, depth * columns * sizeof(Stored), session.pool)) {}
 
   const Stored* values() const { return reinterpret_cast<const Stored*>(memory_.get()); }
 

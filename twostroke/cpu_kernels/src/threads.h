@@ -1,5 +1,5 @@
 // Shares out numbered tasks among a session's threads.
-// A decode step has hundreds of jobs of a few microseconds, and onnxruntime's own pool takes about as long to start one.
+// A decode step has hundreds of jobs of a few microseconds, and onnxruntime's pool takes about as long to start one.
 // Here a job moves only a few cache lines between cores, and no line is written by every thread.
 #pragma once
 
@@ -132,18 +132,26 @@ class Threads {
 
   int count() const { return shares_.size(); }
 
-  // Has tasks 0 to count - 1 done by up to that many threads, this one among them. Each that gets any calls
-  // body(tasks) once, which must call tasks.each. No thread that is absent is waited for.
+  // Has tasks 0 to count - 1 done by the pool's threads, this one among them. Each that gets any calls
+  // body(tasks) once, which must call tasks.each. A thread that has claimed no task is never waited for.
   template <class Body>
-  void share(int64_t threads, int64_t count, const Body& body, Succession* weights = nullptr) {
+  void share(int64_t count, const Body& body, Succession* weights = nullptr) {
     const Job job = {[](const void* body, Tasks& tasks) { (*static_cast<const Body*>(body))(tasks); }, &body};
-    if (count) run(std::min({threads, count, int64_t{this->count()}}), count, job, weights);
+    if (count) run(std::min<int64_t>(count, this->count()), count, job, weights);
   }
 
   // The same, with work(task) for each task.
   template <class Work>
-  void parallel(int64_t threads, int64_t count, const Work& work) {
-    share(threads, count, [&](Tasks& tasks) { tasks.each(work); });
+  void parallel(int64_t count, const Work& work, Succession* weights = nullptr) {
+    share(count, [&](Tasks& tasks) { tasks.each(work); }, weights);
+  }
+
+  // Calls work(0) to work(count - 1), for work so small that a task is a strip of `length` calls.
+  template <class Work>
+  void in_strips(int64_t count, int64_t length, const Work& work) {
+    parallel(divide_up(count, length), [&](int64_t strip) {
+      for (int64_t index = strip * length; index < std::min(count, (strip + 1) * length); ++index) work(index);
+    });
   }
 
  private:

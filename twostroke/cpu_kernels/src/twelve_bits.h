@@ -46,7 +46,9 @@ class TwelveBits {
     int most = 0, lowest = 0;
     for (int first = 0; first + 8 <= 128; ++first) {
       const int covered = std::accumulate(counts + first, counts + first + 8, 0);
-      if (covered > most) most = covered, lowest = first;
+      if (covered <= most) continue;
+      most = covered;
+      lowest = first;
     }
     for (int i = 0; i < 4 * LANES; ++i) table_[i] = (lowest + i % 8) | (i & 8) << 4;
     pays_ = (SAMPLES * LANES - most) * RAREST_EXCEPTION <= SAMPLES * LANES;

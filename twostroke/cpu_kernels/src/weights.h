@@ -4,8 +4,39 @@
 #include <algorithm>
 #include <array>
 
+#include "node.h"
 #include "source.h"
 #include "twelve_bits.h"
+
+// Where a matrix lies in the weights file, and in what form.
+struct StoredMatrix {
+  int64_t type;  // of its values, or of their scales if it is quantized
+  int64_t depth, columns, offset;
+  bool gated = false;
+  bool by_column = true;                           // whether it is stored as [columns, depth]
+  int64_t block = 0, bits = 0, scales_offset = 0;  // all 0 unless it is quantized
+
+  static StoredMatrix of(const Node& node) {
+    StoredMatrix matrix = {node.integer("type"), node.integer("depth"), node.integer("columns"),
+                           node.integer("offset")};
+    matrix.gated = node.integer("gated");
+    matrix.block = node.integer("block");
+    if (matrix.block) {
+      matrix.bits = node.integer("bits");
+      matrix.scales_offset = node.integer("scales_offset");
+    } else {
+      matrix.by_column = node.integer("by_column");
+    }
+    return matrix;
+  }
+
+  std::string key() const {
+    const int64_t numbers[] = {type, depth, columns, offset, gated, by_column, block, bits, scales_offset};
+    std::string text;
+    for (int64_t number : numbers) text += " " + std::to_string(number);
+    return text;
+  }
+};
 
 // Panels of output columns, one after another. A panel of floats is [depth, PANEL]. A quantized one is a run of blocks,
 // each a row of scales and then rows of 32-bit words, where a word holds 4 or 8 of one column's levels.
@@ -19,28 +50,24 @@ class Weights {
   const bool gated;  // then each panel has columns of the first half beside the same columns of the second
   Format format;
 
-  template <class Description>  // a Node, or whatever else has its `integer`, `setting` and `pool`
-  explicit Weights(const Description& node)
-      : depth(node.integer("depth")), columns(node.integer("columns")), block(node.integer("block")),
-        gated(node.integer("gated")), session_(node.setting("twostroke.session")), pool_(node.pool()) {
+  Weights(const StoredMatrix& matrix, Session& session)
+      : depth(matrix.depth), columns(matrix.columns), block(matrix.block), gated(matrix.gated), session_(session) {
     require(depth > 0 && depth % 16 == 0 && depth < 1 << 24 && columns > 0 && columns < 1 << 24 &&
                 !(gated && columns % 32),
             "a matrix has a shape that no kernel takes");
-    const int64_t type = node.integer("type");
-    require(type == FLOAT || type == FLOAT16 || type == BFLOAT16, "a matrix has a type that no kernel takes");
-    type == FLOAT ? read<float>(node) : type == FLOAT16 ? read<Float16>(node) : read<BFloat16>(node);
+    switch (matrix.type) {
+      case FLOAT: read<float>(matrix); break;
+      case FLOAT16: read<Float16>(matrix); break;
+      case BFLOAT16: read<BFloat16>(matrix); break;
+      default: throw std::runtime_error("a matrix has a type that no kernel takes");
+    }
   }
 
   // One copy for all of a session's nodes that read the same matrix, as a tied embedding and its head do.
-  static std::shared_ptr<const Weights> shared(const Node& node) {
-    std::string key = node.setting("twostroke.session");
-    for (const char* name : {"offset", "type", "depth", "columns", "block", "gated"})
-      key += " " + std::to_string(node.integer(name));
-    if (node.integer("block"))
-      key += " " + std::to_string(node.integer("bits")) + " " + std::to_string(node.integer("scales_offset"));
-    else
-      key += " " + std::to_string(node.integer("by_column"));
-    return ::shared<const Weights>(key, node);
+  static std::shared_ptr<const Weights> of(const Node& node) {
+    const StoredMatrix matrix = StoredMatrix::of(node);
+    return shared<const Weights>(node.setting("twostroke.session") + matrix.key(),
+                                 [&] { return std::make_shared<const Weights>(matrix, *node.session()); });
   }
 
   int64_t blocks() const { return block == 64 ? depth / 64 : depth / 32; }  // a division by a variable is slow
@@ -64,21 +91,19 @@ class Weights {
  private:
   static constexpr int64_t PANELS_ABREAST = 16;  // so that a stored row is read in long runs
 
-  template <class Stored, class Description>
-  void read(const Description& node) {
-    const std::string file = node.setting("twostroke.weights");
-    const int64_t offset = node.integer("offset");
-    if (!block) return pack_floats(Source<Stored>(file, offset, depth, columns, node.integer("by_column"), *pool_));
+  template <class Stored>
+  void read(const StoredMatrix& matrix) {
+    if (!block) return pack_floats(Source<Stored>(session_, matrix.offset, depth, columns, matrix.by_column));
 
     // MatMulNBits' tensors: [columns, blocks, bytes] levels, here moved as 32-bit words, and [columns, blocks] scales.
-    const int64_t bits = node.integer("bits");
+    const int64_t bits = matrix.bits;
     require((bits == 4 || bits == 8) && (block == 32 || block == 64) && depth % block == 0,
             "a matrix has blocks that no kernel takes");
-    const Source<float> levels(file, offset, depth * bits / 32, columns, true, *pool_);
-    const Source<Stored> scales(file, node.integer("scales_offset"), depth / block, columns, true, *pool_);
+    const Source<float> levels(session_, matrix.offset, depth * bits / 32, columns, true);
+    const Source<Stored> scales(session_, matrix.scales_offset, depth / block, columns, true);
     const int64_t words = block * bits / 32;
     allocate(bits == 8 ? INT8 : INT4, scales.depth * (1 + words) * sizeof(Floats));
-    pool_->parallel(pool_->count(), 2 * panels(), [&](int64_t index) {
+    session_.pool.parallel(2 * panels(), [&](int64_t index) {
       const int half = index / panels();
       Floats* rows = reinterpret_cast<Floats*>(panel(index % panels(), half));
       const int64_t first = column(index % panels(), half);
@@ -118,7 +143,7 @@ class Weights {
   template <class Stored, class Round>
   bool all_survive(const Source<Stored>& source, Round round) const {
     std::atomic<bool> survive = true;
-    pool_->parallel(pool_->count(), columns, [&](int64_t row) {
+    session_.pool.parallel(columns, [&](int64_t row) {
       if (!survive) return;
       Ints changed = {};
       for (int64_t i = 0; i < depth; i += LANES) {
@@ -165,8 +190,8 @@ class Weights {
   // Calls use(panel, k, left, right) with both halves of rows k and on. One thread has all of a panel, in order.
   template <class Stored, class Use>
   void each_square(const Source<Stored>& source, const Use& use) const {
-    const int64_t abreast = source.by_column ? 1 : std::min(PANELS_ABREAST, divide_up(panels(), pool_->count()));
-    pool_->parallel(pool_->count(), divide_up(panels(), abreast), [&](int64_t task) {
+    const int64_t abreast = source.by_column ? 1 : std::min(PANELS_ABREAST, divide_up(panels(), session_.pool.count()));
+    session_.pool.parallel(divide_up(panels(), abreast), [&](int64_t task) {
       const int64_t end = std::min(panels(), (task + 1) * abreast);
       for (int64_t k = 0; k < depth; k += LANES)
         for (int64_t index = task * abreast; index < end; ++index) {
@@ -180,11 +205,10 @@ class Weights {
   void allocate(Format as, int64_t panel_bytes) {
     format = as;
     panel_bytes_ = panel_bytes;
-    packed_ = allocate_packed(session_, 2 * plane_bytes());
+    packed_ = session_.memory.allocate(2 * plane_bytes());
   }
 
-  const std::string session_;
-  const std::shared_ptr<Threads> pool_;
+  Session& session_;
   Memory packed_;
   int64_t panel_bytes_;
   TwelveBits code_;
