@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from twostroke.bundle import names
 from twostroke.bundle.nodes import producer
-from twostroke.cpu_kernels.nodes import constant, only_reader, substitute
+from twostroke.cpu_kernels.nodes import constant, index_input, only_reader, substitute
 
 _MAX_HEAD_SIZE = 256
 _PAST = slice(3, 5)  # among GroupQueryAttention's inputs
@@ -38,23 +38,14 @@ def fuse_attention(graph: ir.Graph) -> None:
         operands = [*_heads(node), given.get(names.QUERY_OFFSETS)]
         outputs = [unpad.outputs[0]]
         if names.CACHED_LENGTHS in given:
-            table = _page_table(graph, names.WINDOW_PAGE_TABLE if attributes["window"] else names.PAGE_TABLE)
+            table_name = names.WINDOW_PAGE_TABLE if attributes["window"] else names.PAGE_TABLE
+            table = index_input(graph, table_name, "sequences", "pages a sequence")
             pool = "window_pages" if attributes["window"] else "pages"
             operands += [given[names.CACHED_LENGTHS], table, *node.inputs[_PAST]]
             outputs += node.outputs[1:]
             for cache in filter(None, (*node.inputs[_PAST], *node.outputs[1:])):
                 cache.shape = ir.Shape([pool, attributes["kv_heads"], f"words for heads of {attributes['head_size']}"])
         substitute([node, unpad], "Attention", [*operands, *_rope_tables(node), *_sinks(node)], attributes, outputs)
-
-
-def _page_table(graph: ir.Graph, name: str) -> ir.Value:
-    """The graph's input of that name, which the first layer to read it adds."""
-    for value in graph.inputs:
-        if value.name == name:
-            return value
-    table = ir.val(name, ir.DataType.INT32, ["sequences", "pages a sequence"])
-    graph.inputs.append(table)
-    return table
 
 
 def _match(node: ir.Node) -> _Match | None:
@@ -64,7 +55,8 @@ def _match(node: ir.Node) -> _Match | None:
     if given - _INPUTS[node.op_type] or set(settings) - _ATTRIBUTES:
         return None
     unpad = only_reader(node.outputs[0], "GatherND")
-    if unpad is None or None in (*_heads(node), *_rope_tables(node)) or (shape := unpad.outputs[0].shape) is None:
+    shape = unpad.outputs[0].shape if unpad else None
+    if unpad is None or shape is None or None in (*_heads(node), *_rope_tables(node)):
         return None
     heads = settings["num_heads"].as_int()
     head_size = shape[-1] // heads if isinstance(shape[-1], int) else 0

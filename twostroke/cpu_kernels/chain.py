@@ -6,6 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from twostroke.cpu_kernels import DOMAIN
+from twostroke.cpu_kernels.nodes import successor
 
 # The position of an operator's first past. Each of its outputs after the first is a past, updated in place.
 _FIRST_PAST = {"Attention": 6, "Convolution": 4, "DeltaRule": 4}
@@ -72,7 +73,7 @@ def _join(graph: ir.Graph, links: list[ir.Node]) -> None:
         ]
         attributes += [ir.Attr(f"{index}:{each.name}", each.type, each.value) for each in own]
 
-    fresh = [ir.Value(name=each.name, type=each.type, shape=each.shape) for each in outputs]
+    fresh = [successor(each) for each in outputs]
     graph.append(ir.Node(DOMAIN, "Chain", inputs, attributes, outputs=fresh))
     for present in pasts:
         graph.outputs.remove(present)

@@ -5,10 +5,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from twostroke.cpu_kernels.nodes import stored, substitute
+from twostroke.cpu_kernels.nodes import FLOAT_TYPES, QUANTIZED_FORMS, stored, substitute
 
 _ACTIVATIONS = ("swiglu", "geglu", "relu2")
-_FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def fuse_experts(node: ir.Node) -> None:
@@ -64,10 +63,10 @@ def _weights(node: ir.Node, gate_up: list[ir.Value | None], down: list[ir.Value 
         found["bits"] = node.attributes.get_int("expert_weight_bits")
         found["block"] = node.attributes.get_int("block_size")
         is_plain = node.attributes.get_int("weights_prepacked") == 0 and node.attributes.get_int("accuracy_level") == 4
-        if found["bits"] not in (4, 8) or found["block"] not in (32, 64) or not is_plain:
+        if (found["bits"], found["block"]) not in QUANTIZED_FORMS or not is_plain:
             return None
         inner *= found["block"]
-    if floats.dtype not in _FLOATS or width % 16 or inner % 16:
+    if floats.dtype not in FLOAT_TYPES or width % 16 or inner % 16:
         return None
     return found | {"type": int(floats.dtype), "experts": experts, "width": width, "inner": inner}
 

@@ -16,10 +16,13 @@ _FOLDED = ("Add", "Sub", "Mul", "Div", "Neg", "Exp", "Cast")
 
 
 class Formula:
-    def __init__(self, arguments: Sequence[ir.Value], inputs: list[ir.Value]) -> None:
-        """Whatever else it reads joins `inputs`, which are the node's."""
+    def __init__(self, arguments: Sequence[ir.Value], inputs: list[ir.Value], nodes: Sequence[ir.Node] = ()) -> None:
+        """What it reads besides its arguments is appended to `inputs`, which are the kernel's."""
         self.steps: list[int] = []
-        self._inputs, self._numbers = inputs, {value: index for index, value in enumerate(arguments)}
+        self._inputs = inputs
+        self._numbers = {value: index for index, value in enumerate(arguments)}
+        for node in nodes:
+            self.add(node)
 
     def add(self, node: ir.Node) -> None:
         operands = [value for value in node.inputs if value is not None]
@@ -29,8 +32,9 @@ class Formula:
                 result = self._step("Mul", result, base)
             self._numbers[node.outputs[0]] = result
         else:
-            tanh = " tanh" * (node.attributes.get_string("approximate") == "tanh")
-            self.apply(node.op_type + tanh, operands[0], operands[-1], node.outputs[0])
+            is_approximate = node.attributes.get_string("approximate") == "tanh"
+            operation = f"{node.op_type} tanh" if is_approximate else node.op_type
+            self.apply(operation, operands[0], operands[-1], node.outputs[0])
 
     def apply(self, operation: str, first: ir.Value, second: ir.Value, result: ir.Value) -> None:
         self._numbers[result] = self._step(operation, self._number(first), self._number(second))
@@ -62,16 +66,16 @@ def is_uniform(value: ir.Value | None, width: int) -> bool:
 
 def following(source: ir.Node, width: int) -> list[ir.Node]:
     """The longest run of elementwise nodes from the source's outputs that leaves only its last value to be read."""
-    own, later = set(source.outputs), set(source.outputs)  # later: all that depends on the source
-    taken, best = list[ir.Node](), list[ir.Node]()
+    own = set(source.outputs)  # and the outputs of the nodes that are taken
+    later = set(source.outputs)  # and all that depends on them
+    taken: list[ir.Node] = []
+    best: list[ir.Node] = []
     for node in islice(dropwhile(lambda node: node is not source, source.graph or ()), 1, _FURTHEST):
         if later.isdisjoint(node.inputs):
             continue
         later.update(node.outputs)
         others = [value for value in node.inputs if value not in own]
-        if is_elementwise(node) and all(
-            x not in later and (is_uniform(x, width) or _is_alike(x, node)) for x in others
-        ):
+        if is_elementwise(node) and later.isdisjoint(others) and all(_fits(x, node, width) for x in others):
             taken.append(node)
             if not any(value.is_graph_output() or set(value.consumers()).difference(taken) for value in own):
                 best = list(taken)
@@ -79,6 +83,11 @@ def following(source: ir.Node, width: int) -> list[ir.Node]:
         if len(taken) == MOST_NODES:
             break
     return best
+
+
+def _fits(value: ir.Value | None, node: ir.Node, width: int) -> bool:
+    """Whether the kernel can read it as the node's other operand."""
+    return is_uniform(value, width) or _is_alike(value, node)
 
 
 def _is_alike(value: ir.Value | None, node: ir.Node) -> bool:

@@ -7,14 +7,14 @@ import onnx_ir as ir
 from twostroke.bundle.nodes import producer
 from twostroke.cpu_kernels import DOMAIN
 from twostroke.cpu_kernels.formula import Formula, following, is_uniform
-from twostroke.cpu_kernels.nodes import constant, only_reader, substitute
+from twostroke.cpu_kernels.nodes import constant, only_reader, substitute, successor
 
-_NORMS = ("RMSNormalization", "LayerNormalization")
+NORMS = {"RMSNormalization": 1, "LayerNormalization": 2}  # as src/linear.h numbers them
 
 
 def fuse_norms(graph: ir.Graph) -> None:
     """The products have been fused already."""
-    splits = dict.fromkeys(_fuse_norm(node) for node in graph if node.op_type in _NORMS and not node.domain)
+    splits = dict.fromkeys(_fuse_norm(node) for node in graph if node.op_type in NORMS and not node.domain)
     for split in splits:
         if split is not None:
             _copy_other_pieces(split)
@@ -30,9 +30,7 @@ def _fuse_norm(norm: ir.Node) -> ir.Node | None:
 
     old = [norm, *following(norm, size)]
     inputs = [rows, *vectors]
-    after = Formula(norm.outputs, inputs)
-    for node in old[1:]:
-        after.add(node)
+    after = Formula(norm.outputs, inputs, old[1:])
 
     # With a shape of its own for the output, it can do without the Reshapes and the Split.
     reshape = only_reader(old[-1].outputs[0], "Reshape")
@@ -64,7 +62,7 @@ def _copy_other_pieces(split: ir.Node) -> None:
         if piece.uses():
             source, start = _columns(split, piece)
             attributes = _attributes(_width(piece), start, _width(piece), _shape(piece), [])
-            copy = ir.Value(name=piece.name, type=piece.type, shape=piece.shape)
+            copy = successor(piece)
             graph.insert_before(split, ir.node("Norm", [source], attributes, domain=DOMAIN, outputs=[copy]))
             ir.convenience.replace_all_uses_with(piece, copy)
     graph.remove(split, safe=True)

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from twostroke.bundle import names
 from twostroke.bundle.nodes import producer
-from twostroke.cpu_kernels.nodes import constant, substitute
+from twostroke.cpu_kernels.nodes import constant, index_input, substitute
 
 _LONGEST_HISTORY = 32  # as in src/convolution.h
 _LONGEST_KEY = 512  # as in src/delta_rule.h
@@ -38,7 +38,8 @@ def fuse_recurrent(graph: ir.Graph) -> None:
     usable = [match for match in matches if match and _can_be_pooled(match)]
     if not nodes or len(usable) < len(nodes):
         return
-    indices = [_index_input(graph, name) for name in (names.CACHED_LENGTHS, names.READ_SLOTS, names.WRITE_SLOTS)]
+    index_names = names.CACHED_LENGTHS, names.READ_SLOTS, names.WRITE_SLOTS
+    indices = [index_input(graph, name, "sequences") for name in index_names]
     for node in nodes:
         match = matchers[node.op_type](node)  # again, since its input may be the output of a node that has gone
         assert match is not None
@@ -52,12 +53,6 @@ def fuse_softplus(node: ir.Node) -> None:
     """So that a decay has the same bits in any chunk."""
     if node.op_type == "Softplus" and not node.domain and node.outputs[0].dtype == ir.DataType.FLOAT:
         substitute([node], "Softplus", node.inputs, {}, node.outputs)
-
-
-def _index_input(graph: ir.Graph, name: str) -> ir.Value:
-    if all(value.name != name for value in graph.inputs):
-        graph.inputs.append(ir.val(name, ir.DataType.INT32, ["sequences"]))
-    return next(value for value in graph.inputs if value.name == name)
 
 
 def _can_be_pooled(match: _Match) -> bool:

@@ -12,7 +12,7 @@ from twostroke.cpu_kernels.formula import Formula, following
 from twostroke.cpu_kernels.nodes import constant, only_reader, substitute
 
 _MOST_EXPERTS = 4096  # as in src/routing.h
-_UNSCALED, _BY_THEIR_SUM, _SOFTMAX = range(3)  # the same
+_UNSCALED, _BY_THEIR_SUM, _SOFTMAX = range(3)  # as src/routing.h's Scaling
 
 
 class _Path(NamedTuple):
@@ -53,13 +53,7 @@ def _fuse_choice(bank: ir.Node) -> None:
         softmax = None
     scaling, scaling_nodes = _scaling(top.outputs[0])
     weights = (scaling_nodes[-1] if scaling_nodes else top).outputs[0]
-    old = [
-        *(softmax.nodes if softmax else ()),
-        *scaling_nodes,
-        *rows.nodes,
-        *route.nodes,
-        top,
-    ]
+    old = [*(softmax.nodes if softmax else ()), *scaling_nodes, *rows.nodes, *route.nodes, top]
     attributes = {"choices": choices, "softmax_first": int(softmax is not None), "scaling": scaling}
     outputs = [weights, rows.nodes[-1].outputs[0], route.nodes[-1].outputs[0]]
     substitute(old, "Route", [softmax.source if softmax else scores, rows.source], attributes, outputs)
@@ -95,10 +89,8 @@ def _fuse_sum(bank: ir.Node) -> None:
         return
 
     inputs = [bank.outputs[0], weights.source]
-    after = Formula(total.outputs, inputs)
     trailing = following(total, width)
-    for node in trailing:
-        after.add(node)
+    after = Formula(total.outputs, inputs, trailing)
     old = [*weights.nodes, reshape, product, total, *trailing]
     substitute(old, "WeightedSum", inputs, {"after": ir.AttrInt64s("after", after.steps)}, old[-1].outputs)
 
