@@ -1,6 +1,5 @@
 """Compilers that make faulty kernels, to name in CXX."""
 
-import shutil
 import subprocess
 
 from twostroke.cpu_kernels import build
@@ -19,17 +18,6 @@ def stub(folder, name):
     out = folder / f"{name}.so"
     subprocess.run(["c++", "-shared", "-fPIC", "-xc++", "-", "-o", out], input=STUBS[name], text=True, check=True)
     return out
-
-
-def mutant(folder, instructions, file, old, new):
-    """The real kernels, with one edit."""
-    sources = shutil.copytree(build.HERE / "src", folder / "src")
-    text = (sources / file).read_text()
-    assert text.count(old) == 1
-    (sources / file).write_text(text.replace(old, new))
-    flags = [*build._flags(instructions), "-O1"]
-    subprocess.run(["c++", *flags, sources / "library.cpp", "-o", folder / "mutant.so"], check=True)
-    return folder / "mutant.so"
 
 
 def compiler(script, libraries):

@@ -18,7 +18,8 @@ def normal(*shape, seed=0):
 
 class Sketch:
     def __init__(self, folder):
-        self.folder, self.graph = folder, ir.Graph([], [], nodes=[], opset_imports={"": 23}, name="sketch")
+        self.folder = folder
+        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": 23}, name="sketch")
         self.ops = Ops(self.graph)
 
     def input(self, name, *shape, dtype=ir.DataType.FLOAT):
@@ -28,12 +29,14 @@ class Sketch:
     def stored(self, array):
         """A 16-bit one is behind a Cast, as in a cpu bundle."""
         tensor = ir.tensor(array, name=f"weight{len(self.graph.initializers)}")
-        self.graph.register_initializer(value := ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor))
+        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        self.graph.register_initializer(value)
         return self.ops.Cast(value, to=ir.DataType.FLOAT) if tensor.dtype.itemsize == 2 else value
 
     def finish(self, *outputs):
         for index, value in enumerate(outputs):
-            value.name, value.type = f"out{index}", ir.TensorType(ir.DataType.FLOAT)
+            value.name = f"out{index}"
+            value.type = ir.TensorType(ir.DataType.FLOAT)
         self.graph.outputs[:0] = outputs
         self.graph.sort()
         model = ShapeInferencePass(strict_mode=False)(ir.Model(self.graph, ir_version=10)).model
@@ -42,8 +45,10 @@ class Sketch:
         return self
 
     def session(self, threads=2, kernels=True, chains=False):
-        options, file = ort.SessionOptions(), self.folder / "model.onnx"
-        options.intra_op_num_threads, options.log_severity_level = threads, 4
+        options = ort.SessionOptions()
+        file = self.folder / "model.onnx"
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self.folder))
         if not kernels:
             return ort.InferenceSession(file.read_bytes(), options)

@@ -11,8 +11,6 @@ from twostroke.cpu_kernels import library, page_words
 from twostroke.export import export_model
 from twostroke.runtime.backends.onnxruntime.page_pool import PagePool
 
-pytestmark = pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2")
-
 
 def quantized(out, name):
     return export_model(family(name), out, "cpu", quantize="int8", max_loss=10, progress=False)

@@ -63,7 +63,8 @@ def sketched(folder, layer, cached=True, rotates=False):
 
 def whole(layer, length, seed):
     """One sequence's inputs."""
-    counts, angles = (layer.heads, layer.kv_heads, layer.kv_heads), normal(length, layer.head_size // 2, seed=seed)
+    counts = (layer.heads, layer.kv_heads, layer.kv_heads)
+    angles = normal(length, layer.head_size // 2, seed=seed)
     rows = {
         name: normal(length, n * layer.head_size, seed=seed + ord(name)) for name, n in zip("qkv", counts, strict=True)
     }
@@ -101,7 +102,8 @@ def step(session, cache, sequences, starts, stops, **changes):
     feed |= {"cached_lengths": np.int32(starts), "query_offsets": np.int32(np.cumsum([0, *np.subtract(stops, starts)]))}
     (table,) = wanted & {"page_table", "window_page_table"}
     feed[table] = np.arange(len(cache[0]), dtype=np.int32)[::-1].reshape(-1, len(spans)).T.copy()
-    for name, array in (feed := feed | changes).items():
+    feed |= changes
+    for name, array in feed.items():
         binding.bind_cpu_input(name, array)
     binding.bind_output("out0")
     for kind, tensor in zip(("key", "value"), map(ort.OrtValue.ortvalue_from_numpy, cache), strict=True):

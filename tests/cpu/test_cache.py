@@ -15,10 +15,7 @@ from tests.helpers import python
 from twostroke.cpu_kernels import build, library, rewrite
 from twostroke.user_cache import read_entry
 
-pytestmark = [
-    pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2"),
-    pytest.mark.filterwarnings("error:twostroke"),
-]
+pytestmark = pytest.mark.filterwarnings("error:twostroke")
 KINDS = ["cpu-kernels", "cpu-graph", "cpu-verdict"]
 
 

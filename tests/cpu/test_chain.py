@@ -10,9 +10,7 @@ import pytest
 
 from tests.cpu.graphs import Sketch, normal, rewritten
 from tests.helpers import assert_close
-from twostroke.cpu_kernels import DOMAIN, library
-
-pytestmark = pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2")
+from twostroke.cpu_kernels import DOMAIN
 
 
 def chains(file):

@@ -8,10 +8,7 @@ import pytest
 from tests.cpu.graphs import Sketch, normal
 from tests.helpers import assert_close
 from twostroke.bundle.widen import widen
-from twostroke.cpu_kernels import library
 from twostroke.cpu_kernels.self_test.experts import ALPHA, BETA, LIMIT, activate
-
-pytestmark = pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2")
 
 ACTIVATIONS = ("swiglu", "geglu", "relu2")
 CLAMPED = {"activation_alpha": ALPHA, "activation_beta": BETA, "swiglu_limit": LIMIT}

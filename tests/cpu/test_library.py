@@ -18,8 +18,6 @@ from tests.test_encoders import MINILM
 from twostroke.cpu_kernels import library
 from twostroke.doctor import diagnosis
 
-pytestmark = pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2")
-
 REPLACED = {
     "GroupQueryAttention": "Attention",
     "VarlenCausalConvWithState": "Convolution",

@@ -40,10 +40,10 @@ def quantized(sketch, bits, block, dtype=ir.DataType.FLOAT, depth=192, columns=7
 
 
 @pytest.mark.parametrize("by_column", [False, True])
-@pytest.mark.parametrize("shape", [(16, 3), (48, 33), (1040, 77)])
+@pytest.mark.parametrize("shape", [(32, 3), (48, 33), (1040, 77)])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
 def test_a_product_of_any_shape_matches_float64(tmp_path, dtype, shape, by_column):
-    matrix = normal(max(shape[0], 32), shape[1]).astype(dtype)
+    matrix = normal(*shape).astype(dtype)
     sketch = product(Sketch(tmp_path), matrix, by_column)
     session = sketch.session()
     assert sketch.op_types() == ["Linear"]
@@ -82,14 +82,17 @@ def test_holding_bf16_weights_in_12_bits_changes_no_bit_of_a_product(tmp_path, o
 @pytest.mark.parametrize("dtype", [ir.DataType.FLOAT, ir.DataType.BFLOAT16])
 @pytest.mark.parametrize(("bits", "block"), [(8, 64), (8, 32), (4, 64), (4, 32)])
 def test_a_quantized_product_rounds_each_block_of_a_row_to_8_bits_and_nothing_else(tmp_path, bits, block, dtype):
-    matrix = quantized(sketch := Sketch(tmp_path), bits, block, dtype)
+    sketch = Sketch(tmp_path)
+    matrix = quantized(sketch, bits, block, dtype)
     session = sketch.session()
     assert sketch.op_types() == ["Linear"]
     for count in ROWS:
         random = np.random.default_rng(count)
         levels = random.integers(-127, 128, (count, len(matrix) // block, block))
-        levels[:, :, 5], levels[0, 0], levels[0, 1], levels[0, 2] = -127, 127, -127, 0
-        steps, noise = np.exp(random.normal(size=(*levels.shape[:2], 1))), random.uniform(-0.4, 0.4, levels.shape)
+        levels[:, :, 5] = -127  # so that each block's step is known
+        levels[0, :3] = [[127], [-127], [0]]
+        steps = np.exp(random.normal(size=(*levels.shape[:2], 1)))
+        noise = random.uniform(-0.4, 0.4, levels.shape)
         x = np.float32((levels + noise * (levels % 127 != 0)) * steps).reshape(count, -1)
         assert_close(session.run(None, {"x": x})[0], (levels * steps).reshape(count, -1) @ matrix, 2e-6)
 

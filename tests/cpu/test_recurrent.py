@@ -8,15 +8,11 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
-from tests.cpu.compilers import mutant
 from tests.cpu.graphs import Sketch, normal
 from twostroke.bundle import names
-from twostroke.cpu_kernels import library, self_test
 from twostroke.cpu_kernels.self_test.cases import pack
 from twostroke.cpu_kernels.self_test.harness import compare
 from twostroke.cpu_kernels.self_test.recurrent import Convolution, DeltaRule, convolve, scan
-
-pytestmark = pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2")
 
 LENGTH = 40
 
@@ -235,17 +231,3 @@ def test_every_node_is_replaced_or_none(tmp_path, history, op_type):
     assert layer.sketch.op_types() == [op_type] * 2
     inputs = [each.name for each in layer.sketch.session().get_inputs()]
     assert (names.READ_SLOTS in inputs) == (op_type == "Convolution")
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("edit", "named"),
-    [
-        (("slots.h", "cached_lengths_[sequence] ? pool_", "true ? pool_"), "a convolution"),
-        (("convolution.h", "tap * dilation_", "tap"), "dilated"),
-        (("delta_rule.h", "total(squares) + epsilon_", "total(squares)"), "the delta rule"),
-        (("delta_rule.h", "exp(across[k][half])", "exp(across[k][0])"), "a gated state with a decay for each key"),
-    ],
-)
-def test_the_tests_before_first_use_find_a_fault(tmp_path, edit, named):
-    assert named in self_test.find_fault(mutant(tmp_path, library.runnable_sets()[-1], *edit).read_bytes())

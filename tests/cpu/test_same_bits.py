@@ -6,10 +6,7 @@ import pytest
 import twostroke
 from tests.families import EVERY_FAMILY, family
 from tests.helpers import lengths, tokens
-from twostroke.cpu_kernels import library
 from twostroke.export import export_model
-
-pytestmark = pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2")
 
 
 def assert_same_bits(path):

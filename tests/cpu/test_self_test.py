@@ -5,19 +5,16 @@ from unittest import mock
 
 import pytest
 
-from tests.cpu.compilers import compiler, mutant, stub
+from tests.cpu.compilers import compiler, stub
+from tests.cpu.faults import UNSCALED_MERGE
 from tests.cpu.test_library import assert_right
 from tests.helpers import python
 from twostroke.cpu_kernels import build, library, self_test
 from twostroke.doctor import diagnosis
 from twostroke.user_cache import write_entry
 
-pytestmark = [
-    pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2"),
-    pytest.mark.filterwarnings("error:twostroke"),
-]
+pytestmark = pytest.mark.filterwarnings("error:twostroke")
 FAST, *_, PLAIN = build.INSTRUCTION_SETS
-UNSCALED_MERGE = ("softmax.h", "later[WEIGHT] * added", "later[WEIGHT]")
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +39,8 @@ def tested(monkeypatch):
 
 
 @pytest.mark.full
-def test_a_library_that_merges_spans_wrongly_gives_way_to_the_next(install, sound, exported, tmp_path, tested):
-    install({FAST: mutant(tmp_path, PLAIN, *UNSCALED_MERGE), PLAIN: sound})
+def test_a_library_that_is_wrong_gives_way_to_the_next(install, sound, library_with, exported, tmp_path, tested):
+    install({FAST: library_with(UNSCALED_MERGE), PLAIN: sound})
     for _ in range(2):
         with pytest.warns(UserWarning, match=r"on AVX2, .*\[AVX-512 with VNNI\] .* attention \(its answer is wrong"):
             assert_right(exported())
@@ -111,39 +108,3 @@ def test_the_tests_need_only_numpy_and_onnxruntime(sound):
     with sound.open("rb") as file:
         run = python(code, 100, without=["torch", "onnx", "onnx_ir", "ml_dtypes", "pytest"], stdin=file)
     assert run.stdout.endswith("passed\n"), run.stderr
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("edit", "named"),
-    [
-        (("products.h", "halves[lane / 4 % 2] -= 8", "halves[lane / 4 % 2] -= 7"), "int4"),
-        (("products.h", "weights ^ INT8_MIN", "(weights | 1) ^ INT8_MIN"), "int8"),
-        (("twelve_bits.h", "Floats(words & ~0xFFFF)", "Floats(words)"), "bf16"),
-        (("twelve_bits.h", "exception->place - part * sizeof(Bytes)", "exception->place"), "bf16"),
-        (("row_reader.h", "to_[row % 2 * plane_ + row / 2]", "to_[row / 2 * plane_ + row % 2]"), "bf16"),
-        (("row_reader.h", "split_halves(load<Ints>(values), pair)", "split_halves(load<Ints>(from_), pair)"), "bf16"),
-        (("linear.h", "&tiles[tile * pieces]", "&tiles[0]"), "fp32"),
-        (("linear.h", "(operands, rows.first + i,", "(operands, i,"), "fp32"),
-        (("norm.h", "/ width + epsilon", "/ width"), "RMS norm"),
-        (("formula.h", "0.044715f", "0.0445f"), "Gelu tanh"),
-        (("lookup.h", "id + weights.columns", "-id"), "fp32"),
-        (("attention.h", "fma(high, cosine, low * sine)", "fma(high, cosine, -low * sine)"), "RoPE"),
-        (("attention_plan.h", "position + 1 - window", "position - window"), "window"),
-        (("softmax.h", "sees_all && !softcap_", "sees_all"), "softcap"),
-        (("attention_plan.h", "if (causal) return position", "return position"), "encoder"),
-        (("attention_plan.h", "min(position + window,", "min(position + window + 1,"), "two-sided window"),
-        (("attention.h", "batch.sink(head)", "batch.sink(member)"), "sinks"),
-        (("softmax.h", "sink * LOG2_E", "sink"), "sinks"),
-        (("softmax.h", "key += BLOCK", "key += 2 * BLOCK"), "long spans"),
-        (("kv_pages.h", "std::sqrt(total(squares)) / 1.4f", "0.0f"), "16-bit cache"),
-        (("kv_pages.h", " + token % PER_WORD;", ";"), "16-bit cache"),
-        (("norm.h", "(task + 1) * strip", "(task + 1) * strip - 1"), "layer norm by itself"),
-        (("experts.h", "biases + expert * weights.columns", "biases"), "experts"),
-        (("norm.h", "+ row % heads * size_", ""), "for each head"),
-        (("routing.h", "is_taken[best] = true;", ""), "router"),
-        (("chain.h", "best->is_free = false;", ""), "chain"),
-    ],
-)
-def test_a_fault_on_any_path_is_found_and_named(tmp_path, edit, named):
-    assert named in self_test.find_fault(mutant(tmp_path, PLAIN, *edit).read_bytes())

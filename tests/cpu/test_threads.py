@@ -5,9 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from twostroke.cpu_kernels import build, library
-
-pytestmark = pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2")
+from twostroke.cpu_kernels import build
 
 
 @pytest.mark.parametrize("flags", [[], pytest.param(["-fsanitize=thread"], marks=pytest.mark.full)], ids=str)
