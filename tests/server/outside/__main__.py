@@ -58,7 +58,7 @@ def bundle_with_tools():
     bundle = FOLDER / NAME
     shutil.rmtree(bundle, ignore_errors=True)
     shutil.copytree(bundle_of(MODEL), bundle)
-    template = Path(__file__).with_name("template.jinja").read_text()
+    template = (Path(__file__).parents[3] / "examples/smollm2_tools.jinja").read_text()
     edit_json(bundle / "manifest.json", chat_templates={"default": template})
     reseal(bundle)
     return bundle
