@@ -15,7 +15,7 @@ import rattler
 CHANNEL = "conda-forge"
 # Each is C or only headers, so none needs the channel's own C++ runtime, and what they depend on is left out.
 PACKAGES = (
-    "miniz 3.*",  # for a TensorRT build, which reads reference.npz
+    "miniz 3.*",  # for the CPU kernels' known answers, and reference.npz
     "nlohmann_json 3.12.*",
     "onnxruntime-cpp 1.24.* *_cpu",  # for the headers, which the wheel lacks. A newer library serves older headers.
     "openssl 3.5.*",
