@@ -15,8 +15,10 @@ import rattler
 CHANNEL = "conda-forge"
 # Each is C or only headers, so none needs the channel's own C++ runtime, and what they depend on is left out.
 PACKAGES = (
+    "libutf8proc 2.11.*",  # Unicode 17. cpp/src/text/normalizer.cpp lists the characters that `tokenizers` lacks.
     "miniz 3.*",  # for the CPU kernels' known answers, and reference.npz
     "nlohmann_json 3.12.*",
+    "oniguruma 6.9.10",  # the version inside `tokenizers`
     "onnxruntime-cpp 1.24.* *_cpu",  # for the headers, which the wheel lacks. A newer library serves older headers.
     "openssl 3.5.*",
 )

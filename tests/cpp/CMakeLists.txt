@@ -1,1 +1,3 @@
 # Programs that the tests run. Each is linked to the library's own objects.
+add_executable(text-driver text_driver.cpp)
+target_link_libraries(text-driver PRIVATE twostroke_objects)

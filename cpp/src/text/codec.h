@@ -30,7 +30,8 @@ class Codec {
   virtual std::optional<Tokens> encode(std::string_view text, int limit) const = 0;
 
   // The stream refers to the codec, and to neither argument.
-  virtual std::unique_ptr<TextStream> stream(std::span<const Token> prompt, const std::vector<std::string>& stop_strings,
+  virtual std::unique_ptr<TextStream> stream(std::span<const Token> prompt,
+                                             const std::vector<std::string>& stop_strings,
                                              bool skip_special_tokens) const = 0;
 };
 
@@ -40,5 +41,8 @@ struct LoadedCodec {
 };
 
 LoadedCodec load_codec(const Bundle& bundle);
+
+// For load_codec, and for tests. Its errors are clauses that name the part of the file that it cannot follow.
+std::unique_ptr<Codec> unchecked_codec(std::string_view tokenizer_json, const TextSettings& settings);
 
 }  // namespace twostroke
