@@ -11,6 +11,7 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 import twostroke
+from tests.adapters.helpers import lora, trained
 from tests.helpers import assert_close
 from tests.sentence_models import (
     CHAT_TEMPLATE,
@@ -27,7 +28,6 @@ from tests.sentence_models import (
     save_modules,
 )
 from tests.server.running import serving
-from tests.test_adapters import lora, trained
 from tests.untouched import untouched
 from twostroke import RequestError, UnsupportedModelError
 from twostroke.export import export_model

@@ -61,9 +61,8 @@ def test_each_row_of_a_batch_is_torchs_for_it_alone(tmp_path, family, head, targ
     narrow = load_model(source, dtype)
     for index, row in enumerate(rows):
         expected, rounded = (each(torch.tensor([row]), output_hidden_states=True) for each in (source, narrow))
-        own = (rounded.hidden_states[-1] - expected.hidden_states[-1]).abs().max() / expected.hidden_states[
-            -1
-        ].abs().max()
+        last = expected.hidden_states[-1]
+        own = (rounded.hidden_states[-1] - last).abs().max() / last.abs().max()  # torch's own error in this dtype
         found = {-1: encoded.last_hidden_state, **encoded.hidden_states}
         for layer, states in found.items():
             assert_close(states[index, : len(row)], expected.hidden_states[layer][0].numpy(), 1e-4 + 2 * float(own))

@@ -107,11 +107,9 @@ def test_what_is_not_implemented_is_refused_by_name(folder, change, words):
 
 
 def test_a_dictionary_from_windows_works_and_a_wrong_one_is_named(folder):
-    model, expected, lines = (
-        load_model(folder, "fp32"),
-        expected_in(folder),
-        (folder / "dict.txt").read_text().splitlines(),
-    )
+    model = load_model(folder, "fp32")
+    expected = expected_in(folder)
+    lines = (folder / "dict.txt").read_text().splitlines()
     (folder / "dict.txt").write_bytes(("\ufeff" + "\r\n".join(lines) + "\r\n\r\n").encode())
     assert load_text_model(folder, model, None).tokenizer.encode(expected["text"]).ids == expected["token_ids"]
     for text, words in ("\n".join(lines[1:]), "39 tokens"), ("the\n", "line 1"):

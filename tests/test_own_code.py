@@ -5,9 +5,9 @@ from peft import get_peft_model
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from tests.adapters.helpers import lora
 from tests.helpers import edit_json
 from tests.sentence_models import save_decoder, save_embedder
-from tests.test_adapters import lora
 from twostroke import UnsupportedModelError
 from twostroke.exporter.source import load_model, recognise
 from twostroke.exporter.text_files import load_text_model

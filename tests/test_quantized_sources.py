@@ -12,9 +12,9 @@ import transformers
 from peft import get_peft_model
 
 import twostroke
+from tests.adapters.helpers import assert_merges, logits, lora, trained
 from tests.families import family
 from tests.helpers import assert_close, edit_json, tokens, torch_logits
-from tests.test_adapters import assert_merges, logits, lora, trained
 from tests.tiny import tiny_model
 from twostroke import TwostrokeError, UnsupportedModelError
 from twostroke.export import export_model

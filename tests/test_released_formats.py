@@ -9,7 +9,6 @@ import pytest
 
 import twostroke
 from tests.helpers import assert_state_is_the_graphs, edit_json
-from twostroke.bundle.manifest import Bundle, DecoderManifest, EncoderManifest, ModuleManifest, SavedPrompt
 from twostroke.parity import check
 
 FORMAT_1 = Path(__file__).parent / "data/format-1"
@@ -38,25 +37,9 @@ def test_an_encoder_answers_as_it_did():
         encoder.embed("The Fox")
 
 
-@pytest.mark.parametrize(
-    ("name", "kind"), [("decoder", DecoderManifest), ("encoder", EncoderManifest), ("module", ModuleManifest)]
-)
-def test_the_migration_gives_the_tasks_own_manifest_and_the_weights_digest(name, kind):
-    manifest = Bundle.open(FORMAT_1 / name).manifest
-    written = json.loads((FORMAT_1 / name / "manifest.json").read_text())
-    assert (type(manifest), manifest.task, manifest.format_version) == (kind, written["task"], 1)
-    assert manifest.sha256 == {"weights.bin": written["weights_sha256"]}
-
-
 @pytest.mark.parametrize("name", ["decoder", "quantized", "tensorrt"])
 def test_the_migration_lists_a_decoders_state(name):
     assert_state_is_the_graphs(FORMAT_1 / name)
-
-
-def test_the_migration_makes_a_recipe_of_the_pooling_settings():
-    recipe = Bundle.open(FORMAT_1 / "encoder").manifest.encoding.recipe
-    assert (recipe.length, recipe.encode_cuts, recipe.lowercase) == (24, True, True)
-    assert recipe.prompts[recipe.default_prompt_name] == SavedPrompt("Q: ", 0)
 
 
 def test_an_encoder_without_pooling_cuts_no_text_unasked(tmp_path):

@@ -11,6 +11,7 @@ import twostroke
 from tests.families import family, tiny_tokenizer
 from tests.helpers import assert_close, edit_json, python, tokens, torch_logits
 from tests.tiny import tiny_model
+from tests.untouched import untouched
 from twostroke import TwostrokeError
 from twostroke.export import export_model
 
@@ -55,13 +56,8 @@ def test_a_pytorch_model_bin_without_a_tokenizer(folder, tmp_path):
 
 def test_a_model_in_memory_is_left_as_it_was(tmp_path):
     model = tiny_model("mixtral").train()
-    before = copy.deepcopy(model)
-    export_model(model, tmp_path / "bundle", "tensorrt", dtype="bf16")
-    assert model.training
-    assert all(each.requires_grad for each in model.parameters())
-    assert vars(model.config) == vars(before.config)
-    assert not any(module._forward_hooks for module in model.modules())
-    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+    with untouched(model):
+        export_model(model, tmp_path / "bundle", "tensorrt", dtype="bf16")
 
 
 @pytest.mark.parametrize("replacement", [None, torch.zeros(3, 3)], ids=["missing", "misshapen"])

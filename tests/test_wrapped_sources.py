@@ -11,10 +11,10 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer.modules import Dense, Dropout, LayerNorm, WeightedLayerPooling
 
+from tests.adapters.helpers import lora, trained
 from tests.families import family
 from tests.helpers import assert_close, tokens, torch_logits
 from tests.sentence_models import PAIRS, TEXTS, edit, exported, save_embedder, save_reranker
-from tests.test_adapters import lora, trained
 from tests.untouched import untouched
 from twostroke import TwostrokeError, UnsupportedModelError, parity
 from twostroke.export import export_model, export_module
