@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import msgspec
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -12,13 +11,13 @@ import twostroke
 from benchmarks import quality
 from tests.families import family, tiny_tokenizer
 from tests.gpu.listing import built_products
-from tests.helpers import GPT2, SMOLLM2, edit_graph, lengths, tokens, torch_logits
+from tests.helpers import GPT2, SMOLLM2, edit_graph, edit_json, lengths, tokens, torch_logits
 from tests.test_calibration import calibrated
 from tests.test_encoders import MINILM, tiny
 from tests.test_parity import swap_keys_and_values
 from tests.tiny import LENGTH, randomised, tiny_config, tiny_model
 from twostroke import UnsupportedModelError
-from twostroke.bundle.manifest import Bundle, Quantization, Stretch
+from twostroke.bundle.manifest import Bundle, Stretch
 from twostroke.checker.loss import Losses, text_losses
 from twostroke.export import export_model
 from twostroke.exporter.encoder import calibration_positions
@@ -152,6 +151,16 @@ def test_parity_of_a_quantized_bundle_can_fail(int8, tmp_path):
     assert not check(bundle).passed
 
 
+def test_parity_fails_by_the_mean_where_one_large_error_at_export_excuses_every_element(int8, tmp_path):
+    bundle = shutil.copytree(int8, tmp_path / "bundle")
+    record = json.loads((bundle / "manifest.json").read_text())["quantization"]
+    edit_json(bundle / "manifest.json", quantization=record | {"max_rel_error": 1.8})  # as SmolLM2-1.7B's at int4
+    edit_graph(bundle, "decode.onnx", swap_keys_and_values)
+    report = check(bundle)
+    assert (report.passed, report.changed_files, report.mismatch_ratio) == (False, (), 0)
+    assert f"{report.mean_tolerance:.2e} on average" in str(report)
+
+
 def test_the_loss_is_printed_and_recorded_and_too_much_is_not_published(tmp_path, cli):
     family("llama").save_pretrained(tmp_path / "model")
     tiny_tokenizer().save_pretrained(tmp_path / "model")
@@ -269,13 +278,10 @@ def test_a_loss_in_the_last_positions_alone_is_refused_by_them(tmp_path, monkeyp
     assert not (tmp_path / "out").exists()
 
 
-def test_the_worst_stretch_is_recorded_and_a_manifest_may_lack_it(int8):
+def test_the_worst_stretch_is_recorded(int8):
     record = Bundle.open(int8).manifest.quantization
     assert record.worst_stretch.last - record.worst_stretch.first == 127
     assert 0 < record.worst_stretch.loss < 0.02
-    fields = msgspec.to_builtins(record)
-    del fields["worst_stretch"]
-    assert msgspec.convert(fields, Quantization).worst_stretch is None
 
 
 @pytest.mark.full

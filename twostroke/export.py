@@ -73,7 +73,8 @@ def export_model(
         raise TwostrokeError(f"max_loss must be a number above 0, not {max_loss!r}.")
     text = None if calibration is None else read_text(Path(calibration))
 
-    with _publishing(out := Path(out).expanduser(), force) as folder:
+    out = Path(out).expanduser()
+    with _publishing(out, force) as folder:
         with needs_extra("export"):
             from twostroke.exporter import write
             from twostroke.exporter.quiet import quiet
@@ -89,7 +90,7 @@ def export_model(
             manifest = _with_16_bit_cache(manifest)
             release_memory()
             say("measuring the loss")
-            manifest, outcome = _judged(
+            manifest, outcome = _with_measured_loss(
                 Bundle(folder, manifest), quantize, size_ratio, unrounded.calibration, max_loss, say
             )
         say("sealing the files")
@@ -120,7 +121,8 @@ def export_module(
     say = Progress(progress)
     chosen = _checked_target(target, dtype, say)
 
-    with _publishing(out := Path(out).expanduser(), force) as folder:
+    out = Path(out).expanduser()
+    with _publishing(out, force) as folder:
         with needs_extra("export"):
             from twostroke.exporter.write import write_module_bundle
         manifest = write_module_bundle(module, inputs, dynamic_axes, check_inputs, chosen, dtype, folder, say)
@@ -131,13 +133,17 @@ def export_module(
 
 
 def _checked_target(target: TargetName | None, dtype: DType | None, say: Progress) -> Target:
-    for name, value, choices in ("target", target, tuple(TARGETS)), ("dtype", dtype, get_args(DType)):
-        if value is not None and value not in choices:
-            raise TwostrokeError(f"there is no {name} {value!r}. Choose one of {', '.join(choices)}.")
+    _check_choice("target", target, tuple(TARGETS))
+    _check_choice("dtype", dtype, get_args(DType))
     if target is None:
         target = best_target()
         say(f"chose the target {target}, the best that this machine can run")
     return TARGETS[target]
+
+
+def _check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value is not None and value not in choices:
+        raise TwostrokeError(f"there is no {name} {value!r}. Choose one of {', '.join(choices)}.")
 
 
 def _publishing(out: Path, force: bool) -> AbstractContextManager[Path]:
@@ -170,7 +176,8 @@ def _check(bundle: Bundle, source: object, say: Progress) -> str:
     text = compare_text(bundle)
     if text.differences:
         raise UnsupportedModelError(f"{refusal}: its saved tokenizer does not give transformers' answers. {text}.")
-    if difference := compare_answers(bundle):
+    difference = compare_answers(bundle)
+    if difference:
         raise UnsupportedModelError(f"{refusal}: {difference}.")
     return report.headline()
 
@@ -184,9 +191,10 @@ def _with_16_bit_cache(manifest: Manifest) -> Manifest:
     return msgspec.structs.replace(manifest, cpu_cache_bits=16)
 
 
-def _judged(
+def _with_measured_loss(
     bundle: Bundle, scheme: Scheme, size_ratio: float, calibrated: "Calibration", max_loss: float | None, say: Progress
 ) -> tuple[Manifest, str]:
+    """Also returns the figures as a sentence. Raises if the loss is too large."""
     from twostroke.checker.comparison import Comparison
     from twostroke.checker.loss import measure_loss
 
@@ -205,17 +213,23 @@ def _judged(
         f"{scheme} takes {size_ratio:.3f} of the fp32 bytes, with {figures} on held-out text. "
         f"Its worst stretch, positions {worst.first:,} to {worst.last:,}, has a loss of {worst.loss:.4f}"
     )
-    limit = max_loss or MAX_LOSS[bundle.manifest.task][scheme]
-    remedy = f"Use {'int8 or ' * (scheme == 'int4')}a calibration text of your own, or raise --max-loss (max_loss=)."
-    if not loss <= limit:
+    _check_loss(loss, worst.loss, max_loss or MAX_LOSS[bundle.manifest.task][scheme], scheme, outcome)
+    # Parity will hold the bundle to the errors that it has now.
+    report = Comparison(Placement(bundle), progress=say).report()
+    record = Quantization(scheme, size_ratio, loss, perplexity, report.max_rel_error, report.mean_rel_error, worst)
+    return msgspec.structs.replace(bundle.manifest, quantization=record), outcome
+
+
+def _check_loss(mean: float, worst_stretch: float, limit: float, scheme: Scheme, outcome: str) -> None:
+    """A NaN is past any limit."""
+    wider = "int8 or " if scheme == "int4" else ""
+    remedy = f"Use {wider}a calibration text of your own, or raise --max-loss (max_loss=)."
+    if not mean <= limit:
         raise UnsupportedModelError(
             f"{outcome}. The mean is past the limit of {limit}, so nothing was published. {remedy}"
         )
-    if not worst.loss <= 2 * limit:
+    if not worst_stretch <= 2 * limit:
         raise UnsupportedModelError(
             f"{outcome}. That is past the limit for a stretch, twice the mean's {limit}, so nothing was published. "
             f"{remedy}"
         )
-    report = Comparison(Placement(bundle), progress=say).report()
-    record = Quantization(scheme, size_ratio, loss, perplexity, report.max_rel_error, report.mean_rel_error, worst)
-    return msgspec.structs.replace(bundle.manifest, quantization=record), outcome

@@ -2,9 +2,9 @@
 
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 
@@ -17,6 +17,11 @@ _WEIGHTS_AS_TOKENS = 20  # to read a model's weights takes as long as to multipl
 def cost_of_pass(tokens: int) -> int:
     """The work of one forward pass, for a bar over passes of unequal lengths."""
     return _WEIGHTS_AS_TOKENS + tokens
+
+
+def cost_of_call(inputs: Mapping[str, Any]) -> int:
+    """Of an encoder's or a module's pass. The largest of its input arrays stands for the tokens."""
+    return cost_of_pass(max((array.size for array in inputs.values()), default=0))
 
 
 class Progress:

@@ -4,9 +4,10 @@ The function takes what the operator takes, and multiplies one chosen expert at 
 slow, and the CPU kernels replace it. As in every bundle, each row has one expert.
 """
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.tape import Tape
+
+from twostroke.bundle.nodes import add_cast_to_fp32, add_int64
 
 _DOMAIN = "twostroke"
 _ACTIVATIONS = ("geglu", "relu2")
@@ -71,9 +72,9 @@ class _Expert:
             positive = op("Relu", [sums])
             activated = op("Mul", [positive, positive])
         else:
-            pairs = op("Reshape", [sums, self._constant([0, -1, 2])])
-            gate = op("Gather", [pairs, self._constant(0)], {"axis": 2})
-            up = op("Gather", [pairs, self._constant(1)], {"axis": 2})
+            pairs = op("Reshape", [sums, add_int64(self._tape, [0, -1, 2])])
+            gate = op("Gather", [pairs, add_int64(self._tape, 0)], {"axis": 2})
+            up = op("Gather", [pairs, add_int64(self._tape, 1)], {"axis": 2})
             activated = op("Mul", [op("Gelu", [gate], {"approximate": "tanh"}), up])
         return self._product(activated, position=5 if self._node.op_type == "QMoE" else 4)
 
@@ -98,13 +99,10 @@ class _Expert:
         bits = self._node.attributes["expert_weight_bits"].as_int()
         block = self._node.attributes["block_size"].as_int()
         own = op("Gather", [self._inputs[position], self._expert])
-        levels = op("Reshape", [own, self._constant([outputs, blocks, -1])])
+        levels = op("Reshape", [own, add_int64(self._tape, [outputs, blocks, -1])])
         attributes = {"K": blocks * block, "N": outputs, "bits": bits, "block_size": block}
         return op("MatMulNBits", [rows, levels, self._widened(position + 1)], attributes, domain="com.microsoft")
 
     def _widened(self, position: int) -> ir.Value:
         own = self._tape.op("Gather", [self._inputs[position], self._expert])
-        return self._tape.op("Cast", [own], {"to": ir.DataType.FLOAT})
-
-    def _constant(self, value: int | list[int]) -> ir.Value:
-        return self._tape.op("Constant", [], {"value": ir.tensor(np.array(value, np.int64))})
+        return add_cast_to_fp32(self._tape, own)

@@ -1,6 +1,8 @@
-"""What export, the check and the CPU kernels' rewrites all ask of an ONNX graph."""
+"""Small queries and nodes that the rewrites of an ONNX graph share: export's, the check's and the CPU kernels'."""
 
+import numpy as np
 import onnx_ir as ir
+from onnx_ir.tape import Tape
 
 NARROW_TYPES = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16)
 
@@ -13,3 +15,11 @@ def producer(value: ir.Value | None, *op_types: str) -> ir.Node | None:
 
 def holds_a_graph(node: ir.Node) -> bool:
     return any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values())
+
+
+def add_int64(tape: Tape, value: int | list[int]) -> ir.Value:
+    return tape.op("Constant", [], {"value": ir.tensor(np.array(value, np.int64))})
+
+
+def add_cast_to_fp32(tape: Tape, value: ir.Value) -> ir.Value:
+    return tape.op("Cast", [value], {"to": ir.DataType.FLOAT})

@@ -1,6 +1,7 @@
 """An encoder's inputs: several sequences, packed end to end, and padded for a graph that takes them so."""
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -36,8 +37,9 @@ def positions(ids: Sequence[int], padding: int | None) -> NDArray[np.int64]:
 
 def unpack(feed: dict[str, NDArray[np.int32]]) -> list[Tokens]:
     ids = feed[names.INPUT_IDS]
-    parts = (np.split(each, feed[names.QUERY_OFFSETS][1:-1]) for each in (ids, feed.get(names.TOKEN_TYPE_IDS, 0 * ids)))
-    return [Tokens(own_ids.tolist(), own_types.tolist()) for own_ids, own_types in zip(*parts, strict=True)]
+    types = feed.get(names.TOKEN_TYPE_IDS, np.zeros_like(ids))
+    bounds = pairwise(feed[names.QUERY_OFFSETS])
+    return [Tokens(ids[start:stop].tolist(), types[start:stop].tolist()) for start, stop in bounds]
 
 
 def is_padded(manifest: EncoderManifest) -> bool:

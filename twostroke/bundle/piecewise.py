@@ -1,9 +1,10 @@
 """Makes a graph widen few of its 16-bit or quantized weights at a time, for a session with no fp32 copy of them."""
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 from onnx_ir.tape import Tape
+
+from twostroke.bundle.nodes import add_cast_to_fp32, add_int64, holds_a_graph, producer
 
 LARGEST_PIECE = 2**24  # numbers of one matrix, which take 64 MB in fp32
 
@@ -30,8 +31,7 @@ def widen_when_read(graph: ir.Graph) -> None:
     of_weights: set[ir.Value | None] = {None, *graph.initializers.values()}
     others = []
     for node in graph:
-        has_body = any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values())
-        if of_weights.issuperset(node.inputs) and not has_body:
+        if of_weights.issuperset(node.inputs) and not holds_a_graph(node):
             of_weights.update(node.outputs)
         else:
             others.append(node)
@@ -50,8 +50,11 @@ def _multiply_in_pieces(node: ir.Node) -> None:
     tape = Tape()
     products: list[ir.Value] = []
     for start, stop in _runs(*stored.shape.numpy()):
-        read = rows if by_output else tape.op("Slice", [rows, *(_index(tape, each) for each in (start, stop, -1))])
-        product = tape.op(node.op_type, [read, _cast(tape, _piece(node, stored, start, stop))], dict(node.attributes))
+        read = rows
+        if not by_output:
+            read = tape.op("Slice", [rows, add_int64(tape, [start]), add_int64(tape, [stop]), add_int64(tape, [-1])])
+        piece = add_cast_to_fp32(tape, _piece(node, stored, start, stop))
+        product = tape.op(node.op_type, [read, piece], dict(node.attributes))
         if products and not by_output:  # at once, so that the partial sums are not all kept
             product = tape.op("Add", [products.pop(), product])
         products.append(product)
@@ -66,15 +69,17 @@ def _dequantize_in_pieces(node: ir.Node) -> None:
     rows, levels, scales, *others = node.inputs
     stored_levels = _in_file(levels)
     stored_scales = _in_file(_behind_cast(scales) or scales)
-    outputs, inputs = (node.attributes[name].as_int() for name in "NK")
+    outputs = node.attributes["N"].as_int()
+    inputs = node.attributes["K"].as_int()
     if stored_levels is None or stored_scales is None or others or outputs * inputs <= LARGEST_PIECE:
         return
     tape = Tape()
     products = []
     for start, stop in _runs(outputs, inputs):
-        pieces = [_piece(node, stored_levels, start, stop), _cast(tape, _piece(node, stored_scales, start, stop))]
+        own_levels = _piece(node, stored_levels, start, stop)
+        own_scales = add_cast_to_fp32(tape, _piece(node, stored_scales, start, stop))
         attributes: dict[str, ir.Attr | int] = {**node.attributes, "N": stop - start}
-        products.append(tape.op(node.op_type, [rows, *pieces], attributes, domain=node.domain))
+        products.append(tape.op(node.op_type, [rows, own_levels, own_scales], attributes, domain=node.domain))
     _replace(node, tape, tape.op("Concat", products, {"axis": -1}))
 
 
@@ -91,15 +96,16 @@ def _widen_only_chosen_experts(node: ir.Node) -> None:
         if weight is None:
             inputs.append(None)
         else:
-            inputs.append(_cast(tape, tape.op("Gather", [_behind_cast(weight) or weight, chosen])))
+            inputs.append(add_cast_to_fp32(tape, tape.op("Gather", [_behind_cast(weight) or weight, chosen])))
     node.graph.insert_before(node, tape.nodes)
     for index, value in enumerate(inputs):
         node.replace_input_with(index, value)
 
 
 def _behind_cast(value: ir.Value | None) -> ir.Value | None:
-    cast = value.producer() if value is not None else None
-    stored = cast.inputs[0] if cast is not None and cast.op_type == "Cast" else None
+    """The initializer of which it is a Cast."""
+    cast = producer(value, "Cast")
+    stored = cast.inputs[0] if cast else None
     return stored if stored is not None and stored.is_initializer() else None
 
 
@@ -129,11 +135,3 @@ def _piece(reader: ir.Node, whole: ir.ExternalTensor, start: int, stop: int) -> 
 def _replace(node: ir.Node, tape: Tape, result: ir.Value) -> None:
     assert node.graph is not None
     ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, [result])
-
-
-def _cast(tape: Tape, value: ir.Value) -> ir.Value:
-    return tape.op("Cast", [value], {"to": ir.DataType.FLOAT})
-
-
-def _index(tape: Tape, value: int) -> ir.Value:
-    return tape.op("Constant", [], {"value": ir.tensor(np.array([value], np.int64))})

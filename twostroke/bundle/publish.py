@@ -12,7 +12,8 @@ from twostroke.bundle import names
 from twostroke.bundle.manifest import read_header
 from twostroke.errors import BundleError, TwostrokeError
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 def check_bundle_replaceable(out: Path, force: bool) -> None:
@@ -26,7 +27,8 @@ def check_bundle_replaceable(out: Path, force: bool) -> None:
         ) from None
     if not force:
         raise TwostrokeError(f"{out} already holds a bundle. Replace it with --force (force=True), or choose another.")
-    if foreign := sorted(entry.name for entry in out.iterdir() if entry.name not in own or entry.is_dir()):
+    foreign = sorted(entry.name for entry in out.iterdir() if entry.name not in own or entry.is_dir())
+    if foreign:
         raise TwostrokeError(f"{out} also holds {', '.join(foreign)}, which would be lost. Move that out first.")
 
 
@@ -36,7 +38,8 @@ def publishing(out: Path, check_replaceable: Callable[[Path], None]) -> Iterator
     out = out.expanduser().resolve()
 
     def check() -> None:
-        if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        is_empty_folder = out.is_dir() and not any(out.iterdir())
+        if out.exists() and not is_empty_folder:
             check_replaceable(out)
 
     try:

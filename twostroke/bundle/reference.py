@@ -39,7 +39,8 @@ class Reference:
     def save(self, file: Path) -> None:
         arrays: dict[str, Any] = {"torch_errors": self.torch_errors, "cases": len(self.cases)}
         for index, (case, logits) in enumerate(zip(self.cases, self.logits, strict=True)):
-            arrays |= {f"{name}.{index}": value for name, value in (vars(case) | {"logits": logits}).items()}
+            arrays |= {f"{name}.{index}": value for name, value in vars(case).items()}
+            arrays[f"logits.{index}"] = logits
         np.savez_compressed(file, **arrays)  # beside a small model's weights, the logits are a few percent
 
     @classmethod
@@ -62,17 +63,15 @@ class Calls:
         arrays: dict[str, Any] = {"torch_errors": self.torch_errors, "calls": len(self.inputs)}
         for side, calls in ("inputs", self.inputs), ("outputs", self.outputs):
             arrays |= {f"{side}.{i}.{name}": value for i, call in enumerate(calls) for name, value in call.items()}
-        np.savez(file, **arrays)
+        save_tensors(file, arrays)
 
     @classmethod
     def load(cls, file: Path) -> "Calls":
         with _reading(file) as arrays:
-
-            def side(name: str) -> list[Tensors]:
-                prefixes = [f"{name}.{index}." for index in range(int(arrays["calls"]))]
-                return [{key[len(p) :]: arrays[key] for key in arrays if key.startswith(p)} for p in prefixes]
-
-            return cls(side("inputs"), side("outputs"), arrays["torch_errors"])
+            indices = range(int(arrays["calls"]))
+            inputs = [with_prefix(arrays, f"inputs.{index}.") for index in indices]
+            outputs = [with_prefix(arrays, f"outputs.{index}.") for index in indices]
+            return cls(inputs, outputs, arrays["torch_errors"])
 
 
 @dataclass(frozen=True)
@@ -103,19 +102,26 @@ def load_tensors(file: Path) -> Tensors:
         return dict(arrays)
 
 
+def with_prefix(tensors: Tensors, prefix: str) -> Tensors:
+    """Those whose names start with it, by the rest of their names."""
+    return {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
+
+
 def scale_of(tensor: NDArray[Any]) -> float:
     """Its largest magnitude, leaving out values that only mask."""
-    values = np.asarray(tensor, np.float64 if tensor.dtype.kind != "f" else None)
-    return float(np.abs(values).max(where=(values > _MASKED) & (values < np.inf), initial=0))
+    values = tensor if tensor.dtype.kind == "f" else tensor.astype(np.float64)
+    return float(np.abs(values).max(where=_is_unmasked(values), initial=0))
 
 
 def relative_error(found: NDArray[Any], expected: NDArray[Any]) -> float:
     """The largest error as a share of the scale, leaving out values that only mask."""
     with np.errstate(invalid="ignore"):
-        error = np.abs(found.astype(np.float64) - expected).max(
-            where=(expected > _MASKED) & (expected < np.inf), initial=0
-        )
+        error = np.abs(found.astype(np.float64) - expected).max(where=_is_unmasked(expected), initial=0)
     return float(np.nan_to_num(error, nan=np.inf, posinf=np.inf)) / (scale_of(expected) or 1)
+
+
+def _is_unmasked(values: NDArray[Any]) -> NDArray[np.bool_]:
+    return (values > _MASKED) & (values < np.inf)
 
 
 @contextmanager

@@ -4,8 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from twostroke.bundle.expert_loop import is_looped, loop_over_experts
-
-_NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+from twostroke.bundle.nodes import NARROW_TYPES
 
 
 def widen(model: ir.Model) -> None:
@@ -17,9 +16,9 @@ def widen(model: ir.Model) -> None:
         for value in node.outputs:
             _widen_value(value)
         for name, attribute in list(node.attributes.items()):
-            if node.op_type == "Cast" and name == "to" and attribute.value in _NARROW:
+            if node.op_type == "Cast" and name == "to" and attribute.value in NARROW_TYPES:
                 node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
-            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in _NARROW:
+            elif attribute.type == ir.AttributeType.TENSOR and attribute.value.dtype in NARROW_TYPES:
                 node.attributes[name] = ir.AttrTensor(name, ir.tensor(attribute.value.numpy().astype(np.float32)))
 
     loop_over_experts(model)
@@ -28,7 +27,7 @@ def widen(model: ir.Model) -> None:
         if node.op_type == "TwostrokeExperts" or is_looped(node):  # they widen only the chosen experts, one at a time
             continue
         for index, stored in enumerate(node.inputs):
-            if stored is None or not stored.is_initializer() or stored.dtype not in _NARROW:
+            if stored is None or not stored.is_initializer() or stored.dtype not in NARROW_TYPES:
                 continue
             if node.op_type == "Gather":  # an embedding: widen the rows that were picked, not the table
                 _widen_picked_rows(node, stored)
@@ -53,7 +52,7 @@ def _widen_picked_rows(gather: ir.Node, table: ir.Value) -> None:
 
 
 def _widen_value(value: ir.Value) -> None:
-    if value.dtype in _NARROW:
+    if value.dtype in NARROW_TYPES:
         value.type = ir.TensorType(ir.DataType.FLOAT)
 
 

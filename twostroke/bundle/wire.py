@@ -5,12 +5,35 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-_VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
-FLOAT, UINT8, INT32, INT64, FLOAT16, BFLOAT16 = 1, 2, 6, 7, 10, 16  # ONNX's numbers for them
+# How a field's value is written.
+_VARINT = 0
+_FIXED64 = 1
+_SIZED = 2
+_FIXED32 = 5
+
+# ONNX's numbers for element types.
+FLOAT = 1
+UINT8 = 2
+INT32 = 6
+INT64 = 7
+FLOAT16 = 10
+BFLOAT16 = 16
+
+# Fields' numbers in onnx.proto.
 MODEL_GRAPH = 7
-GRAPH_NODE, GRAPH_INITIALIZER, GRAPH_INPUT, GRAPH_OUTPUT = 1, 5, 11, 12
-NODE_INPUT, NODE_OUTPUT, NODE_OP_TYPE, NODE_ATTRIBUTE, NODE_DOMAIN = 1, 2, 4, 5, 7
-_TENSOR_DIMS, _TENSOR_TYPE, _TENSOR_NAME, _TENSOR_EXTERNAL_DATA = 1, 2, 8, 13
+GRAPH_NODE = 1
+GRAPH_INITIALIZER = 5
+GRAPH_INPUT = 11
+GRAPH_OUTPUT = 12
+NODE_INPUT = 1
+NODE_OUTPUT = 2
+NODE_OP_TYPE = 4
+NODE_ATTRIBUTE = 5
+NODE_DOMAIN = 7
+_TENSOR_DIMS = 1
+_TENSOR_TYPE = 2
+_TENSOR_NAME = 8
+_TENSOR_EXTERNAL_DATA = 13
 
 
 class StoredTensor(NamedTuple):

@@ -14,7 +14,7 @@ from polygraphy.logger import G_LOGGER
 from twostroke.bundle.manifest import DecoderManifest, EncoderManifest, Manifest, ModuleManifest
 from twostroke.checker.calling import CallingTrial
 from twostroke.checker.decoding import DecodingTrial
-from twostroke.checker.figures import FP32_TOLERANCE, MASK_TOLERANCE, Pair, allowance, measure
+from twostroke.checker.figures import FP32_TOLERANCE, MASK_TOLERANCE, Element, Pair, allowance, measure
 from twostroke.checker.report import Divergence, Report
 from twostroke.checker.runners import StepRunner, feed
 from twostroke.checker.taps import explain
@@ -73,15 +73,8 @@ class Comparison:
             file.write_text(self._results.to_json())
 
     def report(self) -> Report:
-        trial, errors = self._trial, self._trial.torch_errors
-        rounds_its_own_way = self._placement.gpu or self._rounds_a_merge
-        tolerance = FP32_TOLERANCE + float(GPU_MARGIN * errors.max() if rounds_its_own_way else np.median(errors))
-        tolerance = min(tolerance, _MOST_TOLERANCE)
-        most_on_average = np.inf
-        if quantized := self._placement.bundle.manifest.quantization:
-            # Other sequences or kernels round differently, so single elements may be well past those of the export.
-            most_on_average = tolerance / 4 + (3 if self._has_own_prompts else 1.3) * quantized.mean_rel_error
-            tolerance += (4 if self._has_own_prompts else 2) * quantized.max_rel_error
+        trial = self._trial
+        tolerance, mean_tolerance = self._tolerances()
         pairs = [
             Pair(step, name, expected, found[step][name], trial.is_logits(name))
             for _, found in list(self._results)[1:]
@@ -90,33 +83,56 @@ class Comparison:
         ]
         figures, worst = measure(pairs, tolerance)
         failures = self._failures(tolerance)
-        if figures.worst and not failures and figures.mean_rel_error > most_on_average:
+        is_off_on_average = mean_tolerance is not None and figures.mean_rel_error > mean_tolerance
+        if is_off_on_average and figures.worst and not failures:
             failures = [(figures.worst.step, figures.worst.output)]
-        step, output = min(failures, key=lambda each: each[0], default=(0, next(iter(trial.expected[0]))))
-        layer, module, by_layer = None, None, dict[str, float]()
+        first_output = (0, next(iter(trial.expected[0])))
+        step, output = min(failures, key=lambda each: each[0], default=first_output)
+        divergence = Divergence(step)
+        by_layer: dict[str, float] = {}
         if self._source is not None:
             load = partial(live_model, self._placement.bundle.manifest, self._source)
+            observations, tapped = trial.look_inside(load, step, output)
             # A fault may be small beside a hidden state's scale, which a few huge features set.
-            layer, module, by_layer = explain(*trial.look_inside(load, step, output), tolerance / 4)
-        by_output = {(each.step, each.output): each for each in sorted(worst, key=lambda each: each.rel_error)}
-        by_step = [
-            [each.rel_error for (at, _), each in by_output.items() if at == i] for i in range(len(trial.expected))
-        ]
+            layer, module, by_layer = explain(observations, tapped, tolerance / 4)
+            divergence = Divergence(step, layer, module)
+        worst = _worst_of_each_output(worst)
+        by_step = [0.0] * len(trial.expected)
+        for element in worst:
+            by_step[element.step] = max(by_step[element.step], element.rel_error)
         return Report(
             **{**msgspec.structs.asdict(figures), "passed": figures.passed and not failures},
             backend=self._placement.name,
             against=self._against,
             outputs=sum(map(len, trial.expected)),
             steps=len(trial.expected),
-            first_divergence=Divergence(step, layer, module) if failures else None,
-            error_by_step=[max(each, default=0.0) for each in by_step],
+            mean_tolerance=mean_tolerance,
+            first_divergence=divergence if failures else None,
+            error_by_step=by_step,
             error_by_layer=by_layer,
-            worst_elements=sorted(by_output.values(), key=lambda each: -each.rel_error)[:_LISTED],
+            worst_elements=worst[:_LISTED],
             diverging_tokens=trial.diverging_tokens(pairs)[:_LISTED],
             prompts=trial.prompts,
         )
 
+    def _tolerances(self) -> tuple[float, float | None]:
+        """For each element, and for the mean of all. docs/parity.md gives the reasons."""
+        errors = self._trial.torch_errors
+        rounds_its_own_way = self._placement.gpu or self._rounds_a_merge
+        rounding = GPU_MARGIN * errors.max() if rounds_its_own_way else np.median(errors)
+        tolerance = min(FP32_TOLERANCE + float(rounding), _MOST_TOLERANCE)
+        quantized = self._placement.bundle.manifest.quantization
+        if quantized is None:
+            return tolerance, None
+        # Other sequences or kernels round differently, so single elements may be well past those of the export.
+        element_margin = 4 if self._has_own_prompts else 2
+        mean_margin = 3 if self._has_own_prompts else 1.3
+        mean_tolerance = tolerance / 4 + mean_margin * quantized.mean_rel_error
+        return tolerance + element_margin * quantized.max_rel_error, mean_tolerance
+
     def _failures(self, tolerance: float) -> list[tuple[int, str]]:
+        """The step and the name of each output that Polygraphy finds out of tolerance."""
+
         def judge(found: Any, expected: Any) -> Any:
             allowed = {name: allowance(array, tolerance) for name, array in expected.items()}
             compare = SimpleCompareFunc(atol=allowed, rtol=MASK_TOLERANCE, infinities_compare_equal=True)
@@ -125,10 +141,19 @@ class Comparison:
         with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):
             comparisons = [(index, 0) for index in range(1, len(self._results))]
             (accuracy,) = Comparator.compare_accuracy(self._results, comparisons=comparisons, compare_func=judge)
-        runs = [run for _, run in accuracy.items()]
-        return [
-            (step, name) for run in runs for step, verdicts in enumerate(run) for name, ok in verdicts.items() if not ok
-        ]
+        failures = []
+        for _, steps in accuracy.items():
+            for step, verdicts in enumerate(steps):
+                failures += [(step, name) for name, passed in verdicts.items() if not passed]
+        return failures
+
+
+def _worst_of_each_output(elements: list[Element]) -> list[Element]:
+    """Over all the ways in which the bundle was run. The largest error comes first."""
+    worst: dict[tuple[int, str], Element] = {}
+    for element in sorted(elements, key=lambda each: -each.rel_error):
+        worst.setdefault((element.step, element.output), element)
+    return list(worst.values())
 
 
 def _rounds_a_merge(manifest: Manifest, model: Any) -> bool:

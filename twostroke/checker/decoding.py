@@ -1,5 +1,6 @@
 """A decoder's trial: teacher forcing through the reference's sequences. Each row of logits is one output."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -24,6 +25,8 @@ from twostroke.runtime.placement import Placement
 from twostroke.runtime.prompts import PromptReader, for_each
 
 _FORCED = 16  # of a caller's prompt, this many tokens are decode steps
+_MOST_LANES = 8
+_CONTEXT = 12  # tokens that the report shows before a diverging one
 
 
 class DecodingTrial:
@@ -40,13 +43,14 @@ class DecodingTrial:
             reference = record_reference(model, own_cases or reference.cases, progress)
             if reference.logits[0].shape[1] != self._manifest.vocab_size:
                 raise TwostrokeError("the model's vocabulary is not the bundle's, so it is not its source.")
-        self._cases, self.torch_errors = reference.cases, reference.torch_errors
-        self._limits = Limits(min(len(self._cases), 8), max(len(case.token_ids) for case in self._cases))
+        self._cases = reference.cases
+        self.torch_errors = reference.torch_errors
+        max_batch = min(len(self._cases), _MOST_LANES)
+        max_length = max(len(case.token_ids) for case in self._cases)
         if placement.engines:
-            spec = placement.engines.spec
-            self._limits = Limits(
-                min(self._limits.max_batch, spec.max_batch), min(self._limits.max_length, spec.max_length)
-            )
+            max_batch = min(max_batch, placement.engines.spec.max_batch)
+            max_length = min(max_length, placement.engines.spec.max_length)
+        self._limits = Limits(max_batch, max_length)
         self._steps = plan_steps(self._cases, self._limits)
         self.costs = [cost_of_pass(sum(span.stop - span.start for span in step)) for step in self._steps]
         self._rows = {
@@ -65,11 +69,13 @@ class DecodingTrial:
     def diverging_tokens(self, pairs: Sequence[Pair]) -> list[DivergingToken]:
         found = {}
         for pair in pairs:
-            best = [self._text([int(side.argmax())]) for side in (pair.expected, pair.found)]
-            if pair.expected.argmax() != pair.found.argmax():
+            expected_token = pair.expected.argmax()
+            found_token = pair.found.argmax()
+            if found_token != expected_token:
                 case, token = self._rows[pair.output]
+                context = self._cases[case].token_ids[: token + 1][-_CONTEXT:]
                 found[pair.output] = DivergingToken(
-                    pair.step, self._text(self._cases[case].token_ids[: token + 1][-12:]), *best
+                    pair.step, self._text(context), self._text([expected_token]), self._text([found_token])
                 )
         return sorted(found.values(), key=lambda each: each.step)
 
@@ -77,24 +83,13 @@ class DecodingTrial:
         """Both sides' tensors for that output's sequence alone, in the graph that the step ran."""
         from twostroke.exporter.eager import run_case
 
-        manifest = self._manifest
-        index = self._rows[output][0]
-        (span,), case = (each for each in self._steps[step] if each.case == index), self._cases[index]
-        whole = Case(
-            case.token_ids[: span.stop], case.position_ids[: span.stop], 0, np.arange(span.stop, dtype=np.int32)
-        )
+        index, _ = self._rows[output]
+        case = self._cases[index]
+        (span,) = (each for each in self._steps[step] if each.case == index)
+        every_row = np.arange(span.stop, dtype=np.int32)
+        whole = Case(case.token_ids[: span.stop], case.position_ids[: span.stop], 0, every_row)
         observations = observe(load, partial(run_case, case=whole), span.stop, slice(span.start, None))
-
-        paged = manifest.state_of_kind("paged")
-        if manifest.page_size:
-            pages = -(-span.stop // manifest.page_size)
-            shapes = {tensor.input: tensor.paged_shape(pages, manifest.page_size) for tensor in paged}
-        else:
-            pages = 1
-            shapes = {tensor.input: tensor.dense_shape(pages, span.stop) for tensor in paged}
-        slots = 2 if manifest.page_size else 1  # a dense graph takes the sequence's own row
-        shapes |= {tensor.input: tensor.slot_shape(slots) for tensor in manifest.state_of_kind("slot")}
-        cache: Tensors = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+        cache, pages = _empty_cache(self._manifest, span.stop)
         decodes = all(each.stop - each.start == 1 and self._compared(each) for each in self._steps[step])
         ran = names.DECODE if decodes else names.PREFILL
         for start, stop, file in (0, span.start, names.PREFILL), (span.start, span.stop, ran):
@@ -103,7 +98,7 @@ class DecodingTrial:
                 chunk = chunk._replace(write_slot=int(start > 0))
                 batch = replace(Batch.pack([chunk]), position_ids=case.position_ids[start:stop])
                 tapped = Tapped(self._placement.bundle, file, batch.inputs() | cache)
-                cache = {tensor.input: tapped.values[tensor.output] for tensor in manifest.state}
+                cache = {tensor.input: tapped.values[tensor.output] for tensor in self._manifest.state}
         return observations, tapped
 
     @contextmanager
@@ -127,8 +122,26 @@ class DecodingTrial:
         ]
 
     def _text(self, token_ids: Any) -> str:
-        tokenizer, ids = self._read.tokenizer, list(map(int, token_ids))
+        tokenizer = self._read.tokenizer
+        ids = list(map(int, token_ids))
         return tokenizer.decode(ids, skip_special_tokens=False) if tokenizer else " ".join(map(str, ids))
+
+
+def _empty_cache(manifest: DecoderManifest, tokens: int) -> tuple[Tensors, int]:
+    """The graphs' state inputs for one sequence, and how many pages they have."""
+    page_size = manifest.page_size
+    pages = math.ceil(tokens / page_size) if page_size else 1
+    slots = 2 if page_size else 1  # a dense graph takes the sequence's own row
+    cache = {}
+    for tensor in manifest.state:
+        if tensor.kind == "slot":
+            shape = tensor.slot_shape(slots)
+        elif page_size:
+            shape = tensor.paged_shape(pages, page_size)
+        else:
+            shape = tensor.dense_shape(pages, tokens)
+        cache[tensor.input] = np.zeros(shape, np.float32)
+    return cache, pages
 
 
 def _case(token_ids: list[int]) -> Case:

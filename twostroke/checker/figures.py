@@ -64,46 +64,79 @@ def allowance(expected: NDArray[Any], tolerance: float) -> float:
 
 def measure(pairs: Sequence[Pair], tolerance: float) -> tuple[Figures, list[Element]]:
     """The figures of all, and each pair's worst element."""
-    sums, worst, largest = np.zeros(4), [], 0.0  # sums of absolute and relative errors, mismatches and elements
-    agreements, divergences, misshapen = [], [], None
-    for pair in pairs:
-        if pair.found.shape != pair.expected.shape:
-            misshapen = misshapen or f"{pair.output} is {list(pair.found.shape)}, not {list(pair.expected.shape)}"
-            continue
-        if not pair.expected.size:
-            continue
-        expected, found = pair.expected.astype(np.float64), pair.found.astype(np.float64)
-        with np.errstate(all="ignore"):
-            error = np.nan_to_num(np.where(found == expected, 0, np.abs(found - expected)), nan=np.inf, posinf=np.inf)
-            allowed = allowance(pair.expected, tolerance)
-            if pair.expected.dtype.kind == "f":
-                allowed += MASK_TOLERANCE * np.nan_to_num(np.abs(expected), posinf=0)
-            if pair.is_logits and expected.ndim:
-                agreements += np.ravel(found.argmax(-1) == expected.argmax(-1)).tolist()
-                divergences += np.ravel(kl_divergence(expected, found)).tolist()
-        scale = scale_of(pair.expected) or 1
-        sums += error.sum(), error.sum() / scale, (error > allowed).sum(), error.size
-        index = tuple(map(int, np.unravel_index(error.argmax(), error.shape)))
-        largest = max(largest, float(error[index]))
-        values = float(expected[index]), float(found[index]), float(error[index]) / scale
-        worst.append(Element(pair.step, pair.output, index, *values))
-    mean_abs, mean_rel, mismatch_ratio = (sums[:3] / max(sums[3], 1)).tolist()
+    misshapen = [pair for pair in pairs if pair.found.shape != pair.expected.shape]
+    comparable = [pair for pair in pairs if pair.found.shape == pair.expected.shape and pair.expected.size]
+    with np.errstate(all="ignore"):
+        errors = [_errors_of(pair, tolerance) for pair in comparable]
+    elements = max(sum(pair.expected.size for pair in comparable), 1)
+    mismatches = sum(each.mismatches for each in errors)
+    agreements = [agrees for each in errors for agrees in each.agreements]
+    divergences = [divergence for each in errors for divergence in each.divergences]
+    worst = [each.worst for each in errors]
     overall = max(worst, key=lambda element: element.rel_error, default=None)
     figures = Figures(
-        passed=not misshapen and not sums[2],
+        passed=not mismatches,
         tolerance=tolerance,
-        max_abs_error=np.inf if misshapen else largest,
-        mean_abs_error=mean_abs,
-        max_rel_error=np.inf if misshapen else overall.rel_error if overall else 0.0,
-        mean_rel_error=mean_rel,
-        mismatch_ratio=1.0 if misshapen else mismatch_ratio,
+        max_abs_error=max((each.largest for each in errors), default=0.0),
+        mean_abs_error=sum(each.total for each in errors) / elements,
+        max_rel_error=overall.rel_error if overall else 0.0,
+        mean_rel_error=sum(each.total / each.scale for each in errors) / elements,
+        mismatch_ratio=mismatches / elements,
         worst=overall,
         top1_agreement=float(np.mean(agreements)) if agreements else None,
         mean_kl=float(np.mean(divergences)) if divergences else None,
         max_kl=max(divergences, default=None),
-        shape_mismatch=misshapen,
     )
+    if misshapen:
+        figures = _with_shape_mismatch(figures, misshapen[0])
     return figures, worst
+
+
+@dataclass(frozen=True)
+class _Errors:
+    """Of one pair's elements."""
+
+    scale: float
+    largest: float
+    total: float
+    mismatches: int
+    worst: Element
+    agreements: list[bool]  # for each row of logits
+    divergences: list[float]
+
+
+def _errors_of(pair: Pair, tolerance: float) -> _Errors:
+    expected = pair.expected.astype(np.float64)
+    found = pair.found.astype(np.float64)
+    error = np.where(found == expected, 0, np.abs(found - expected))  # equal infinities agree
+    error = np.nan_to_num(error, nan=np.inf, posinf=np.inf)
+    allowed = allowance(pair.expected, tolerance)
+    if pair.expected.dtype.kind == "f":
+        allowed += MASK_TOLERANCE * np.nan_to_num(np.abs(expected), posinf=0)
+    scale = scale_of(pair.expected) or 1
+    index = tuple(map(int, np.unravel_index(error.argmax(), error.shape)))
+    largest = float(error[index])
+    has_rows = pair.is_logits and expected.ndim > 0
+    return _Errors(
+        scale=scale,
+        largest=largest,
+        total=float(error.sum()),
+        mismatches=int((error > allowed).sum()),
+        worst=Element(pair.step, pair.output, index, float(expected[index]), float(found[index]), largest / scale),
+        agreements=np.ravel(found.argmax(-1) == expected.argmax(-1)).tolist() if has_rows else [],
+        divergences=np.ravel(kl_divergence(expected, found)).tolist() if has_rows else [],
+    )
+
+
+def _with_shape_mismatch(figures: Figures, pair: Pair) -> Figures:
+    return msgspec.structs.replace(
+        figures,
+        passed=False,
+        max_abs_error=np.inf,
+        max_rel_error=np.inf,
+        mismatch_ratio=1.0,
+        shape_mismatch=f"{pair.output} is {list(pair.found.shape)}, not {list(pair.expected.shape)}",
+    )
 
 
 def _as_array(value: Any) -> NDArray[Any]:
@@ -118,7 +151,13 @@ def _as_array(value: Any) -> NDArray[Any]:
 
 def kl_divergence(expected: NDArray[np.float64], found: NDArray[np.float64]) -> Any:
     """From logits, along the last axis. A NaN gives infinity."""
-    p, q = (x - x.max(-1, keepdims=True) for x in (expected, found))
-    p, q = (x - np.log(np.exp(x).sum(-1, keepdims=True)) for x in (p, q))
-    total = np.sum(np.exp(p) * (p - q), axis=-1, where=np.exp(p) > 0)
+    log_p = _log_softmax(expected)
+    log_q = _log_softmax(found)
+    p = np.exp(log_p)
+    total = np.sum(p * (log_p - log_q), axis=-1, where=p > 0)
     return np.nan_to_num(total, nan=np.inf, posinf=np.inf).clip(min=0)
+
+
+def _log_softmax(logits: NDArray[np.float64]) -> Any:
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))

@@ -1,5 +1,6 @@
 """Runs planned steps on a backend, with no scheduler. A lane holds one sequence at a time."""
 
+import math
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -32,7 +33,7 @@ class Lanes:
         self._backend = backend
         self._cache = Cache(backend.capacity, backend.keeps_idle_pages)
         self._sequences = [TokenSequence([], 0, None) for _ in range(limits.max_batch)]
-        most_pages = -(-limits.max_length // backend.capacity.page_size)
+        most_pages = math.ceil(limits.max_length / backend.capacity.page_size)
         # The lanes take pages in turn, so that none has two that are adjacent.
         self._stride = max(limits.max_batch, min(backend.capacity.pages, _PAGES_REACHED) // most_pages)
 
@@ -43,7 +44,7 @@ class Lanes:
             sequence = self._sequences[lane]
             sequence.cached = feed.cached
             stops[sequence] = feed.cached + len(feed.token_ids)
-            pages = -(-stops[sequence] // self._backend.capacity.page_size)
+            pages = math.ceil(stops[sequence] / self._backend.capacity.page_size)
             sequence.pages = array("i", range(lane, self._stride * pages, self._stride))
         self._cache.place(self._sequences, stops)
         chunks = []

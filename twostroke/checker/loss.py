@@ -82,9 +82,11 @@ def measure_loss(placement: Placement, samples: Sequence["Sample"], answers: Seq
 
 def text_losses(ids: Sequence[int], found: Rows, expected: Rows) -> Losses:
     """From both sides' logits for a text's tokens, or for the first of them."""
-    divergences, surprises = [], []
-    for index, rows in enumerate(zip(found, expected, strict=True)):
-        ours, theirs = (row.astype(np.float64) for row in rows)
+    divergences = []
+    surprises = []
+    for index, (found_row, expected_row) in enumerate(zip(found, expected, strict=True)):
+        ours = found_row.astype(np.float64)
+        theirs = expected_row.astype(np.float64)
         divergences.append(kl_divergence(theirs, ours))
         if index + 1 < len(ids):
             following = ids[index + 1]

@@ -7,7 +7,9 @@ import jinja2
 
 from twostroke.checker.report import Report
 
-_FLOOR, _CEILING = -8, 1  # the bars' range, in powers of ten
+# The bars' range, in powers of ten.
+_FLOOR = -8
+_CEILING = 1
 
 
 def render(report: Report) -> str:
@@ -22,8 +24,5 @@ def render(report: Report) -> str:
         "Error by step": {f"step {step}": error for step, error in enumerate(report.error_by_step)},
     }
     ticks = [10.0**power for power in range(_FLOOR, _CEILING, 2)]
-    return (
-        jinja2.Environment(autoescape=True)
-        .from_string(source)
-        .render(report=report, charts=charts, height=height, ticks=ticks)
-    )
+    template = jinja2.Environment(autoescape=True).from_string(source)
+    return template.render(report=report, charts=charts, height=height, ticks=ticks)

@@ -11,8 +11,12 @@ class Divergence(msgspec.Struct, frozen=True):
     module: str | None = None  # its path in the torch model
 
     def __str__(self) -> str:
-        parts = f"step {self.step}", self.layer is not None and f"block {self.layer}", self.module
-        return ", ".join(part for part in parts if part)
+        parts = [f"step {self.step}"]
+        if self.layer is not None:
+            parts.append(f"block {self.layer}")
+        if self.module:
+            parts.append(self.module)
+        return ", ".join(parts)
 
 
 class DivergingToken(msgspec.Struct, frozen=True):
@@ -42,6 +46,7 @@ class Report(Figures, frozen=True, kw_only=True):
     against: str
     outputs: int
     steps: int
+    mean_tolerance: float | None = None  # for mean_rel_error. Only a quantized bundle has one.
     weights_intact: bool = True
     changed_files: tuple[str, ...] = ()
     text: TextReport = TextReport()
@@ -66,26 +71,33 @@ class Report(Figures, frozen=True, kw_only=True):
         )
 
     def lines(self) -> dict[str, str]:
-        worst, first = self.worst, self.first_divergence
-        unexplained = " (--against the model names the module)" * bool(first and not self.error_by_layer)
-        lines = {
-            "first divergence": first and f"{first}{unexplained}",
-            "files": bool(self.changed_files)
-            and f"{', '.join(self.changed_files)} changed since the export. Copy the bundle again, or export it again.",
-            "text": bool(self.text.cases) and str(self.text),
-            "answers": self.answers_difference,
-            "shape": self.shape_mismatch,
-            "absolute error": f"max {self.max_abs_error:.2e}, mean {self.mean_abs_error:.2e}",
-            "relative error": f"max {self.max_rel_error:.2e}, mean {self.mean_rel_error:.2e}",
-            "tolerance": f"{self.tolerance:.2e} of each output's largest value",
-            "mismatch ratio": f"{self.mismatch_ratio:.4%}",
-            "worst element": worst
-            and f"step {worst.step}, {worst.output} {list(worst.index)}: "
-            f"{worst.found:.7g} for torch's {worst.expected:.7g}",
-            "top-1 agreement": self.top1_agreement is not None and f"{self.top1_agreement:.1%}",
-            "KL": self.max_kl is not None and f"max {self.max_kl:.2e}, mean {self.mean_kl:.2e}",
-        }
-        return {name: text for name, text in lines.items() if isinstance(text, str)}
+        lines = {}
+        if self.first_divergence:
+            hint = "" if self.error_by_layer else " (--against the model names the module)"
+            lines["first divergence"] = f"{self.first_divergence}{hint}"
+        if self.changed_files:
+            changed = ", ".join(self.changed_files)
+            lines["files"] = f"{changed} changed since the export. Copy the bundle again, or export it again."
+        if self.text.cases:
+            lines["text"] = str(self.text)
+        if self.answers_difference:
+            lines["answers"] = self.answers_difference
+        if self.shape_mismatch:
+            lines["shape"] = self.shape_mismatch
+        lines["absolute error"] = f"max {self.max_abs_error:.2e}, mean {self.mean_abs_error:.2e}"
+        lines["relative error"] = f"max {self.max_rel_error:.2e}, mean {self.mean_rel_error:.2e}"
+        lines["tolerance"] = f"{self.tolerance:.2e} of each output's largest value"
+        if self.mean_tolerance is not None:
+            lines["tolerance"] += f", and {self.mean_tolerance:.2e} on average"
+        lines["mismatch ratio"] = f"{self.mismatch_ratio:.4%}"
+        if self.worst:
+            place = f"step {self.worst.step}, {self.worst.output} {list(self.worst.index)}"
+            lines["worst element"] = f"{place}: {self.worst.found:.7g} for torch's {self.worst.expected:.7g}"
+        if self.top1_agreement is not None:
+            lines["top-1 agreement"] = f"{self.top1_agreement:.1%}"
+        if self.max_kl is not None:
+            lines["KL"] = f"max {self.max_kl:.2e}, mean {self.mean_kl:.2e}"
+        return lines
 
     def __str__(self) -> str:
         return "\n".join([self.title(), *(f"  {name:<17}{text}" for name, text in self.lines().items())])

@@ -9,6 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from twostroke.host_memory import release_memory
 from twostroke.runtime.backends.onnxruntime.session import failure, open_tapped
 
 
-@dataclass
+@dataclass(eq=False)
 class Observation:
     """One call of a torch module."""
 
@@ -45,17 +46,23 @@ class Tapped:
             if isinstance(value, np.ndarray) and value.dtype.kind == "f":
                 metadata = origins.get(name, {})
                 self._by_size[value.size].append((metadata.get("module", ""), value.ravel()))
+                start = 0
                 for module, width in json.loads(metadata.get("columns", "[]")):  # a product that stands for several
-                    part, value = value[..., :width], value[..., width:]
+                    part = value[..., start : start + width]
                     self._by_size[part.size].append((module, part.ravel()))
+                    start += width
 
     def error(self, tensor: NDArray[np.float32] | None, module: str = "") -> float | None:
         """Of the closest tensor. None if no node of the module gives one of this size, as when export has fused it."""
-        peers = self._by_size.get(tensor.size, []) if tensor is not None and tensor.size else []
-        prefix = f"{module}." if module else ""
-        if tensor is None or not any(f"{owner}.".startswith(prefix) for owner, _ in peers):
+        if tensor is None or not tensor.size:
             return None
-        flat, stride = tensor.ravel(), 2 * (tensor.size // 512) + 1
+        peers = self._by_size.get(tensor.size, [])
+        prefix = f"{module}." if module else ""
+        if not any(f"{owner}.".startswith(prefix) for owner, _ in peers):
+            return None
+        flat = tensor.ravel()
+        # A few hundred numbers rank the peers. The stride is odd, so that it does not keep to one column.
+        stride = 2 * (tensor.size // 512) + 1
         closest = sorted(peers, key=lambda peer: relative_error(peer[1][::stride], flat[::stride]))[:4]
         return min(relative_error(values, flat) for _, values in closest)
 
@@ -74,13 +81,17 @@ def _observe(model: Any, run: Callable[[Any], object], tokens: int, kept: slice)
     from twostroke.exporter.module import Named
 
     def array(value: object) -> NDArray[np.float32] | None:
-        if (tensor := first_tensor(value)) is None or not tensor.is_floating_point():
+        tensor = first_tensor(value)
+        if tensor is None or not tensor.is_floating_point():
             return None
-        axes = [axis for axis, size in enumerate(tensor.shape[:-1]) if size == tokens]
-        return np.asarray(tensor[(slice(None),) * axes[0] + (kept,)] if axes else tensor).astype(np.float32)
+        if tokens in tensor.shape[:-1]:
+            earlier_axes = (slice(None),) * tensor.shape.index(tokens)
+            tensor = tensor[(*earlier_axes, kept)]
+        return np.asarray(tensor).astype(np.float32)
 
-    def enter(path: str, given: object) -> None:
-        stack[-1].inside.append(call := Observation(path, array(given)))
+    def enter(path: str, _module: object, arguments: object, named: object) -> None:
+        call = Observation(path, array(arguments or named))
+        stack[-1].inside.append(call)
         stack.append(call)
 
     def leave(_module: object, _given: object, gave: object) -> None:
@@ -90,7 +101,7 @@ def _observe(model: Any, run: Callable[[Any], object], tokens: int, kept: slice)
     with computing_in_fp32(model) as twin:
         for path, module in (twin.model if isinstance(twin, Named) else twin).named_modules():
             if path:
-                module.register_forward_pre_hook(lambda _, a, k, path=path: enter(path, a or k), with_kwargs=True)
+                module.register_forward_pre_hook(partial(enter, path), with_kwargs=True)
                 module.register_forward_hook(leave)
         run(twin)
     return stack[0].inside
@@ -100,34 +111,47 @@ def explain(
     calls: list[Observation], tapped: Tapped, threshold: float
 ) -> tuple[int | None, str | None, dict[str, float]]:
     """The first wrong module's block and path, and the error after each block."""
-    blocks = _blocks(calls)
-    repeats, layer, path = Counter(block.path for block in blocks), None, None
-    labels = [f"{b.path} ({i})" if repeats[b.path] > 1 else b.path for i, b in enumerate(blocks)]
-    errors = {
-        label: error for label, b in zip(labels, blocks, strict=True) if (error := tapped.error(b.gave)) is not None
-    }
+    blocks = _blocks(calls) or calls
+    repeats = Counter(block.path for block in blocks)
+    errors = {}
+    for index, block in enumerate(blocks):
+        label = f"{block.path} ({index})" if repeats[block.path] > 1 else block.path
+        error = tapped.error(block.gave)
+        if error is not None:
+            errors[label] = error
+
+    wrong = _wrong_calls(calls, tapped, threshold)
+    layer = None
+    for index, block in enumerate(blocks):
+        number = block.path.rpartition(".")[2]
+        if block in wrong and number.isdecimal():
+            # A block that is called several times, as ALBERT's is, goes by the call.
+            layer = index if repeats[block.path] > 1 else int(number)
+    return layer, wrong[-1].path if wrong else None, errors
+
+
+def _wrong_calls(calls: list[Observation], tapped: Tapped, threshold: float) -> list[Observation]:
+    """The first of the calls that is wrong, then the first inside that one, and so on."""
 
     def is_wrong(call: Observation) -> bool:
         error = tapped.error(call.gave, call.path)
         return any(map(is_wrong, call.inside)) if error is None else error > threshold
 
-    while call := next(filter(is_wrong, calls), None):
-        if path is not None and not call.inside and (tapped.error(call.given) or 0) > threshold:
-            break  # its input is wrong already, and came from its parent's own code
-        path, calls = call.path, call.inside
-        if index := [i for i, block in enumerate(blocks) if block is call]:
-            number, layer = path.rpartition(".")[2], None
-            if number.isdecimal():  # a block that is called several times, as ALBERT's is, goes by the call
-                layer = index[0] if repeats[path] > 1 else int(number)
-    return layer, path, errors
+    wrong: list[Observation] = []
+    while True:
+        call = next(filter(is_wrong, calls), None)
+        if call is None:
+            return wrong
+        if wrong and not call.inside and (tapped.error(call.given) or 0) > threshold:
+            return wrong  # its input is wrong already, and came from its parent's own code
+        wrong.append(call)
+        calls = call.inside
 
 
 def _blocks(calls: list[Observation]) -> list[Observation]:
-    """The outermost calls of a list's members, or if there are none, the calls themselves."""
-
-    def numbered(within: list[Observation]) -> list[Observation]:
-        return [
-            b for call in within for b in ([call] if re.search(r"(^|\.)\d+$", call.path) else numbered(call.inside))
-        ]
-
-    return numbered(calls) or calls
+    """The outermost calls of a list's members."""
+    blocks = []
+    for call in calls:
+        is_member = re.search(r"(^|\.)\d+$", call.path)
+        blocks += [call] if is_member else _blocks(call.inside)
+    return blocks

@@ -17,13 +17,15 @@ def check_token_choice(placement: Placement) -> None:
     with closing(placement.open(Limits(max_batch=1, max_length=1))) as backend:
         logits = backend.run(batch).logits[0].copy()
         history = [int(logits.argmax())]
-        greedy = (
+        choices = [
             Choice(history),
             Choice(history, repetition_penalty=9.0, banned=[1]),
-            Choice(history, biased=np.array([1]), biases=np.array([1e4], np.float32)),
-        )
-        for choice in *greedy, *(Choice(history, seed, temperature=2.0, top_k=40, top_p=0.6) for seed in range(4)):
-            constrain(scores := logits.copy(), choice)
+            _favouring_token_1(history),
+            *(Choice(history, seed, temperature=2.0, top_k=40, top_p=0.6) for seed in range(4)),
+        ]
+        for choice in choices:
+            scores = logits.copy()
+            constrain(scores, choice)
             # With a margin for rounding.
             kept, _ = candidates(scores, choice.temperature or 1, choice.top_k or 1, choice.top_p + 0.01, 0)
             if backend.run(batch, [choice]).tokens[0] not in kept:
@@ -45,8 +47,14 @@ def _feeds_tokens_back(backend: LaunchingBackend) -> bool:
         backend.run(step(token, 1))
         return backend.run(step(0, 2)).logits.copy()
 
-    token_1 = Choice([0], biased=np.array([1]), biases=np.array([1e4], np.float32))
+    token_1 = _favouring_token_1([0])
     backend.launch(step(0, 0), [token_1], sources=[])
     backend.launch(step(0, 1), [token_1], sources=[0])()
     found = backend.run(step(0, 2)).logits.copy()
-    return bool(np.abs(found - logits_after(1)).max() <= np.abs(found - logits_after(0)).max() / 10)
+    from_chosen = np.abs(found - logits_after(1)).max()
+    from_placeholder = np.abs(found - logits_after(0)).max()
+    return bool(from_chosen <= from_placeholder / 10)
+
+
+def _favouring_token_1(history: list[int]) -> Choice:
+    return Choice(history, biased=np.array([1]), biases=np.array([1e4], np.float32))

@@ -1,5 +1,6 @@
 """Our side of transformers' attention interface: reading a call, and standing in for it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -67,11 +68,13 @@ def read_mask(visible: Callable[..., torch.Tensor], local_size: int | None, max_
         return Mask(causal=False)
     if (found == causal).all():
         return Mask()
-    if size and (found == causal & (keys > queries - size)).all():
+    if size is None:
+        return None
+    if (found == causal & (keys > queries - size)).all():
         return Mask(window=size)
-    if size and (found == causal & (keys // size == queries // size)).all():
+    if (found == causal & (keys // size == queries // size)).all():
         return Mask(chunk=size)
-    for window in (size, size + 1) if size else ():  # models differ on whether the size counts the token itself
+    for window in size, size + 1:  # models differ on whether the size counts the token itself
         if (found == ((keys - queries).abs() < window)).all():
             return Mask(causal=False, window=window)
     return None
@@ -92,10 +95,11 @@ def read_call(
     if sinks and [getattr(each, "shape", None) for each in sinks] != [(query.shape[1],)]:
         raise UnsupportedModelError("it uses attention sinks other than one for each head, the same for every token")
     scale = options.get("scaling")
+    head_size = max(key.shape[3], value.shape[3])
     return AttentionLayer(
         heads=query.shape[1],
         kv_heads=key.shape[1],
-        head_size=-(-max(key.shape[3], value.shape[3]) // 8) * 8,  # zeros fill it: the kernels take multiples of 8
+        head_size=8 * math.ceil(head_size / 8),  # zeros fill it: the kernels take multiples of 8
         scale=float(query.shape[3] ** -0.5 if scale is None else scale),
         causal=mask.causal,
         window=mask.window,

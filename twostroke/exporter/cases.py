@@ -40,7 +40,9 @@ def choose_cases(
         token_ids = sample_tokens(length, vocab_size, tokenizer if natural else None, random)
         if refused_token is not None:
             token_ids[token_ids == refused_token] = (refused_token + 1) % vocab_size
-        positions = np.arange(length) + np.geomspace(1, max_length - length + 1 if spread else 1, length).round() - 1
+        positions = np.arange(length)
+        if spread:  # by ever larger jumps, up to the model's last position
+            positions += np.geomspace(1, max_length - length + 1, length).round().astype(int) - 1
         edges = [row for row in _EDGES if row < prompt]
         rows = np.union1d([0, *(edges or [prompt // 3, prompt * 3 // 4])], np.arange(prompt - 1, length))
         return Case(token_ids.astype(np.int32), positions.astype(np.int32), prompt, rows.astype(np.int32))

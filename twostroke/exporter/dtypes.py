@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import onnx
 import onnx_ir as ir
 
+from twostroke.bundle.nodes import holds_a_graph
 from twostroke.errors import UnsupportedModelError, summary
 
 # onnx lets their weights differ from their rows, and onnxruntime's CUDA provider does not.
@@ -53,9 +54,8 @@ def is_mixed_norm(node: ir.Node) -> bool:
 
 def is_plain(node: ir.Node) -> bool:
     """Whether it holds no graph, and takes only tensors whose dtypes are known."""
-    holds_a_graph = any(each.type == ir.AttributeType.GRAPH for each in node.attributes.values())
     takes_tensors = all(isinstance(value.type, ir.TensorType) for value in node.inputs if value is not None)
-    return takes_tensors and not holds_a_graph
+    return takes_tensors and not holds_a_graph(node)
 
 
 def _output_dtypes(node: ir.Node, model: ir.Model) -> Sequence[ir.DataType | None]:

@@ -1,9 +1,9 @@
 """Runs a torch model as it is, to learn what it does and to record what it answers."""
 
 import copy
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,9 +12,10 @@ from transformers import PreTrainedModel
 
 from twostroke.bundle.reference import Calls, Case, Reference, Tensors, relative_error
 from twostroke.errors import TwostrokeError, UnsupportedModelError
+from twostroke.exporter.loading.kinds import takes
 from twostroke.exporter.narrow import NARROW, as_fp32
 from twostroke.exporter.pace import paced
-from twostroke.progress import SILENT, Progress, cost_of_pass
+from twostroke.progress import SILENT, Progress, cost_of_call, cost_of_pass
 
 M = TypeVar("M", bound=torch.nn.Module)
 T = TypeVar("T")
@@ -63,7 +64,7 @@ def logits_of(
     inputs = {"input_ids": token_ids[None].long(), "use_cache": False, "return_dict": True, **extra}
     if positions is not None:
         inputs["position_ids"] = positions[None].long()
-    selects = "logits_to_keep" in inspect.signature(model.forward).parameters
+    selects = takes(model, "logits_to_keep")
     logits: torch.Tensor = model(**inputs, logits_to_keep=rows).logits if selects else model(**inputs).logits[:, rows]
     return logits.squeeze(0).float()
 
@@ -99,19 +100,22 @@ def first_tensor(value: object) -> torch.Tensor | None:
 def record_reference(model: PreTrainedModel, cases: list[Case], progress: Progress = SILENT) -> Reference:
     costs = [cost_of_pass(len(case.token_ids)) for case in cases]
     exact, native = _both_precisions(model, model.dtype, run_case, cases, costs, progress)
-    rows = (row for a, b in zip(native, exact, strict=True) for row in zip(a["logits"], b["logits"], strict=True))
-    return Reference(
-        cases, [each["logits"] for each in exact], np.array([relative_error(*r) for r in rows], np.float32)
-    )
+    logits = [each["logits"] for each in exact]
+    errors = []
+    for rounded, expected in zip(native, logits, strict=True):
+        errors += list(map(relative_error, rounded["logits"], expected))  # row by row
+    return Reference(cases, logits, np.array(errors, np.float32))
 
 
 def record_calls(
     model: torch.nn.Module, dtype: torch.dtype, run: Run[Tensors], inputs: list[Tensors], progress: Progress = SILENT
 ) -> Calls:
-    costs = [cost_of_pass(max((each.size for each in feed.values()), default=0)) for feed in inputs]
+    costs = [cost_of_call(feed) for feed in inputs]
     exact, native = _both_precisions(model, dtype, run, inputs, costs, progress)
-    pairs = [(a[name], b[name]) for a, b in zip(native, exact, strict=True) for name in b if b[name].dtype.kind == "f"]
-    return Calls(inputs, exact, np.array([relative_error(*pair) for pair in pairs] or [0], np.float32))
+    errors = []
+    for rounded, expected in zip(native, exact, strict=True):
+        errors += [relative_error(rounded[name], each) for name, each in expected.items() if each.dtype.kind == "f"]
+    return Calls(inputs, exact, np.array(errors or [0], np.float32))
 
 
 def _both_precisions(
@@ -129,28 +133,31 @@ def _both_precisions(
             return outputs
 
         if dtype == torch.float16:
-            _refuse_overflow(twin)
+            for name, module in twin.named_modules():
+                module.register_forward_hook(partial(_refuse_overflow, name or "the model"))
         exact = run_all(twin)
         native = run_all(model) if dtype in NARROW else exact
-    for name, tensor in (item for outputs in (*exact, *native) for item in outputs.items()):
-        if not (tensor < np.inf).all():
-            advice = ", so it needs bf16 or fp32 in place of fp16" * (dtype == torch.float16)
-            raise UnsupportedModelError(f"it gives NaN or infinite {name} in torch{advice}")
+    for outputs in *exact, *native:
+        _refuse_nan_or_infinity(outputs, dtype)
     return exact, native
 
 
-def _refuse_overflow(twin: torch.nn.Module) -> None:
-    def watch(name: str) -> Callable[..., None]:
-        def check(_module: object, _inputs: object, output: object) -> None:
-            if (tensor := first_tensor(output)) is not None and tensor.is_floating_point() and tensor.numel():
-                # A mask's values are far beyond any activation's.
-                largest = float(tensor.abs().nan_to_num(0, 0).where(tensor > -1e8, 0).max())
-                if largest > torch.finfo(torch.float16).max:
-                    raise UnsupportedModelError(
-                        f"{name} gives values up to {largest:,.0f}, which overflow fp16: it needs bf16 or fp32"
-                    )
+def _refuse_nan_or_infinity(outputs: Tensors, dtype: torch.dtype) -> None:
+    """Minus infinity only masks."""
+    advice = ", so it needs bf16 or fp32 in place of fp16" if dtype == torch.float16 else ""
+    for name, tensor in outputs.items():
+        if not (tensor < np.inf).all():
+            raise UnsupportedModelError(f"it gives NaN or infinite {name} in torch{advice}")
 
-        return check
 
-    for name, module in twin.named_modules():
-        module.register_forward_hook(watch(name or "the model"))
+def _refuse_overflow(name: str, _module: object, _inputs: object, output: object) -> None:
+    """A forward hook, for a model that computes in fp32 and is meant for fp16."""
+    tensor = first_tensor(output)
+    if tensor is None or not tensor.is_floating_point() or not tensor.numel():
+        return
+    is_activation = tensor > -1e8  # a mask's values are far below any activation's
+    largest = float(tensor.abs().nan_to_num(0, 0).where(is_activation, 0).max())
+    if largest > torch.finfo(torch.float16).max:
+        raise UnsupportedModelError(
+            f"{name} gives values up to {largest:,.0f}, which overflow fp16: it needs bf16 or fp32"
+        )

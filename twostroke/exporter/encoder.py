@@ -14,13 +14,13 @@ from twostroke.errors import UnsupportedModelError, summary
 from twostroke.exporter import packed_encoder, padded_encoder
 from twostroke.exporter.cases import sample_tokens
 from twostroke.exporter.eager import record_calls
-from twostroke.exporter.encoder_outputs import EncoderTrace, run_unpacked, takes
+from twostroke.exporter.encoder_outputs import EncoderTrace, run_unpacked
 from twostroke.exporter.graphs import Job, prepare
-from twostroke.exporter.loading.kinds import head_of, readable_tokens
+from twostroke.exporter.loading.kinds import head_of, readable_tokens, takes
 from twostroke.exporter.lower import lower_encoder
 from twostroke.exporter.ops import describe
-from twostroke.exporter.packed_encoder import MisfitError
-from twostroke.exporter.padded_probe import probe_padded
+from twostroke.exporter.packed_encoder import MisfitError, PackedFit
+from twostroke.exporter.padded_probe import PaddedFit, probe_padded
 from twostroke.exporter.sentence_files import SentenceFiles
 from twostroke.exporter.sentence_recipe import make_recipe
 from twostroke.exporter.sequence_head import edge_cases
@@ -34,7 +34,8 @@ def write_encoder(
     model: PreTrainedModel, text: TextModel | None, files: SentenceFiles, job: Job
 ) -> tuple[EncoderManifest, ir.Model]:
     """Also returns the prepared trace."""
-    head, config = head_of(type(model)), model.config
+    head = head_of(type(model))
+    config = model.config
     takes_types = takes(model, "token_type_ids") and (not text or text.has_token_types)
     token_types = getattr(config, "type_vocab_size", 0) if takes_types else 0
     trace = _trace(model, bool(token_types), job)
@@ -70,18 +71,17 @@ def write_encoder(
 
 def calibration_positions(model: PreTrainedModel) -> range:
     """All the position_ids that the model's bundle will take."""
+    fit: PackedFit | PaddedFit
     try:
         fit = packed_encoder.probe_packed(model)
-        padding, length = fit.padding_position, fit.length
     except MisfitError:
-        padded = probe_padded(model)
-        if not padded.takes_positions:
+        fit = probe_padded(model)
+        if not fit.takes_positions:
             raise UnsupportedModelError(
                 "it numbers its positions in a way of its own, so it cannot be calibrated. Leave out --quantize"
             ) from None
-        padding, length = padded.padding_position, padded.length
-    first = 0 if padding is None else padding + 1
-    return range(first, first + length.tokens)
+    first = 0 if fit.padding_position is None else fit.padding_position + 1
+    return range(first, first + fit.length.tokens)
 
 
 def _trace(model: PreTrainedModel, has_types: bool, job: Job) -> EncoderTrace:
@@ -98,7 +98,8 @@ def _trace(model: PreTrainedModel, has_types: bool, job: Job) -> EncoderTrace:
 
 
 def _record(model: PreTrainedModel, text: TextModel | None, encoding: Encoding, trace: EncoderTrace, job: Job) -> Calls:
-    vocab_size, random = readable_tokens(model), np.random.default_rng(0)
+    vocab_size = readable_tokens(model)
+    random = np.random.default_rng(0)
 
     def sequence(length: int, natural: bool = False) -> Tokens:
         tokenizer = text.tokenizer if text and natural else None

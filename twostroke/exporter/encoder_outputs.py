@@ -1,6 +1,5 @@
 """What the packed and the padded export share: calling an encoder, and naming its outputs as a bundle does."""
 
-import inspect
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -12,6 +11,7 @@ from twostroke.bundle.manifest import AttentionLayer
 from twostroke.bundle.packing import unpack
 from twostroke.bundle.reference import Tensors
 from twostroke.exporter.length import Length
+from twostroke.exporter.loading.kinds import takes
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,6 @@ class EncoderTrace:
     layers: tuple[AttentionLayer, ...]  # its opaque attention nodes. A padded trace has none.
     padding_position: int | None  # see packing.positions
     length: Length
-
-
-def takes(model: PreTrainedModel, argument: str) -> bool:
-    return argument in inspect.signature(model.forward).parameters
 
 
 def outputs_of(

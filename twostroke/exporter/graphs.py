@@ -149,7 +149,8 @@ def _keep_only_module_names(model: ir.Model) -> None:
         node.metadata_props["module"] = module
         for value in node.outputs:
             value.metadata_props.clear()
-    model.producer_name, model.producer_version = "twostroke", None
+    model.producer_name = "twostroke"
+    model.producer_version = None
 
 
 def _tidy(model: ir.Model) -> None:

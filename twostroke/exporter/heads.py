@@ -4,15 +4,15 @@ Pretraining heads, poolers and the towers of other modalities are left out on pu
 head's is learnt from transformers' own classes for the model's config.
 """
 
-import copy
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 import transformers
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from twostroke.errors import UnsupportedModelError
+from twostroke.exporter.loading.kinds import without_weights
 
 _STOCK = ("", "ForCausalLM", "ForMaskedLM", "ForPreTraining", "ForNextSentencePrediction")
 _LEFT_OUT = re.compile(r"pooler\.|mtp|(.*\.)?m?lm_head\.")  # mtp: multi-token prediction, a pretraining head
@@ -25,7 +25,8 @@ def check_unloaded(model: PreTrainedModel, keys: Iterable[str], refuse_heads: bo
     """Takes the checkpoint's tensors that the model has no place for, and gives those that belong to its body."""
     prefix = f"{model.base_model_prefix}."
     children = {name for name, _ in model.base_model.named_children()}
-    in_body, outside = [], []
+    in_body = []
+    outside = []
     for key in sorted(keys):
         part = _part(key, model)
         if _is_left_out(key, model):
@@ -46,7 +47,8 @@ def check_in_memory(source: PreTrainedModel, kept: PreTrainedModel, task: str) -
     """`kept` is the copy that export will run: of the source or of its body. `task` is like ForTokenClassification."""
     keys = [key for key, _ in source.named_parameters() if not _is_left_out(key, source)]
     parts = {_part(key, source) for key in _unknown_to_transformers(keys, source, (task, *_STOCK))}
-    if dropped := {part for part in parts if not _reaches_the_output(part, kept, has_head=bool(task))}:
+    dropped = {part for part in parts if not _reaches_the_output(part, kept, has_head=bool(task))}
+    if dropped:
         raise _refusal(type(source).__name__, dropped)
 
 
@@ -77,8 +79,12 @@ def _is_left_out(key: str, model: PreTrainedModel) -> bool:
 
 def _unknown_to_transformers(keys: list[str], model: PreTrainedModel, tasks: tuple[str, ...]) -> list[str]:
     """The keys that are in neither the body nor the head of transformers' classes for these tasks."""
-    stock_models = _stock_models(model.config, tasks)
-    while keys and (stock := next(stock_models, None)) is not None:
+    for task in dict.fromkeys(tasks):
+        if not keys:
+            break
+        stock = without_weights(getattr(transformers, f"AutoModel{task}"), model.config)
+        if stock is None:
+            continue
         body = {name for name, _ in stock.base_model.named_children()}
         # By module, since old checkpoints have other names for a norm's tensors.
         modules = {_module(key, stock) for key in stock.state_dict()}
@@ -88,18 +94,6 @@ def _unknown_to_transformers(keys: list[str], model: PreTrainedModel, tasks: tup
 
 def _module(key: str, model: PreTrainedModel) -> str:
     return _inside(key, model).rsplit(".", 1)[0]
-
-
-def _stock_models(config: PreTrainedConfig, tasks: tuple[str, ...]) -> Iterator[PreTrainedModel]:
-    """Without weights."""
-    for task in dict.fromkeys(tasks):
-        auto = getattr(transformers, f"AutoModel{task}")
-        try:
-            with torch.device("meta"):
-                stock = auto.from_config(copy.deepcopy(config), trust_remote_code=False, attn_implementation="eager")
-        except Exception:  # there is no such class, or it does not take this config
-            continue
-        yield stock
 
 
 def _reaches_the_output(part: str, model: PreTrainedModel, has_head: bool) -> bool:

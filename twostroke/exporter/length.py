@@ -20,13 +20,15 @@ class Length:
 
 def stated_length(model: PreTrainedModel) -> Length:
     config = model.config.get_text_config()
-    stated = [tokens for field in _FIELDS if isinstance(tokens := getattr(config, field, None), int) and tokens > 0]
+    values = [getattr(config, field, None) for field in _FIELDS]
+    stated = [tokens for tokens in values if isinstance(tokens, int) and tokens > 0]
     length = Length(stated[0]) if stated else Length(2048, "its config states no length")
     for module, layer_type, kind in _length_dependent_ropes(model):
         parameters = module.config.rope_parameters[layer_type] if layer_type else module.config.rope_parameters
         start = parameters["original_max_position_embeddings"] if kind == "longrope" else module.original_max_seq_len
         reason = f"past it, {kind} RoPE changes the positions of tokens that are already cached"
-        length = Length(start, reason) if start <= length.tokens else length
+        if start <= length.tokens:
+            length = Length(start, reason)
     return length
 
 
@@ -41,6 +43,7 @@ def pin_rope(model: PreTrainedModel) -> None:
 def _length_dependent_ropes(model: PreTrainedModel) -> Iterator[tuple[Any, str | None, str]]:
     for module in model.modules():
         kinds = getattr(module, "rope_type", None)
-        for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
+        by_layer_type = kinds if isinstance(kinds, dict) else {None: kinds}
+        for layer_type, kind in by_layer_type.items():
             if isinstance(kind, str) and ("dynamic" in kind or kind == "longrope"):
                 yield module, layer_type, kind

@@ -1,8 +1,9 @@
 """Exports any torch module, from example inputs."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,8 @@ class Named(torch.nn.Module):
 
     def __init__(self, module: torch.nn.Module, inputs: Sequence[str], dtype: torch.dtype) -> None:
         super().__init__()
-        self.model, self._inputs = sharing_copy(module, dtype).eval(), list(inputs)
+        self.model = sharing_copy(module, dtype).eval()
+        self._inputs = list(inputs)
         for buffer in self.model.buffers():  # the module may write to them, and they are its owner's
             buffer.data = buffer.data.clone()
         apply_masks_as_given(self.model)
@@ -53,7 +55,8 @@ class Named(torch.nn.Module):
         outputs = {}
         for path, leaf in pytree.tree_flatten_with_path(result)[0]:
             name = ".".join(str(key).strip(".[]'") for key in path)
-            name = f"output.{name}".rstrip(".") if not name[:1].isalpha() or name in self._inputs else name
+            if not name[:1].isalpha() or name in self._inputs:
+                name = f"output.{name}".rstrip(".")
             if isinstance(leaf, torch.Tensor):
                 outputs[name] = leaf.float() if leaf.is_floating_point() else leaf
             elif leaf is not None:
@@ -87,58 +90,34 @@ def write_module(
     more_inputs: Sequence[Mapping[str, Any]],
     job: Job,
 ) -> ModuleManifest:
-    example, dtype = _as_arrays(inputs), TORCH_DTYPES[job.dtype]
-    if any(_as_arrays(each).keys() != example.keys() for each in more_inputs):
-        raise TwostrokeError(f"each of check_inputs must have the example's names: {', '.join(example)}.")
+    example = _as_arrays(inputs)
+    feeds = [example]
+    for feed in map(_as_arrays, more_inputs):
+        if feed.keys() != example.keys():
+            raise TwostrokeError(f"each of check_inputs must have the example's names: {', '.join(example)}.")
+        feeds.append({name: feed[name] for name in example})
+    dtype = TORCH_DTYPES[job.dtype]
     named = Named(module, list(example), dtype)
     with computing_in_fp32(named) as twin:
-
-        def attempt(feed: Tensors) -> Tensors | Exception:
-            try:
-                return run_named(twin, feed)
-            except UnsupportedModelError:
-                raise
-            except Exception as error:  # the module's own way of refusing an input
-                return error
-
-        def runs(feed: Tensors) -> bool:
-            return not isinstance(attempt(feed), Exception)
-
-        if isinstance(first := attempt(example), Exception):
-            raise TwostrokeError(f"the module fails on the example inputs: {summary(first)}.") from first
-        feeds = [example, *({name: _as_arrays(each)[name] for name in example} for each in more_inputs)]
+        output_names = list(_must_run(twin, example, "the example inputs"))
         for number, feed in enumerate(feeds[1:]):
-            if isinstance(outputs := attempt(feed), Exception):
-                raise TwostrokeError(f"the module fails on check_inputs[{number}]: {summary(outputs)}.") from outputs
-        if meets_padding(twin, lambda: attempt(example)):
+            _must_run(twin, feed, f"check_inputs[{number}]")
+        if meets_padding(twin, partial(_attempt, twin, example)):
             job.progress.warn(
                 "at padded positions, TransformerEncoder gives zeros under torch.no_grad() and computed values "
                 "otherwise. The bundle gives the computed values. Mask them, or pass enable_nested_tensor=False."
             )
-        traced_at = next(filter(runs, widened_examples(example, axes)))
-        job.progress("tracing")
-        arguments = tuple(map(torch.tensor, traced_at.values())), trace_hints(traced_at, axes)
-        program = capture(named, *arguments)
-        _check_is_pure(program)
-        shapes = Shapes(program, traced_at, axes)
-        # That trace takes it for granted that no size is 1. This one notes where the module asks, but finds no bounds.
-        with symbolic_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-            wary = Shapes(capture(named, *arguments), traced_at, axes)
-        for each in shapes, wary:
-            each.check_no_branch_was_frozen(runs)
-        job.progress(f"inputs: {shapes}")
-        if axes is None:
-            for axis in shapes.fixed_by_the_trace(runs):
-                job.progress.warn(f"the bundle takes one size where torch takes others: {axis}. {KEEP_SIZES_FREE}.")
-
+        traced_at = next(feed for feed in widened_examples(example, axes) if _runs(twin, feed))
+        program, shapes = _traced(named, traced_at, axes, partial(_runs, twin), job)
         infinities = _infinite_constants(program)
         for place in infinities:
             job.progress.warn(
                 f"the infinite constant at {place} gives NaN for a row that is all masked. Use finfo.min."
             )
-        traced = _converted(program, list(example), list(first), job)
+        traced = _converted(program, list(example), output_names, job)
         for sizes in *shapes.trials(), *shapes.conversion_trials():
-            outputs = attempt(feed := resampled(traced_at, shapes.at(sizes)))
+            feed = resampled(traced_at, shapes.at(sizes))
+            outputs = _attempt(twin, feed)
             if not isinstance(outputs, Exception) and all((each < np.inf).all() for each in outputs.values()):
                 feeds.append(feed)
     if len(feeds) < 2:
@@ -149,9 +128,8 @@ def write_module(
     try:
         record_calls(named, dtype, run_named, feeds, job.progress).save(job.folder / names.REFERENCE)
     except UnsupportedModelError as error:
-        raise UnsupportedModelError(
-            f"{error}{''.join(f'; see the infinite constant at {p}' for p in infinities[:1])}"
-        ) from None
+        hint = f"; see the infinite constant at {infinities[0]}" if infinities else ""
+        raise UnsupportedModelError(f"{error}{hint}") from None
     except (IndexError, RuntimeError) as error:
         raise UnsupportedModelError(f"torch cannot run it in {job.dtype} ({summary(error)})") from error
     prepare(traced, (), job, cached=False)
@@ -164,6 +142,48 @@ def write_module(
         outputs=describe(traced.graph.outputs),
         axes=shapes.axes,
     )
+
+
+def _attempt(twin: Named, feed: Tensors) -> Tensors | Exception:
+    try:
+        return run_named(twin, feed)
+    except UnsupportedModelError:
+        raise
+    except Exception as error:  # the module's own way of refusing an input
+        return error
+
+
+def _runs(twin: Named, feed: Tensors) -> bool:
+    return not isinstance(_attempt(twin, feed), Exception)
+
+
+def _must_run(twin: Named, feed: Tensors, description: str) -> Tensors:
+    outputs = _attempt(twin, feed)
+    if isinstance(outputs, Exception):
+        raise TwostrokeError(f"the module fails on {description}: {summary(outputs)}.") from outputs
+    return outputs
+
+
+def _traced(
+    named: Named, example: Tensors, axes: StatedAxes | None, runs: Callable[[Tensors], bool], job: Job
+) -> tuple[torch.export.ExportedProgram, Shapes]:
+    """Refuses a trace that holds only for some of the sizes that torch `runs`."""
+    job.progress("tracing")
+    tensors = tuple(map(torch.tensor, example.values()))
+    hints = trace_hints(example, axes)
+    program = capture(named, tensors, hints)
+    _check_is_pure(program)
+    shapes = Shapes(program, example, axes)
+    # That trace takes it for granted that no size is 1. This one notes where the module asks, but finds no bounds.
+    with symbolic_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        wary = Shapes(capture(named, tensors, hints), example, axes)
+    for each in shapes, wary:
+        each.check_no_branch_was_frozen(runs)
+    job.progress(f"inputs: {shapes}")
+    if axes is None:
+        for axis in shapes.fixed_by_the_trace(runs):
+            job.progress.warn(f"the bundle takes one size where torch takes others: {axis}. {KEEP_SIZES_FREE}.")
+    return program, shapes
 
 
 def _converted(program: torch.export.ExportedProgram, inputs: list[str], outputs: list[str], job: Job) -> ir.Model:
@@ -207,7 +227,9 @@ def _infinite_constants(program: torch.export.ExportedProgram) -> list[str]:
     for node in reversed(program.graph.nodes):
         if node in reaches or "softmax" in str(node.target) or "scaled_dot_product" in str(node.target):
             reaches.update(node.all_input_nodes)
-    infinite = [
-        n for n in program.graph.nodes if n in reaches and any(isinstance(a, float) and math.isinf(a) for a in n.args)
-    ]
-    return list(dict.fromkeys(line_of(node) or node.name for node in infinite if not is_from_a_torch_layer(node)))
+    places = []
+    for node in program.graph.nodes:
+        is_infinite = any(isinstance(each, float) and math.isinf(each) for each in node.args)
+        if is_infinite and node in reaches and not is_from_a_torch_layer(node):
+            places.append(line_of(node) or node.name)
+    return list(dict.fromkeys(places))

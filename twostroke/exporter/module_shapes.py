@@ -43,10 +43,12 @@ def widened_examples(example: Tensors, stated: StatedAxes | None) -> Iterator[Te
 
 
 def trace_hints(example: Tensors, stated: StatedAxes | None) -> Any:
-    auto = torch.export.Dim.AUTO
-    return (
-        tuple(dict.fromkeys(range(x.ndim) if stated is None else stated.get(n, ()), auto) for n, x in example.items()),
-    )
+    """torch.export's `dynamic_shapes`, for a `forward` that takes *inputs."""
+    hints = []
+    for name, array in example.items():
+        varying = range(array.ndim) if stated is None else stated.get(name, ())
+        hints.append(dict.fromkeys(varying, torch.export.Dim.AUTO))
+    return (tuple(hints),)
 
 
 def resampled(example: Tensors, shapes: Mapping[str, Sequence[int]]) -> Tensors:
@@ -54,7 +56,8 @@ def resampled(example: Tensors, shapes: Mapping[str, Sequence[int]]) -> Tensors:
     random = np.random.default_rng([size for shape in shapes.values() for size in shape])
     result = {}
     for name, array in example.items():
-        values, shape = np.unique(array), shapes[name]
+        values = np.unique(array)
+        shape = shapes[name]
         if array.dtype.kind == "f" and len(values) > 2:
             new = random.choice(values, shape) + 0.1 * array.std() * random.standard_normal(shape)
         elif len(values) == 1 and shape and (array.dtype == bool or "mask" in name) and values[0] in (0, 1):
@@ -86,11 +89,13 @@ class Shapes:
     def __init__(self, program: torch.export.ExportedProgram, example: Tensors, stated: StatedAxes | None) -> None:
         self._example = example
         placeholders = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
-        traced = dict(
-            zip(example, (placeholders[name].shape for name in program.graph_signature.user_inputs), strict=True)
-        )
-        environment = next(iter(placeholders[name] for name in program.graph_signature.user_inputs)).fake_mode.shape_env
-        self._guards = [(guard.expr, place) for guard in environment.guards if (place := _place_of(guard))]
+        inputs = [placeholders[name] for name in program.graph_signature.user_inputs]
+        environment = inputs[0].fake_mode.shape_env
+        self._guards = []
+        for guard in environment.guards:
+            place = _place_of(guard)
+            if place:
+                self._guards.append((guard.expr, place))
         self._replacements = dict(environment.replacements)
         self._environment = environment
         self._traced_guards = len(environment.guards)
@@ -98,9 +103,9 @@ class Shapes:
         self._symbols: dict[str, sympy.Symbol] = {}
         self.axes: dict[str, Axis] = {}
         self.by_input: dict[str, list[int | str]] = {name: [] for name in example}
-        for name, shape in traced.items():
+        for name, traced in zip(example, inputs, strict=True):
             wanted = (stated or {}).get(name, ())
-            for index, size in enumerate(shape):
+            for index, size in enumerate(traced.shape):
                 symbol = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
                 if symbol.is_Symbol:
                     label = wanted[index] if isinstance(wanted, Mapping) else f"{name}_{index}"
@@ -129,9 +134,11 @@ class Shapes:
         """The example's sizes, larger ones, all at their least, and each alone at either."""
         larger = {name: min(2 * axis.example + 1, axis.most or 2**62) for name, axis in self.axes.items()}
         least = {name: axis.least for name, axis in self.axes.items()}
-        each = [{name: sizes[name]} for sizes in (least, larger) for name in self.axes] if len(self.axes) > 1 else []
-        each += [larger | {name: least[name]} for name in self.axes] if len(self.axes) > 1 else []
-        return [{}, larger, least, *each] if self.axes else [{}]
+        trials = [{}, larger, least] if self.axes else [{}]
+        if len(self.axes) > 1:
+            trials += [{name: sizes[name]} for sizes in (least, larger) for name in self.axes]
+            trials += [larger | {name: least[name]} for name in self.axes]
+        return trials
 
     def conversion_trials(self) -> list[dict[str, int]]:
         """Converting to ONNX may assume more of the sizes than the trace did. These break each such assumption."""
@@ -207,12 +214,17 @@ class Shapes:
         return None
 
     def _axis(self, symbol: sympy.Symbol, label: str, example: int, program: torch.export.ExportedProgram) -> str:
-        if known := [name for name, each in self._symbols.items() if each == symbol]:
-            return known[0]
-        label += "_" * (label in self._symbols)
+        """The symbol's label: the one that it already has, or else this one."""
+        for name, known in self._symbols.items():
+            if known == symbol:
+                return name
+        if label in self._symbols:
+            label += "_"
         bounds = program.range_constraints[symbol]
-        least, most = int(bounds.lower), int(bounds.upper) if bounds.upper < 2**31 else None
-        self._symbols[label], self.axes[label] = symbol, Axis(least if least > 2 else 1, most, example)
+        least = int(bounds.lower) if bounds.lower > 2 else 1  # torch takes every size to be at least 2
+        most = int(bounds.upper) if bounds.upper < 2**31 else None
+        self._symbols[label] = symbol
+        self.axes[label] = Axis(least, most, example)
         return label
 
     def _where_fixed(self, size: int) -> str:

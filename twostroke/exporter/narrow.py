@@ -46,7 +46,8 @@ class NarrowTensor(torch.Tensor):
         cls, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # in inference mode, torch has not yet
+        result = func.decompose(*args, **kwargs)  # in inference mode, torch has not decomposed the operator yet
+        if result is not NotImplemented:
             return result
         if func is _aten.set_.source_Tensor and args[0] is args[1]:  # as when a parametrization is registered
             return args[0]

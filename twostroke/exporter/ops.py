@@ -42,10 +42,21 @@ def replace(node: ir.Node, value: ir.Value) -> None:
     if old.is_graph_output():
         value.name = old.name
     if value.shape is None:
-        value.type, value.shape = old.type, old.shape
+        copy_type(value, old)
     old.replace_all_uses_with(value, replace_graph_outputs=True)
     assert node.graph is not None
     node.graph.remove(node, safe=True)
+
+
+def copy_type(value: ir.Value, like: ir.Value) -> None:
+    """The dtype and the shape."""
+    value.type = like.type
+    value.shape = like.shape
+
+
+def inputs_of(node: ir.Node, count: int) -> list[ir.Value | None]:
+    """With None for each optional last one that it lacks."""
+    return [*node.inputs, *[None] * (count - len(node.inputs))]
 
 
 def tensor_value(name: str, dtype: ir.DataType, *shape: int | str) -> ir.Value:
@@ -63,13 +74,9 @@ def nodes_of(graph: ir.Graph, op_type: str, domain: str = "") -> list[ir.Node]:
 
 
 def describe(values: Iterable[ir.Value]) -> dict[str, TensorSpec]:
-    return {
-        value.name or "": msgspec.convert(
-            {
-                "dtype": value.dtype and value.dtype.numpy().name,
-                "shape": [x if isinstance(x, int) else str(x) for x in value.shape or ()],
-            },
-            TensorSpec,
-        )
-        for value in values
-    }
+    specs = {}
+    for value in values:
+        dtype = value.dtype and value.dtype.numpy().name
+        shape = [size if isinstance(size, int) else str(size) for size in value.shape or ()]
+        specs[value.name or ""] = msgspec.convert({"dtype": dtype, "shape": shape}, TensorSpec)
+    return specs

@@ -20,10 +20,10 @@ from twostroke.bundle.packing import positions
 from twostroke.bundle.reference import relative_error
 from twostroke.errors import UnsupportedModelError
 from twostroke.exporter.eager import computing_in_fp32
-from twostroke.exporter.encoder_outputs import EncoderTrace, as_rows, outputs_of, takes
+from twostroke.exporter.encoder_outputs import EncoderTrace, as_rows, outputs_of
 from twostroke.exporter.graphs import Job
 from twostroke.exporter.length import Length
-from twostroke.exporter.loading.kinds import head_of
+from twostroke.exporter.loading.kinds import head_of, takes
 from twostroke.exporter.lowering.uncached_attention import check_operators
 from twostroke.exporter.probe import Probe
 from twostroke.exporter.recurrent import first_scan
@@ -74,7 +74,8 @@ class _Encoder(Opaque):
 def trace(model: PreTrainedModel, has_types: bool, job: Job) -> EncoderTrace:
     fit = probe_packed(model)
     sizes = {names.INPUT_IDS: 7, names.POSITION_IDS: 7, names.QUERY_OFFSETS: 4}
-    sizes |= {names.TOKEN_TYPE_IDS: 7} if has_types else {}
+    if has_types:
+        sizes[names.TOKEN_TYPE_IDS] = 7
     with _findings_as_misfits():
         fit = replace(fit, layers=job.fit_layers(fit.layers))
         check_operators(fit.layers, job.target)
@@ -89,7 +90,8 @@ def probe_packed(model: PreTrainedModel) -> PackedFit:
         outputs = outputs_of(twin, ids[None], places=None if places is None else places[None])
         return as_rows(outputs)[names.LAST_HIDDEN_STATE]
 
-    if layer := first_scan(model):  # no misfit: a padded trace would unroll its loop, for minutes and for one length
+    layer = first_scan(model)
+    if layer:  # no misfit: a padded trace would unroll its loop, for minutes and for one length
         raise UnsupportedModelError(
             f"it has a recurrent layer ({layer}), which only a bundle that generates can run. Embed or classify with "
             "sentence-transformers or transformers. If its score is a next token's logit, export the plain language "
@@ -156,10 +158,10 @@ def _what_the_head_reads(twin: PreTrainedModel, ids: torch.Tensor) -> Reads:
 def _head_reading(model: PreTrainedModel, pool: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
     """Hands the head what `pool` makes of the last hidden state."""
 
-    def replace(_module: object, _inputs: object, output: Any) -> None:
+    def hand_over(_module: object, _inputs: object, output: Any) -> None:
         output["last_hidden_state"] = pool(output["last_hidden_state"])
 
-    with model.base_model.register_forward_hook(replace):
+    with model.base_model.register_forward_hook(hand_over):
         yield
 
 

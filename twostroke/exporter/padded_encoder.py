@@ -9,16 +9,16 @@ from transformers import PreTrainedModel
 
 from twostroke.bundle import names
 from twostroke.errors import UnsupportedModelError
-from twostroke.exporter.eager import sharing_copy
-from twostroke.exporter.encoder_outputs import EncoderTrace, outputs_of, takes
+from twostroke.exporter.encoder_outputs import EncoderTrace, outputs_of
 from twostroke.exporter.graphs import Job
-from twostroke.exporter.length import Length, pin_rope
+from twostroke.exporter.length import Length
+from twostroke.exporter.loading.kinds import takes
 from twostroke.exporter.module_shapes import Shapes, trace_hints
 from twostroke.exporter.padded_probe import padding_id, probe_padded
-from twostroke.exporter.passes import masks, scalars
+from twostroke.exporter.passes import masks
 from twostroke.exporter.passes.rotary import broadcast_angles
 from twostroke.exporter.stand_ins import StandIns
-from twostroke.exporter.trace import capture, to_onnx
+from twostroke.exporter.trace import capture, copy_to_trace, to_onnx
 
 _TRACED_SHAPE = (3, 19)  # the check runs no batch of this shape
 _AXES = ["sequences", "length"]
@@ -27,12 +27,9 @@ _AXES = ["sequences", "length"]
 class _Encoder(torch.nn.Module):
     def __init__(self, model: PreTrainedModel, inputs: list[str]) -> None:
         super().__init__()
-        self.model = sharing_copy(model)
+        self.model = copy_to_trace(model)
         self._inputs = inputs
         self._padding_id = padding_id(model)
-        pin_rope(self.model)
-        if self.model.dtype != torch.float32:
-            scalars.use_torchs_gelu(self.model)
         self.eval()
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -13,9 +13,9 @@ from twostroke.bundle.packing import positions
 from twostroke.bundle.reference import relative_error
 from twostroke.errors import UnsupportedModelError, summary
 from twostroke.exporter.eager import computing_in_fp32
-from twostroke.exporter.encoder_outputs import outputs_of, takes
+from twostroke.exporter.encoder_outputs import outputs_of
 from twostroke.exporter.length import Length, stated_length
-from twostroke.exporter.loading.kinds import head_of, readable_tokens
+from twostroke.exporter.loading.kinds import head_of, readable_tokens, takes
 
 _TOKENS = 21
 _RAGGED = (_TOKENS, 12, 7, 1)
@@ -118,7 +118,8 @@ class _PositionTables(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is torch.nn.functional.embedding:
-            rows, table = args[0].flatten(), args[1]
+            rows = args[0].flatten()
+            table = args[1]
             if len(rows) == _TOKENS and (rows.diff() == 1).all():
                 self.lengths.append(len(table) - int(rows[0]))
         return func(*args, **(kwargs or {}))

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from twostroke.errors import UnsupportedModelError
 from twostroke.exporter.length import Length
-from twostroke.exporter.ops import Ops, dims, replace
+from twostroke.exporter.ops import Ops, copy_type, dims, replace
 from twostroke.exporter.trace import counts_in, module_of
 
 
@@ -70,8 +70,7 @@ def replace_counts(graph: ir.Graph, numbering: Numbering) -> bool:
             raise _refusal(module_of(node))
         ops = Ops(graph, node)
         positions = ops.Cast(position_ids, to=count.dtype)
-        positions.type = count.type
-        positions.shape = count.shape
+        copy_type(positions, count)
         replace(node, ops.Add(positions, start) if _number(start) else positions)
     graph.sort()
     return bool(counts)

@@ -5,6 +5,7 @@ That is right if the model, with those layers taken out, is a function of each t
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,8 @@ from twostroke.exporter.positions import Numbering, find_padding
 from twostroke.exporter.recurrent import Convolution, Scan, swap_mixers
 from twostroke.progress import SILENT, Progress
 
-_TOKENS, _TAIL = 11, 3
+_TOKENS = 11
+_TAIL = 3  # the last tokens, whose outputs must not depend on the others
 _PASSES = 5  # over a decoder whose positions start at 0
 
 Run = Callable[[PreTrainedModel, torch.Tensor, torch.Tensor | None], torch.Tensor]  # ids and positions to rows
@@ -53,11 +55,14 @@ class Probe:
         self.width = 0  # of what `run` gives
         self.counted_in: str | None = None  # the first module that depends on how many tokens came before
         drawn = torch.randint(readable_tokens(model), (2, _TOKENS), generator=torch.Generator().manual_seed(0))
-        if isinstance(padding := getattr(model.config, "pad_token_id", None), int):  # it may not count as a position
+        padding = getattr(model.config, "pad_token_id", None)
+        if isinstance(padding, int):  # it may not count as a position
             drawn[drawn == padding] = int(padding == 0)
         self.tokens, self._others = drawn
         self._others[-_TAIL:] = self.tokens[-_TAIL:]
-        self._model, self._run, self._causal_only = model, run, causal_only
+        self._model = model
+        self._run = run
+        self._causal_only = causal_only
         self._layers: list[AttentionLayer] = []
         self._masks: list[tuple[torch.Tensor, torch.Tensor, Mask | None]] = []  # as handed out, a copy, its meaning
         self._outputs: Outputs = []
@@ -65,7 +70,7 @@ class Probe:
         self._is_recurrent = False
         swap_attention(model, self._attend, self._make_mask)
         for name, module in model.named_modules():
-            module.register_forward_hook(self._recorder(name))
+            module.register_forward_hook(partial(self._record, name))
 
     def check_is_token_local(self, may_count: bool = False) -> tuple[AttentionLayer, ...]:
         positions = torch.arange(_TOKENS)
@@ -73,7 +78,8 @@ class Probe:
         layers = tuple(self._layers)
         if not layers and not self._is_recurrent:
             raise UnsupportedModelError("it has no attention that goes through transformers' AttentionInterface")
-        if module := _first_difference(whole, self._observe(self._others, positions)):
+        module = _first_difference(whole, self._observe(self._others, positions))
+        if module:
             raise UnsupportedModelError(
                 f"it mixes tokens outside attention, in a layer that we cannot replace (first seen in {module})"
             )
@@ -107,7 +113,9 @@ class Probe:
         self._is_recurrent = True
 
     def _observe(self, tokens: torch.Tensor, positions: torch.Tensor | None) -> Outputs:
-        self._layers, self._outputs, self._tokens = [], [], len(tokens)
+        self._layers = []
+        self._outputs = []
+        self._tokens = len(tokens)
         try:
             with EndlessConstants():
                 rows = self._run(self._model, tokens, positions)
@@ -126,13 +134,10 @@ class Probe:
             shortest = min([claimed, *filter(None, masked)])
             self.length = self.length.at_most(shortest, "past it, the model's sliding window and its mask disagree")
 
-    def _recorder(self, name: str) -> Callable[..., None]:
-        def record(_module: object, _inputs: object, output: object) -> None:
-            first = first_tensor(output)
-            if first is not None and first.ndim == 3 and first.shape[:2] == (1, self._tokens):
-                self._outputs.append((name, first[0, -_TAIL:].float().clone()))
-
-        return record
+    def _record(self, name: str, _module: object, _inputs: object, output: object) -> None:
+        first = first_tensor(output)
+        if first is not None and first.ndim == 3 and first.shape[:2] == (1, self._tokens):
+            self._outputs.append((name, first[0, -_TAIL:].float().clone()))
 
     def _make_mask(self, **arguments: Any) -> torch.Tensor | None:
         if arguments.get("local_size"):  # a two-sided window gets no mask while the text is shorter than it
@@ -157,10 +162,10 @@ class Probe:
         layer = read_call(query, key, value, mask or Mask(), options)
         if attention_mask is not None and not known:
             raise UnsupportedModelError("it builds an attention mask or bias of its own")
-        if mask is None or (self._causal_only and not mask.causal):
-            raise UnsupportedModelError(
-                "its attention mask is not causal" if mask else "its attention mask has a pattern that we do not know"
-            )
+        if mask is None:
+            raise UnsupportedModelError("its attention mask has a pattern that we do not know")
+        if self._causal_only and not mask.causal:
+            raise UnsupportedModelError("its attention mask is not causal")
         if mask.chunk:
             self.length = self.length.at_most(mask.chunk, "past it, the model uses chunked attention")
         self._note_claimed_window(options.get("sliding_window"), [mask.window])

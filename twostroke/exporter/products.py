@@ -54,7 +54,8 @@ def nearest(values: Iterable[ir.Value | None], find: Callable[[ir.Value], Found 
         if value is None or node is None or value in seen:
             continue
         seen.add(value)
-        if (found := find(value)) is not None:
+        found = find(value)
+        if found is not None:
             yield found
         elif not node.domain and node.op_type != "Shape":
             waiting.extend(node.inputs)

@@ -7,7 +7,6 @@ import math
 import os
 import shutil
 from contextlib import suppress
-from pathlib import Path
 
 import torch
 from transformers import PreTrainedModel
@@ -15,20 +14,19 @@ from transformers import PreTrainedModel
 from twostroke.bundle.manifest import Scheme
 from twostroke.cpu_kernels.library import has_kernels
 from twostroke.errors import TwostrokeError
-from twostroke.exporter.fairseq import folder as fairseq
 from twostroke.exporter.graphs import Job
 from twostroke.exporter.heads import exported_parameters
-from twostroke.exporter.loading.adapter import adapted_weights, trained_model, without_weights
+from twostroke.exporter.loading.adapter import adapted_weights, trained_model
 from twostroke.exporter.loading.adapter_files import SavedAdapter
 from twostroke.exporter.loading.checkpoint import read_config
-from twostroke.exporter.loading.kinds import auto_class, check_saved_kind
+from twostroke.exporter.loading.kinds import auto_class, check_saved_kind, without_weights
 from twostroke.exporter.loading.quantized import stored_tensors
 from twostroke.exporter.loading.sentence_objects import SentenceObject
 from twostroke.exporter.narrow import NARROW, held
 from twostroke.exporter.quantize.recorder import least_bytes_per_token
 from twostroke.exporter.quantize.samples import ENOUGH_SEEN
 from twostroke.exporter.sentence_files import SentenceFiles
-from twostroke.exporter.source import Source, location
+from twostroke.exporter.source import Source, in_memory, is_fairseq, location
 from twostroke.host_memory import available_memory
 
 SWITCH = "TWOSTROKE_CHECK_MEMORY"
@@ -42,14 +40,16 @@ _SAMPLE = 1024  # of a matrix's numbers, which tell whether it fits in 16 bits
 
 def check_before_loading(source: Source, files: SentenceFiles, job: Job, scheme: Scheme | None) -> None:
     """By the config, so that not even the download starts in vain, and then by the headers of the files."""
-    if isinstance(source, PreTrainedModel | SentenceObject) or fairseq.is_fairseq(Path(location(source))):
+    if isinstance(source, PreTrainedModel | SentenceObject) or is_fairseq(source):
         return
     model: PreTrainedModel | None
     if isinstance(source, SavedAdapter):
-        name, subfolder = source.base, source.base_subfolder
+        name = source.base
+        subfolder = source.base_subfolder
         model = trained_model(source)
     else:
-        name, subfolder = location(source), files.subfolder
+        name = location(source)
+        subfolder = files.subfolder
         config = read_config(name, subfolder)
         check_saved_kind(config)
         model = without_weights(auto_class(config, headless=files.pooling is not None), config)
@@ -61,15 +61,9 @@ def check_before_loading(source: Source, files: SentenceFiles, job: Job, scheme:
     _check_memory(2 * loaded, available_memory())
 
     stored_share = _share_in_fp32(name, subfolder)
-    wide = 0  # how many of the numbers are held in fp32
-    if job.dtype == "fp32" or isinstance(source, SavedAdapter):  # whose base is never rounded before the merge
-        wide = round(loaded * (stored_share or 0))
-    can_be_rounded = job.dtype == "fp32" and not (isinstance(source, SavedAdapter) and wide)
-    if job.dtype == "fp32" and getattr(model.config, "quantization_config", None):
-        wide = loaded
-    elif job.dtype == "fp32" and isinstance(source, SavedAdapter):
-        wide = max(wide, sum(weight.numel() for weight in adapted_weights(source, model)))
-    size = 2 * (loaded + wide)
+    size = 2 * (loaded + _count_held_in_fp32(source, model, job, stored_share))
+    has_fp32_base = isinstance(source, SavedAdapter) and bool(stored_share)
+    can_be_rounded = job.dtype == "fp32" and not has_fp32_base
     free = available_memory()
     way_out = f" With --dtype bf16, which rounds them, the weights take {_size(2 * loaded)}."
     _check_memory(size, free, way_out if can_be_rounded else "")
@@ -87,8 +81,8 @@ def check_before_writing(source: Source, model: PreTrainedModel, job: Job, schem
     size = sum(weight.numel() * _stored_itemsize(weight, job) for weight in weights)
     _check_disk(model, size, job, scheme)
 
-    callers = source.model if isinstance(source, SentenceObject) else source
-    kept = {weight.data_ptr() for weight in callers.parameters()} if isinstance(callers, PreTrainedModel) else set()
+    callers = in_memory(source)
+    kept = set() if callers is None else {weight.data_ptr() for weight in callers.parameters()}
     freed = sum(weight.nbytes for weight in map(held, model.parameters()) if weight.data_ptr() not in kept)
     free = available_memory() + freed
     if kept:
@@ -98,6 +92,18 @@ def check_before_writing(source: Source, model: PreTrainedModel, job: Job, schem
     if not job.target.on_gpu and free < widened and not has_kernels():
         way_out = " With twostroke's CPU kernels, 16-bit weights take half as much: run `twostroke doctor`."
         _check_memory(widened, free, way_out)
+
+
+def _count_held_in_fp32(source: Source, model: PreTrainedModel, job: Job, stored_share: float | None) -> int:
+    """How many of its weights loading will hold in 32 bits. `stored_share` of them are stored so."""
+    stored_in_fp32 = round(model.num_parameters() * (stored_share or 0))
+    if job.dtype != "fp32":
+        return stored_in_fp32 if isinstance(source, SavedAdapter) else 0  # a base is never rounded before the merge
+    if getattr(model.config, "quantization_config", None):
+        return model.num_parameters()
+    if isinstance(source, SavedAdapter):
+        return max(stored_in_fp32, sum(weight.numel() for weight in adapted_weights(source, model)))
+    return stored_in_fp32
 
 
 def _check_memory(weights: int, free: float, other_way_out: str = "") -> None:

@@ -17,7 +17,7 @@ from torch.nn import functional
 from twostroke.bundle import names
 from twostroke.bundle.integrity import file_sizes
 from twostroke.bundle.manifest import Dense, EncoderManifest, LayerNorm, Pooling, PoolingLayer, PoolingMode
-from twostroke.bundle.reference import AnswerCases, Tensors, save_tensors
+from twostroke.bundle.reference import AnswerCases, Tensors, save_tensors, with_prefix
 from twostroke.errors import UnsupportedModelError
 from twostroke.exporter.sentence_chat import settle_chat
 from twostroke.exporter.sentence_files import SentenceFiles
@@ -102,8 +102,7 @@ def _apply(layers: Sequence[PoolingLayer], weights: Tensors, vectors: torch.Tens
 
 
 def _own(layer: Dense | LayerNorm, weights: Tensors) -> dict[str, torch.Tensor]:
-    prefix = f"{layer.name}."
-    return {key.removeprefix(prefix): torch.from_numpy(each) for key, each in weights.items() if key.startswith(prefix)}
+    return {name: torch.from_numpy(each) for name, each in with_prefix(weights, f"{layer.name}.").items()}
 
 
 def _check_width(layer: Dense | LayerNorm, width: int, vectors: torch.Tensor) -> None:

@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Annotated, Any, get_args
+from typing import Annotated, get_args
 
 import msgspec
-import torch
-from safetensors.torch import load_file
 
 from twostroke.bundle.manifest import Activation, Count, Dense, LayerNorm, Normalize, Pooling, PoolingLayer
 from twostroke.bundle.reference import Tensors
 from twostroke.errors import TwostrokeError, UnsupportedModelError, summary
-from twostroke.exporter.loading.files import find_file
+from twostroke.exporter.loading.files import find_file, read_tensors
 from twostroke.exporter.settings_file import SettingsFile
 
 # The names under which modules hand each other their outputs.
@@ -210,8 +208,7 @@ def _read_weights(model: str, folder: str, name: str, shapes: dict[str, tuple[in
     if path is None:
         raise damaged("there is no model.safetensors or pytorch_model.bin")
     try:
-        state: dict[str, Any] = load_file(path) if safe else torch.load(path, map_location="cpu", weights_only=True)
-        tensors = {key: tensor.detach().float() for key, tensor in state.items()}
+        tensors = {key: tensor.detach().float() for key, tensor in read_tensors(path).items()}
     except Exception as error:  # whatever the file's reader raises
         raise damaged(summary(error) if safe else "the file is damaged, or holds more than tensors") from error
     found = {key: tuple(tensor.shape) for key, tensor in tensors.items()}

@@ -1,7 +1,7 @@
 """Finds out whether a classifier's head reads the last token, and makes a packed trace read the same one."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from twostroke.bundle.packing import Tokens
 from twostroke.exporter.eager import computing_in_fp32
+from twostroke.exporter.loading.kinds import readable_tokens
 
 
 @dataclass(frozen=True)
@@ -77,22 +78,18 @@ def last_rows(head: LastToken, input_ids: torch.Tensor, offsets: torch.Tensor) -
 def _padding_id(model: PreTrainedModel) -> int | None:
     """If it is a token that the model can read."""
     token = getattr(model.config.get_text_config(), "pad_token_id", None)
-    weight: Any = model.get_input_embeddings().weight
-    return token if isinstance(token, int) and 0 <= token < len(weight) else None
+    return token if isinstance(token, int) and 0 <= token < readable_tokens(model) else None
 
 
 def _scoring_module(model: PreTrainedModel, tokens: list[int], place: int) -> str | None:
     """The last module whose row for the token at `place` is the model's answer."""
     rows: list[tuple[str, torch.Tensor]] = []
 
-    def recorder(name: str) -> Callable[..., None]:
-        def record(_module: object, _inputs: object, output: object) -> None:
-            if isinstance(output, torch.Tensor) and output.ndim == 3 and output.shape[:2] == (1, len(tokens)):
-                rows.append((name, output[:, place]))
+    def record(name: str, _module: object, _inputs: object, output: object) -> None:
+        if isinstance(output, torch.Tensor) and output.ndim == 3 and output.shape[:2] == (1, len(tokens)):
+            rows.append((name, output[:, place]))
 
-        return record
-
-    hooks = [module.register_forward_hook(recorder(name)) for name, module in model.named_modules()]
+    hooks = [module.register_forward_hook(partial(record, name)) for name, module in model.named_modules()]
     logits = model(input_ids=torch.tensor([tokens]), return_dict=True).logits
     for hook in hooks:
         hook.remove()

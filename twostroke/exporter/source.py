@@ -33,7 +33,7 @@ TORCH_DTYPES: dict[DType, torch.dtype] = {"fp32": torch.float32, "fp16": torch.f
 def recognise(given: object, base: str | os.PathLike[str] | None = None) -> Source:
     """What a caller gave, in the form that the other functions here take. `base` is for a saved adapter."""
     source = uncompiled(without_peft_wrapper(uncompiled(given)))
-    if isinstance(source, str | os.PathLike) and not fairseq.is_fairseq(Path(location(source))):
+    if isinstance(source, str | os.PathLike) and not is_fairseq(source):
         source = find_adapter(location(source), base) or source
     elif is_sentence_object(source):
         source = read_sentence_object(source)
@@ -60,7 +60,7 @@ def load_model(
     logit_score = None if headless else sentence_files_of(source).logit_score
     if isinstance(source, SentenceObject):
         source = source.model
-    if isinstance(source, str | os.PathLike) and fairseq.is_fairseq(Path(location(source))):
+    if isinstance(source, str | os.PathLike) and is_fairseq(source):
         source = fairseq.read_model(Path(location(source)))
     if isinstance(source, SavedAdapter):
         adapted = read_adapted(source, wanted, progress, may_generate=not headless and not logit_score)
@@ -104,17 +104,27 @@ def _private(
     return model
 
 
-def is_adapted(source: Source) -> bool:
+def in_memory(source: Source) -> PreTrainedModel | None:
+    """The caller's own model, if the source is one or holds one."""
     model = source.model if isinstance(source, SentenceObject) else source
-    return isinstance(model, SavedAdapter) or (isinstance(model, PreTrainedModel) and has_adapters(model))
+    return model if isinstance(model, PreTrainedModel) else None
+
+
+def is_fairseq(source: str | os.PathLike[str] | SavedAdapter) -> bool:
+    return fairseq.holds_a_checkpoint(Path(location(source)))
+
+
+def is_adapted(source: Source) -> bool:
+    model = in_memory(source)
+    return isinstance(source, SavedAdapter) or (model is not None and has_adapters(model))
 
 
 def narrow_dtype(source: Source) -> DType:
     """fp16 is the more exact, but a model that was trained in bf16 may overflow it."""
-    stored: object = getattr(source.model if isinstance(source, SentenceObject) else source, "dtype", None)
+    stored: object = getattr(in_memory(source), "dtype", None)
     if isinstance(source, SavedAdapter):
         stored = read_config(source.base, source.base_subfolder).dtype
-    elif isinstance(source, str | os.PathLike) and not fairseq.is_fairseq(Path(location(source))):
+    elif isinstance(source, str | os.PathLike) and not is_fairseq(source):
         stored = read_config(location(source), sentence_files_of(source).subfolder).dtype
     return "bf16" if stored == torch.bfloat16 else "fp16"
 

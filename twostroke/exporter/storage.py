@@ -6,11 +6,11 @@ Until a graph is saved, such an initializer is fp32 to every pass, and only its 
 import numpy as np
 import onnx_ir as ir
 
+from twostroke.bundle.nodes import NARROW_TYPES
 from twostroke.exporter.experts import OPAQUE_EXPERTS
 from twostroke.exporter.ops import nodes_of
 from twostroke.exporter.weights import converted
 
-_NARROW = (ir.DataType.BFLOAT16, ir.DataType.FLOAT16)
 _FEWEST = 1024  # numbers. A smaller weight would save less than its Cast takes.
 _STRIP = 2**18  # numbers that are tried at a time. Most fp32 weights fail in the first strip.
 
@@ -22,8 +22,10 @@ def narrow_exact_weights(graph: ir.Graph) -> None:
         if tensor is None or tensor.dtype != ir.DataType.FLOAT or not _may_be_narrow(value):
             continue
         array = tensor.numpy()
-        if dtype := next((each for each in _NARROW if _fits(array, each)), None):
-            value.const_value = converted(tensor, dtype)
+        for dtype in NARROW_TYPES:
+            if _fits(array, dtype):
+                value.const_value = converted(tensor, dtype)
+                break
 
 
 def settle_storage(graph: ir.Graph, allows_narrow: bool) -> None:
@@ -47,7 +49,9 @@ def declare_storage(graph: ir.Graph) -> None:
 
 
 def _is_narrow(value: ir.Value) -> bool:
-    return value.dtype == ir.DataType.FLOAT and value.const_value is not None and value.const_value.dtype in _NARROW
+    return (
+        value.dtype == ir.DataType.FLOAT and value.const_value is not None and value.const_value.dtype in NARROW_TYPES
+    )
 
 
 def _may_be_narrow(value: ir.Value) -> bool:

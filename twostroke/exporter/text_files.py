@@ -17,6 +17,7 @@ from twostroke.bundle.manifest import TextSettings
 from twostroke.errors import TwostrokeError, UnsupportedModelError
 from twostroke.exporter.fairseq import folder as fairseq
 from twostroke.exporter.fairseq.modeling import FairseqForCausalLM
+from twostroke.exporter.loading.files import read_settings
 from twostroke.exporter.loading.kinds import readable_tokens
 from twostroke.exporter.loading.own_code import check_tokenizer_class
 from twostroke.exporter.loading.sentence_objects import SentenceObject
@@ -72,10 +73,7 @@ def load_text_model(source: Source, model: PreTrainedModel, given: object) -> Te
 def generation_defaults(source: Source, model: PreTrainedModel) -> dict[str, Any]:
     file = None if isinstance(source, PreTrainedModel) else Path(location(source), names.GENERATION_CONFIG)
     if file and file.is_file():  # transformers passes over one that it cannot parse
-        try:
-            settings = dict(json.loads(file.read_text(encoding="utf-8-sig")))
-        except (ValueError, TypeError) as error:
-            raise TwostrokeError(f"{file} is not a JSON object in UTF-8: {error}. Repair it.") from error
+        settings = read_settings(file)
     else:
         settings = json.loads(model.generation_config.to_json_string(use_diff=True))
     known = vars(GenerationConfig())  # transformers gives no meaning to any other key
@@ -90,7 +88,8 @@ def _find(source: Source, model: PreTrainedModel, given: object) -> PreTrainedTo
         check_has_saved_arguments(given, files)
         return with_saved_case(given, files)
     if isinstance(given, str | os.PathLike):
-        if (named := read_tokenizer(location(given), sentence_files_of(source))) is None:
+        named = read_tokenizer(location(given), sentence_files_of(source))
+        if named is None:
             raise TwostrokeError(f"{given} holds no tokenizer.")
         if not model.can_generate():
             check_tokenizer_class(named, None)
@@ -126,7 +125,8 @@ def _convert(original: PreTrainedTokenizerBase, generates: bool, replaced: Sourc
     codec = Codec(tokenizer, settings)
     chat = ChatEncoder(codec, templates, special)
     cases = record_cases(original, codec, chat if generates else None)
-    if difference := next(differences(cases, codec, chat), None):
+    difference = next(differences(cases, codec, chat), None)
+    if difference:
         raise UnsupportedModelError(
             f"{name} does something that a bundle cannot hold: {difference}. {ANOTHER_TOKENIZER}"
         )

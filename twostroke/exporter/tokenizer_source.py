@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedT
 
 from twostroke.errors import TwostrokeError, summary
 from twostroke.exporter.loading.adapter_files import SavedAdapter
+from twostroke.exporter.loading.files import has_vocabulary
 from twostroke.exporter.loading.kinds import readable_tokens
 from twostroke.exporter.loading.sentence_objects import SentenceObject
 from twostroke.exporter.sentence_files import SentenceFiles
@@ -58,10 +59,7 @@ def read_tokenizer(name: str, files: SentenceFiles, subfolder: str = "") -> PreT
     except Exception as error:  # transformers passes on whatever its file readers raise
         raise TwostrokeError(f"cannot load the tokenizer of {name}: {summary(error)}. {ANOTHER_TOKENIZER}") from error
     assert isinstance(tokenizer, PreTrainedTokenizerBase)
-    # Without a vocabulary file, transformers makes a tokenizer of the special tokens alone.
-    if set(tokenizer.get_vocab()) <= set(tokenizer.added_tokens_encoder):
-        return None
-    return with_saved_case(tokenizer, files)
+    return with_saved_case(tokenizer, files) if has_vocabulary(tokenizer) else None
 
 
 def check_has_saved_arguments(tokenizer: Tokenizer | PreTrainedTokenizerBase, files: SentenceFiles) -> None:

@@ -26,9 +26,18 @@ from twostroke.exporter.passes import scalars
 from twostroke.exporter.placeholders import hide_narrow_weights, narrow_weights
 from twostroke.progress import Progress
 
-_LIBRARIES = tuple(
-    f"{Path(file).parents[up]}/" for file, up in ((torch.__file__, 0), (__file__, 1), (contextlib.__file__, 0))
-)
+_TORCH = f"{Path(torch.__file__).parent}/"
+_TWOSTROKE = f"{Path(__file__).parents[1]}/"
+_PYTHON = f"{Path(contextlib.__file__).parent}/"
+
+
+def copy_to_trace(model: PreTrainedModel) -> PreTrainedModel:
+    """It shares the model's weights, and gives the same answers."""
+    copy = sharing_copy(model)
+    pin_rope(copy)
+    if copy.dtype != torch.float32:
+        scalars.use_torchs_gelu(copy)
+    return copy
 
 
 class Opaque(torch.nn.Module):
@@ -36,11 +45,9 @@ class Opaque(torch.nn.Module):
 
     def __init__(self, model: PreTrainedModel, layers: tuple[AttentionLayer, ...]) -> None:
         super().__init__()
-        self.model, self._layers = sharing_copy(model), layers
-        pin_rope(self.model)
+        self.model = copy_to_trace(model)
+        self._layers = layers
         swap_experts(self.model)
-        if self.model.dtype != torch.float32:
-            scalars.use_torchs_gelu(self.model)
         self.eval()
 
     def swap_attention(self) -> None:
@@ -143,8 +150,9 @@ def module_of(node: ir.Node) -> str:
 def users_line(places: Sequence[tuple[str, int | None]]) -> str | None:
     """The innermost of these files and lines that is not torch's, Python's or ours."""
     for file, line in reversed(places):
-        in_a_library = file.startswith(_LIBRARIES[:2]) or (file.startswith(_LIBRARIES[2]) and "-packages" not in file)
-        if not in_a_library and not file.startswith(("<frozen", "<eval", "torch/")) and "sympy" not in file:
+        is_pythons = file.startswith(_PYTHON) and "-packages" not in file
+        is_a_librarys = file.startswith((_TORCH, _TWOSTROKE, "<frozen", "<eval", "torch/")) or "sympy" in file
+        if not is_pythons and not is_a_librarys:
             code = linecache.getline(file, line or 0).strip()
             return f"{file}, line {line}" + (f" ({code})" if code else "")
     return None
@@ -156,7 +164,7 @@ def line_of(node: torch.fx.Node) -> str | None:
 
 def is_from_a_torch_layer(node: torch.fx.Node) -> bool:
     frames = _frames(node)
-    return bool(frames) and frames[-1][0].startswith(_LIBRARIES[0])
+    return bool(frames) and frames[-1][0].startswith(_TORCH)
 
 
 def _frames(node: torch.fx.Node) -> list[tuple[str, int]]:
@@ -179,7 +187,8 @@ def _refusing_failures() -> Iterator[None]:
             raise UnsupportedModelError(f"{cause}. The call is{at}" if place else str(cause)) from error
         if "complex-valued" in str(cause):
             raise UnsupportedModelError("it computes with complex numbers in a way that ONNX lacks") from error
-        if missing := re.search(r"No ONNX function found for <OpOverload\(op='(.*?)'", str(cause)):
+        missing = re.search(r"No ONNX function found for <OpOverload\(op='(.*?)'", str(cause))
+        if missing:
             raise UnsupportedModelError(
                 f"it uses {missing[1]}, which torch cannot convert to ONNX. Compute that with other operators"
             ) from error
@@ -197,7 +206,8 @@ def _select_rows_directly(program: torch.export.ExportedProgram) -> None:
         tensor, (*leading, index) = node.args
         rows = index.meta["val"] if index is not None else None
         if not any(leading) and rows is not None and rows.ndim == 1 and rows.dtype == torch.int64:
-            node.target, node.args = torch.ops.aten.index_select.default, (tensor, len(leading), index)
+            node.target = torch.ops.aten.index_select.default
+            node.args = (tensor, len(leading), index)
     program.graph_module.recompile()
 
 

@@ -40,12 +40,6 @@ def converted(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtoco
     return _lazy(lambda: tensor.numpy().astype(dtype.numpy()), dtype, list(tensor.shape.numpy()))
 
 
-def reader(weight: ir.Value) -> Callable[[], np.ndarray]:
-    """It gives the numbers in the dtype that they are stored in."""
-    assert weight.const_value is not None
-    return weight.const_value.numpy
-
-
 def write_weights(graph: ir.Graph, folder: Path, merge_equal: bool = True, progress: Progress = SILENT) -> None:
     """Moves the initializers' data to the weights file."""
     large = [value for value in graph.initializers.values() if _bytes_of(value) > _INLINE_BYTES]
@@ -68,7 +62,8 @@ def _write(value: ir.Value, file: BinaryIO, written: dict[tuple[object, ...], ir
         data = np.ascontiguousarray(tensor.numpy()).ravel().view(np.uint8).data
     if written is not None:
         key = (value.dtype, tensor.dtype, *tensor.shape, hashlib.sha256(data).digest())
-        if (first := written.setdefault(key, value)) is not value:
+        first = written.setdefault(key, value)
+        if first is not value:
             assert value.graph is not None
             value.replace_all_uses_with(first)
             del value.graph.initializers[value.name or ""]

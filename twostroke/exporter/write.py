@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import onnx_ir as ir
 import torch
+from transformers import PreTrainedModel
 
 from twostroke.bundle import names
 from twostroke.bundle.integrity import file_sizes
@@ -32,7 +33,7 @@ from twostroke.exporter.quantize.samples import Reach, check_text
 from twostroke.exporter.quiet import quiet
 from twostroke.exporter.sentence_answers import complete_encoder
 from twostroke.exporter.source import Source, load_model, location, narrow_dtype, sentence_files_of
-from twostroke.exporter.text_files import generation_defaults, load_text_model
+from twostroke.exporter.text_files import TextModel, generation_defaults, load_text_model
 from twostroke.exporter.tokenizer_source import check_borrowed_tokenizer
 from twostroke.progress import Progress
 
@@ -67,14 +68,7 @@ def write_model_bundle(
         room.check_before_writing(source, model, job, scheme)
         if model.can_generate():
             write_json(folder / names.GENERATION_CONFIG, generation_defaults(source, model))
-        if tokenizer is None:
-            check_borrowed_tokenizer(source, model)
-        if text := load_text_model(source, model, tokenizer):
-            text.save(folder)
-        elif tokenizer is False:
-            progress("the bundle will have no tokenizer, and take token ids only")
-        else:
-            progress.warn("found no tokenizer, so the bundle will take token ids only. Name one with --tokenizer.")
+        text = _write_text_model(source, model, tokenizer, job)
         text_tokenizer = text.tokenizer if text else None
         if scheme:
             check_text(text_tokenizer, calibration_text, readable_tokens(model))
@@ -131,6 +125,19 @@ def write_module_bundle(
     job = Job(folder, target, dtype or ("fp16" if target.on_gpu else "fp32"), progress)
     with _ONE_AT_A_TIME, quiet(), _naming(type(module).__name__):
         return write_module(module, inputs, axes, more_inputs, job)
+
+
+def _write_text_model(source: Source, model: PreTrainedModel, tokenizer: object, job: Job) -> TextModel | None:
+    if tokenizer is None:
+        check_borrowed_tokenizer(source, model)
+    text = load_text_model(source, model, tokenizer)
+    if text:
+        text.save(job.folder)
+    elif tokenizer is False:
+        job.progress("the bundle will have no tokenizer, and take token ids only")
+    else:
+        job.progress.warn("found no tokenizer, so the bundle will take token ids only. Name one with --tokenizer.")
+    return text
 
 
 @contextmanager

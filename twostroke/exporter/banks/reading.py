@@ -66,8 +66,10 @@ def _guesses(module: torch.nn.Module) -> Iterator[Bank]:
     for order in permutations(stacked):
         for down, *others in product(*((each, each.mT) for each in order)):
             _, width, inner = down.shape
-            pairs = [[others[0][:, part] for part in layout] for layout in layouts(inner)]
-            for gate, up in pairs if len(others) == 1 else [others]:
+            pairs = [others]
+            if len(others) == 1:  # the gate and the up projection are one matrix
+                pairs = [[others[0][:, part] for part in layout] for layout in layouts(inner)]
+            for gate, up in pairs:
                 if gate.shape == up.shape == (experts, inner, width):
                     yield Bank(SWIGLU, gate, up, down)
                     yield Bank(GEGLU, gate, up, down)

@@ -30,13 +30,21 @@ def read_checkpoint(file: Path) -> tuple[dict[str, torch.Tensor], dict[str, Any]
         raise TwostrokeError(f"{file} is not a fairseq checkpoint: it has neither cfg nor args.")
     settings = {}
     for name, value in (*(config.get("task") or {}).items(), *config["model"].items()):
-        if isinstance(value, str) and (link := re.fullmatch(r"\$\{(.+)\}", value)):  # omegaconf's interpolation
-            value = config
-            for key in link[1].split("."):
-                value = value.get(key) if isinstance(value, dict) else None
+        value = _interpolated(value, config)
         if value is not None:
             settings[name] = value
     return content["model"], settings
+
+
+def _interpolated(value: Any, config: dict[str, Any]) -> Any:
+    """omegaconf writes "${task.name}" for the value of another setting."""
+    link = re.fullmatch(r"\$\{(.+)\}", value) if isinstance(value, str) else None
+    if link is None:
+        return value
+    found: Any = config
+    for key in link[1].split("."):
+        found = found.get(key) if isinstance(found, dict) else None
+    return found
 
 
 def _unpickled(file: Path) -> object:

@@ -12,7 +12,8 @@ from twostroke.exporter.fairseq.checkpoint import read_checkpoint
 from twostroke.exporter.fairseq.modeling import FIRST_POSITION, FairseqConfig, FairseqForCausalLM
 from twostroke.text_file import read_text
 
-CHECKPOINT, DICTIONARY = "checkpoint_best.pt", "dict.txt"
+CHECKPOINT = "checkpoint_best.pt"
+DICTIONARY = "dict.txt"
 SPECIAL = BOS, PAD, EOS, UNK = "<s>", "<pad>", "</s>", "<unk>"
 
 _ACTIVATIONS = {
@@ -28,7 +29,7 @@ _REFUSED = (
 )
 
 
-def is_fairseq(folder: Path) -> bool:
+def holds_a_checkpoint(folder: Path) -> bool:
     return (folder / CHECKPOINT).is_file() and not (folder / "config.json").exists()
 
 
@@ -54,7 +55,8 @@ def read_model(folder: Path) -> FairseqForCausalLM:
         tensors["output_projection.weight"] = tensors["embed_tokens.weight"]
     expected = {name: tensor.shape for name, tensor in model.state_dict().items()}
     found = {name: tensor.shape for name, tensor in tensors.items()}
-    if odd := sorted(name for name in expected | found if expected.get(name) != found.get(name)):
+    odd = sorted(name for name in expected | found if expected.get(name) != found.get(name))
+    if odd:
         raise UnsupportedModelError(f"this fairseq checkpoint's tensors do not fit a plain transformer_lm: {odd[0]}.")
     model.load_state_dict(tensors, assign=True)
     if tied:
@@ -86,15 +88,18 @@ def _config(settings: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Fairs
         raise UnsupportedModelError(
             f"this fairseq checkpoint uses the activation {activation}, which is not supported."
         )
-    if projections := [name for name in tensors if name.startswith("project_")]:
+    projections = [name for name in tensors if name.startswith("project_")]
+    if projections:
         raise UnsupportedModelError(
             f"this fairseq checkpoint uses {projections[0].split('.')[0]}, which is not supported."
         )
-    positions, length = "sinusoidal", settings.get("max_target_positions") or settings.get("tokens_per_sample", 1024)
+    positions = "sinusoidal"
+    length = settings.get("max_target_positions") or settings.get("tokens_per_sample", 1024)
     if settings.get("no_token_positional_embeddings"):
         positions = "none"
     elif settings.get("decoder_learned_pos"):
-        positions, length = "learned", len(tensors["embed_positions.weight"]) - FIRST_POSITION
+        positions = "learned"
+        length = len(tensors["embed_positions.weight"]) - FIRST_POSITION
     # Releases that ignored this flag, and always put the norm first, left it false in files with a final norm.
     norm_first = bool(settings.get("decoder_normalize_before", True) or "layer_norm.weight" in tensors)
     config = FairseqConfig(
@@ -116,12 +121,14 @@ def _config(settings: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Fairs
 
 
 def read_tokenizer(folder: Path, model: FairseqForCausalLM) -> Tokenizer:
-    file, vocab_size = folder / DICTIONARY, model.config.vocab_size
+    file = folder / DICTIONARY
+    vocab_size = model.config.vocab_size
     start = SPECIAL[model.generation_config.bos_token_id or 0]
     lines = read_text(file).split("\n")
     words = list(SPECIAL)
     for number, line in enumerate(lines, 1):
-        if entry := line.rstrip().removesuffix(" #fairseq:overwrite"):
+        entry = line.rstrip().removesuffix(" #fairseq:overwrite")
+        if entry:
             word, _, count = entry.rpartition(" ")
             if not word or word != word.strip(" \t") or not count.isdecimal():
                 raise TwostrokeError(f"line {number} of {file} is not a token, a space and a count: {line!r:.60}.")

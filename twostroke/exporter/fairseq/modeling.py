@@ -41,7 +41,8 @@ class FairseqForCausalLM(PreTrainedModel, GenerationMixin):
 
     def __init__(self, config: FairseqConfig) -> None:
         super().__init__(config)
-        width, learned = config.hidden_size, config.positions == "learned"
+        width = config.hidden_size
+        learned = config.positions == "learned"
         self.embed_tokens = nn.Embedding(config.vocab_size, width)
         self.embed_positions = nn.Embedding(config.max_position_embeddings + FIRST_POSITION, width) if learned else None
         self.layernorm_embedding = nn.LayerNorm(width) if config.embedding_norm else nn.Identity()
@@ -80,9 +81,12 @@ class _Block(nn.Module):
     def __init__(self, config: FairseqConfig) -> None:
         super().__init__()
         width = config.hidden_size
-        self.self_attn, self.self_attn_layer_norm = _Attention(config), nn.LayerNorm(width)
-        self.fc1, self.fc2 = nn.Linear(width, config.intermediate_size), nn.Linear(config.intermediate_size, width)
-        self.final_layer_norm, self.activation = nn.LayerNorm(width), ACT2FN[config.hidden_act]
+        self.self_attn = _Attention(config)
+        self.self_attn_layer_norm = nn.LayerNorm(width)
+        self.fc1 = nn.Linear(width, config.intermediate_size)
+        self.fc2 = nn.Linear(config.intermediate_size, width)
+        self.final_layer_norm = nn.LayerNorm(width)
+        self.activation = ACT2FN[config.hidden_act]
         self.norm_first = config.norm_first
 
     def forward(self, hidden: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
@@ -96,7 +100,8 @@ class _Block(nn.Module):
 class _Attention(nn.Module):
     def __init__(self, config: FairseqConfig) -> None:
         super().__init__()
-        self.config, width = config, config.hidden_size
+        self.config = config
+        width = config.hidden_size
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (nn.Linear(width, width) for _ in range(4))
 
     def forward(self, hidden: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:

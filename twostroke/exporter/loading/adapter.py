@@ -7,7 +7,6 @@ import copy
 import dataclasses
 from typing import Any
 
-import safetensors.torch
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -23,7 +22,7 @@ from twostroke.exporter.loading.adapter_settings import (
 )
 from twostroke.exporter.loading.checkpoint import read_weights
 from twostroke.exporter.loading.compiled import plain_name
-from twostroke.exporter.loading.files import reading
+from twostroke.exporter.loading.files import read_tensors, reading
 from twostroke.exporter.loading.kinds import (
     auto_class,
     check_saved_kind,
@@ -31,6 +30,7 @@ from twostroke.exporter.loading.kinds import (
     readable_tokens,
     saved_classes,
     task_of,
+    without_weights,
 )
 from twostroke.exporter.loading.own_code import check_model_class
 from twostroke.progress import Progress
@@ -64,7 +64,9 @@ def read_adapted(
     config = part_for(kind, config)
     if head_of(kind) in ("sequence", "token"):
         _count_labels(config, kind, weights)
-    model, absent = read_weights(adapter.base, adapter.base_subfolder, config, kind, exact, progress, False)
+    model, absent = read_weights(
+        adapter.base, adapter.base_subfolder, config, kind, exact, progress, refuse_heads=False
+    )
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_read = model.base_model is not model or not name.startswith("pooler")
@@ -110,13 +112,10 @@ def _peft_config(adapter: SavedAdapter) -> Any:
 
 def _read_weights(adapter: SavedAdapter) -> Weights:
     with reading(adapter.name):
-        if file := adapter.file("adapter_model.safetensors"):
-            weights = safetensors.torch.load_file(file)
-        elif file := adapter.file("adapter_model.bin"):
-            weights = torch.load(file, map_location="cpu", weights_only=True)
-        else:
+        file = adapter.file("adapter_model.safetensors") or adapter.file("adapter_model.bin")
+        if file is None:
             raise TwostrokeError(f"the adapter {adapter.name} has no adapter_model.safetensors. Save it again.")
-        return {plain_name(name): tensor for name, tensor in weights.items()}
+        return {plain_name(name): tensor for name, tensor in read_tensors(file).items()}
 
 
 def _trained_model(adapter: SavedAdapter, config: PreTrainedConfig, weights: Weights) -> PreTrainedModel:
@@ -128,7 +127,8 @@ def _trained_model(adapter: SavedAdapter, config: PreTrainedConfig, weights: Wei
         hints = [getattr(transformers, name, None) for name in (by_task, by_name)]
     hints += [auto_class(config, headless=False), *saved_classes(config)]
     hints += [transformers.AutoModel, transformers.AutoModelForSequenceClassification]
-    models = [model for hint in dict.fromkeys(hints) if (model := without_weights(hint, config)) is not None]
+    built = [without_weights(hint, config) for hint in dict.fromkeys(hints)]
+    models = [model for model in built if model is not None]
     if not models:
         raise TwostrokeError(f"transformers cannot build the model that config.json of {adapter.base} describes.")
 
@@ -139,20 +139,6 @@ def _trained_model(adapter: SavedAdapter, config: PreTrainedConfig, weights: Wei
         return sum((each[0] in paths) + (".".join(each[:2]) in paths) for each in parts)
 
     return max(models, key=placed)
-
-
-def without_weights(kind: Any, config: PreTrainedConfig) -> PreTrainedModel | None:
-    is_model = isinstance(kind, type) and issubclass(kind, PreTrainedModel)
-    if is_model and kind.config_class is not type(config):
-        return None
-    try:
-        build = kind._from_config if is_model else kind.from_config
-        options = {} if is_model else {"trust_remote_code": False}
-        with torch.device("meta"):
-            model = build(copy.deepcopy(config), attn_implementation="eager", experts_implementation="eager", **options)
-    except Exception:  # there is no such class, or it does not take this config
-        return None
-    return model if isinstance(model, PreTrainedModel) else None
 
 
 def _count_labels(config: PreTrainedConfig, kind: type[PreTrainedModel], weights: Weights) -> None:
@@ -208,7 +194,8 @@ def _apply(model: PreTrainedModel, peft_config: Any, adapter: SavedAdapter, weig
         ) from error
     # After a resize, peft saves these layers' tensors a second time, under names that it does not load.
     twice = tuple(f"{name}." for name, each in wrapper.named_modules() if isinstance(each, AuxiliaryTrainingWrapper))
-    if unplaced := sorted(key for key in outcome.unexpected_keys if not key.startswith(twice)):
+    unplaced = sorted(key for key in outcome.unexpected_keys if not key.startswith(twice))
+    if unplaced:
         raise UnsupportedModelError(
             f"{adapter.base} has no place for {len(unplaced)} of the adapter's tensors: {some_of(unplaced)}. "
             f"{WRONG_BASE}"
@@ -224,7 +211,8 @@ def _check_is_filled(model: PreTrainedModel, adapter: SavedAdapter) -> None:
             for indices in module.token_indices.values():
                 module.weight[indices] = module.weight[indices].nan_to_num()
     in_use = {name: tensor for name, tensor in model.named_parameters(remove_duplicate=False) if _is_used(name)}
-    if absent := [name for name, tensor in in_use.items() if tensor.isnan().any()]:
+    absent = [name for name, tensor in in_use.items() if tensor.isnan().any()]
+    if absent:
         raise UnsupportedModelError(
             f"{len(absent)} of the model's tensors are NaN, or are whole in neither the adapter {adapter.name} nor its "
             f"base: {some_of(absent)}. Save the adapter again, with each layer that was added or resized in "

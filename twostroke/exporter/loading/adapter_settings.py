@@ -8,7 +8,7 @@ from twostroke.bundle import names
 from twostroke.errors import TwostrokeError, UnsupportedModelError, summary
 from twostroke.exporter.loading.adapter_files import WRONG_BASE, SavedAdapter
 from twostroke.exporter.loading.checkpoint import read_config
-from twostroke.exporter.loading.files import find_file, read_settings, reading
+from twostroke.exporter.loading.files import find_file, has_vocabulary, read_settings, reading
 from twostroke.exporter.loading.kinds import head_of
 
 # These describe the base's files, and not what the model computes.
@@ -59,7 +59,8 @@ def part_for(kind: type[PreTrainedModel], config: PreTrainedConfig) -> PreTraine
     text = config.get_text_config()
     if text is config or kind.config_class is not type(text):
         return config
-    if quantization := getattr(config, "quantization_config", None):
+    quantization = getattr(config, "quantization_config", None)
+    if quantization:
         text.quantization_config = quantization
     return text
 
@@ -74,7 +75,8 @@ def added_rows(adapter: SavedAdapter, config: PreTrainedConfig) -> int:
 def set_padding_token(model: PreTrainedModel, adapter: SavedAdapter) -> None:
     """A head on the last token skips it. Trainer sets the config's to the tokenizer's."""
     config = model.config.get_text_config()
-    if saved := saved_config(adapter):
+    saved = saved_config(adapter)
+    if saved:
         config.pad_token_id = getattr(saved.get_text_config(), "pad_token_id", None)
     elif head_of(type(model)) == "sequence":
         padding = _tokenizers_id(adapter, "pad_token", "config.json")
@@ -87,14 +89,16 @@ def set_generation_config(model: PreTrainedModel, adapter: SavedAdapter) -> None
     if not model.can_generate():
         return
     own = adapter.file(names.GENERATION_CONFIG)
-    if file := own or find_file(adapter.base, names.GENERATION_CONFIG, adapter.base_subfolder):
+    file = own or find_file(adapter.base, names.GENERATION_CONFIG, adapter.base_subfolder)
+    if file:
         with reading(str(file)):
             model.generation_config = GenerationConfig.from_dict(read_settings(file))
     if own:
         return
     ends = _listed(model.generation_config.eos_token_id)
     trained = [*_listed(_tokenizers_id(adapter, "eos_token", names.GENERATION_CONFIG)), *_configs_new_ends(adapter)]
-    if added := [token for token in dict.fromkeys(trained) if token not in ends]:
+    added = [token for token in dict.fromkeys(trained) if token not in ends]
+    if added:
         model.generation_config.eos_token_id = [*added, *ends]
 
 
@@ -122,7 +126,7 @@ def _tokenizers_id(adapter: SavedAdapter, token: str, other_file: str) -> int | 
         tokenizer = AutoTokenizer.from_pretrained(adapter.name, subfolder=adapter.subfolder, trust_remote_code=False)
     except Exception as error:  # transformers passes on whatever its file readers raise
         raise unreadable(summary(error)) from error
-    if set(tokenizer.get_vocab()) <= set(tokenizer.added_tokens_encoder):
+    if not has_vocabulary(tokenizer):
         raise unreadable("it has no vocabulary")
     token_id: int | None = getattr(tokenizer, f"{token}_id")
     return token_id

@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+import torch
+from transformers import PreTrainedTokenizerBase
 from transformers.utils.hub import cached_file
 
 from twostroke.errors import TwostrokeError, UnsupportedModelError, summary
@@ -53,6 +56,19 @@ def read_settings(file: Path) -> dict[str, Any]:
         return dict(json.loads(file.read_text(encoding="utf-8-sig")))
     except (OSError, ValueError, TypeError) as error:
         raise TwostrokeError(f"{file} is not a JSON object in UTF-8: {error}. Repair it.") from error
+
+
+def read_tensors(file: Path) -> dict[str, torch.Tensor]:
+    """From safetensors, or from a pickle, of which no code is run."""
+    if file.suffix == ".safetensors":
+        return safetensors.torch.load_file(file)
+    tensors: dict[str, torch.Tensor] = torch.load(file, map_location="cpu", weights_only=True)
+    return tensors
+
+
+def has_vocabulary(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Without a vocabulary file, transformers makes a tokenizer of the special tokens alone."""
+    return not set(tokenizer.get_vocab()) <= set(tokenizer.added_tokens_encoder)
 
 
 @contextmanager

@@ -1,8 +1,10 @@
 """What a transformers class is for, and which class a checkpoint is loaded as."""
 
+import copy
 import inspect
 from typing import Any
 
+import torch
 import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
@@ -22,7 +24,10 @@ def readable_tokens(model: PreTrainedModel) -> int:
 
 
 def head_of(kind: type) -> Head | None:
-    return next((head for head, name in _HEADS.items() for base in kind.__mro__ if base.__name__.endswith(name)), None)
+    for head, ending in _HEADS.items():
+        if any(base.__name__.endswith(ending) for base in kind.__mro__):
+            return head
+    return None
 
 
 def saved_classes(config: PreTrainedConfig) -> list[Any]:
@@ -31,7 +36,8 @@ def saved_classes(config: PreTrainedConfig) -> list[Any]:
 
 def task_of(kind: type[PreTrainedModel]) -> str:
     """How the name of transformers' auto class for the head that we run ends."""
-    if head := head_of(kind):
+    head = head_of(kind)
+    if head:
         return _HEADS[head]
     return "ForCausalLM" if kind.can_generate() else ""
 
@@ -40,8 +46,9 @@ def auto_class(config: PreTrainedConfig, headless: bool) -> Any:
     saved_as = saved_classes(config)
     if headless:
         return AutoModel
-    if heads := [head for kind in saved_as if (head := head_of(kind))]:
-        return getattr(transformers, f"AutoModel{_HEADS[heads[0]]}")
+    for kind in saved_as:
+        if head_of(kind):
+            return getattr(transformers, f"AutoModel{task_of(kind)}")
     if saved_as:
         return _generating_class(config) if any(kind.can_generate() for kind in saved_as) else AutoModel
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
@@ -79,8 +86,27 @@ def not_for_text(model: str) -> UnsupportedModelError:
 
 def _reads_token_ids(kind: type[PreTrainedModel]) -> bool:
     """Whether they are all that it needs. A model like CLIP has a text side, but its forward needs the other too."""
-    parameters = inspect.signature(kind.forward).parameters
     is_stock = kind.forward.__module__.startswith("transformers.")
-    if is_stock and "input_ids" not in parameters:
+    if is_stock and not takes(kind, "input_ids"):
         return False
     return kind.main_input_name == "input_ids" and not hasattr(kind, "get_text_features")
+
+
+def without_weights(kind: Any, config: PreTrainedConfig) -> PreTrainedModel | None:
+    """`kind` is a model's class or an auto class. None if it cannot be built from this config."""
+    is_model = isinstance(kind, type) and issubclass(kind, PreTrainedModel)
+    if is_model and kind.config_class is not type(config):
+        return None
+    try:
+        build = kind._from_config if is_model else kind.from_config
+        options = {} if is_model else {"trust_remote_code": False}
+        with torch.device("meta"):
+            model = build(copy.deepcopy(config), attn_implementation="eager", experts_implementation="eager", **options)
+    except Exception:  # there is no such class, or it does not take this config
+        return None
+    return model if isinstance(model, PreTrainedModel) else None
+
+
+def takes(model: torch.nn.Module | type[torch.nn.Module], argument: str) -> bool:
+    """Whether its `forward` names that argument."""
+    return argument in inspect.signature(model.forward).parameters

@@ -1,8 +1,9 @@
 """Merges the PEFT adapters that a model's forward would apply into its weights, one layer at a time and in fp32."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -93,15 +94,12 @@ def _sample_calls(model: PreTrainedModel) -> dict[str, Call]:
     """What each adapted layer is given when the model reads a few tokens."""
     calls: dict[str, Call] = {}
 
-    def recorder(name: str) -> Callable[..., None]:
-        def record(_module: object, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-            calls.setdefault(name, (arguments, named))
-
-        return record
+    def record(name: str, _module: object, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+        calls.setdefault(name, (arguments, named))
 
     with computing_in_fp32(model) as twin:
         for name, layer in _adapted_layers(twin):
-            layer.register_forward_pre_hook(recorder(name), with_kwargs=True)
+            layer.register_forward_pre_hook(partial(record, name), with_kwargs=True)
         with suppress(Exception):  # the probe refuses a model that fails on token ids, and says why
             twin(input_ids=torch.linspace(3, readable_tokens(model) - 1, 8).long()[None])
     return calls

@@ -33,7 +33,8 @@ def check_tokenizer_class(tokenizer: PreTrainedTokenizerBase, config: PreTrained
     if isinstance(saved, list | tuple):  # the older form
         saved = {"AutoTokenizer": saved}
     for auto_map in saved, getattr(config, "auto_map", None):
-        if own := _named_class(auto_map, "AutoTokenizer"):
+        own = _named_class(auto_map, "AutoTokenizer")
+        if own:
             raise UnsupportedModelError(
                 f"the auto_map of {tokenizer.name_or_path} replaces AutoTokenizer with {own}, and twostroke runs no "
                 "code from a model. transformers' stock class may give other tokens. If it is right for this model, "

@@ -49,7 +49,8 @@ def ask_to_dequantize(config: PreTrainedConfig, name: str, subfolder: str, progr
         raise UnsupportedModelError(
             f"{name} is quantized with {method}, and only FP8, compressed-tensors and MXFP4 can be read. {_WAY_OUT}"
         )
-    if package := _PACKAGES[method]:
+    package = _PACKAGES[method]
+    if package:
         require_package(package, f"{name} is quantized with {method}")
     with reading(name):
         tensors = stored_tensors(name, subfolder)
@@ -65,9 +66,11 @@ def ask_to_dequantize(config: PreTrainedConfig, name: str, subfolder: str, progr
 
 def without_scales(unused: list[str]) -> list[str]:
     """Takes the tensors that a model had no place for. Those of activations are left out on purpose."""
-    if scales := [key for key in unused if _WEIGHT_SCALE.search(key) and not _ACTIVATION_SCALE.search(key)]:
+    others = [key for key in unused if not _ACTIVATION_SCALE.search(key)]
+    scales = [key for key in others if _WEIGHT_SCALE.search(key)]
+    if scales:
         raise _unreadable(f"transformers does not apply {some_of(scales)}")
-    return [key for key in unused if not _ACTIVATION_SCALE.search(key)]
+    return others
 
 
 def _method(settings: Any) -> str:

@@ -7,7 +7,7 @@ from twostroke.bundle.targets import Target
 from twostroke.exporter.experts import OPAQUE_EXPERTS
 from twostroke.exporter.lowering import plugin_experts
 from twostroke.exporter.lowering.stacked_experts import Stacked, stacked_banks
-from twostroke.exporter.ops import Ops, dims, nodes_of, replace
+from twostroke.exporter.ops import Ops, dims, inputs_of, nodes_of, replace
 from twostroke.exporter.weights import rearrange
 
 _ACTIVATIONS = {"swish": "swiglu", "gelu_tanh": "geglu", "relu2": "relu2"}
@@ -17,7 +17,7 @@ def stack_weights(graph: ir.Graph, target: Target) -> None:
     """Makes one tensor of the gate's weights and the up projection's. onnxruntime wants their rows to alternate."""
     axis = 2 if target.fused_operators else 1
     for node in nodes_of(graph, OPAQUE_EXPERTS, "twostroke"):
-        hidden, chosen, gate, up, down, gate_bias, up_bias, down_bias = (*node.inputs, None, None, None)[:8]
+        hidden, chosen, gate, up, down, gate_bias, up_bias, down_bias = inputs_of(node, 8)
         gate_up = _stacked(graph, gate, up, axis)
         gate_up_bias = _stacked(graph, gate_bias, up_bias, axis)
         inputs = [hidden, chosen, gate_up, down, gate_up_bias, down_bias]

@@ -1,5 +1,6 @@
 """Attention for TensorRT: the plugin's node, over packed tokens and a paged cache."""
 
+from collections.abc import Mapping, Sequence
 from importlib import resources
 
 import onnx.parser
@@ -25,6 +26,13 @@ def definition(name: str = "paged_attention") -> ir.Function:
     """The op in standard ONNX: its specification, and what runs where the plugin is absent."""
     text = resources.files(__package__).joinpath(f"{name}.onnxtxt").read_text(encoding="utf-8")
     return ir.serde.deserialize_function(onnx.parser.parse_function(text))
+
+
+def add_plugin(
+    ops: Ops, op_type: str, inputs: Sequence[object], fields: Mapping[str, object], outputs: int = 1
+) -> list[ir.Value]:
+    attributes = {**fields, "plugin_namespace": "twostroke", "plugin_version": "1"}
+    return ops.node(op_type, inputs, attributes, "twostroke", outputs)
 
 
 def with_sinks(function: ir.Function) -> ir.Function:
@@ -82,14 +90,20 @@ def lower(
 
 def replace_with_plugin(graph: ir.Graph, node: ir.Node, layer: AttentionLayer, rest: list[ir.Value]) -> list[ir.Value]:
     """`rest` goes between V and the sinks, if any. Returns the present keys and values, if it holds a cache."""
-    ops, heads, cached = Ops(graph, node), (layer.heads, layer.kv_heads, layer.kv_heads), len(rest) > 1
+    ops = Ops(graph, node)
+    heads = (layer.heads, layer.kv_heads, layer.kv_heads)
+    cached = len(rest) > 1
     operands = Operands.of(node, layer)
     assert not operands.angles, "the plugin has no RoPE"
     by_head = [ops.Reshape(each, [-1, n, layer.head_size]) for each, n in zip(operands.heads, heads, strict=True)]
     inputs = [*by_head, *rest, *operands.sinks]
-    fields = {"scale": layer.scale, "window": layer.window or 0, "softcap": layer.softcap or 0.0}
-    fields |= {"causal": int(layer.causal), "cached": int(cached)}
-    attributes = {**fields, "plugin_namespace": "twostroke", "plugin_version": "1"}
-    output, *present = ops.node(_OP_TYPES[layer.sinks], inputs, attributes, "twostroke", outputs=1 + 2 * cached)
+    fields = {
+        "scale": layer.scale,
+        "window": layer.window or 0,
+        "softcap": layer.softcap or 0.0,
+        "causal": int(layer.causal),
+        "cached": int(cached),
+    }
+    output, *present = add_plugin(ops, _OP_TYPES[layer.sinks], inputs, fields, outputs=3 if cached else 1)
     replace(node, ops.Reshape(output, [-1, layer.heads * layer.head_size]))
     return present

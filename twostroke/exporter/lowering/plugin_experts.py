@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from twostroke.errors import UnsupportedModelError
-from twostroke.exporter.lowering.paged_attention import definition
+from twostroke.exporter.lowering.paged_attention import add_plugin, definition
 from twostroke.exporter.lowering.stacked_experts import Stacked, stacked_banks
 from twostroke.exporter.ops import Ops, dims, replace
 
@@ -40,10 +40,8 @@ def lower(model: ir.Model) -> None:
             "alpha": activation.alpha,
             "beta": activation.beta,
             "limit": activation.limit,
-            "plugin_namespace": "twostroke",
-            "plugin_version": "1",
         }
-        replace(bank.node, ops.node("TwostrokeExperts", inputs, fields, "twostroke")[0])
+        replace(bank.node, add_plugin(ops, "TwostrokeExperts", inputs, fields)[0])
 
 
 def pack_levels(levels: np.ndarray, bits: int) -> np.ndarray:

@@ -3,11 +3,11 @@
 import onnx
 import onnx_ir as ir
 
+from twostroke.bundle.nodes import NARROW_TYPES
 from twostroke.bundle.targets import Target
 from twostroke.exporter.dtypes import is_mixed_norm, is_plain
-from twostroke.exporter.ops import Ops
+from twostroke.exporter.ops import Ops, copy_type
 
-_NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _PRODUCTS = {"MatMul", "Gemm", "Einsum", "Conv", "ConvTranspose", "RNN", "GRU", "LSTM"}
 
 # Those that onnxruntime's CUDA provider has a bf16 kernel for. Any other fails the load, where fp16 would fall back.
@@ -66,12 +66,12 @@ def _compute_in_fp32(node: ir.Node) -> None:
     assert graph is not None
     ops = Ops(graph)  # without the node's metadata: parity would take these Casts for the module's outputs
     for index, value in enumerate(node.inputs):
-        if value is not None and value.dtype in _NARROW:
+        if value is not None and value.dtype in NARROW_TYPES:
             wide = ops.Cast(value, to=ir.DataType.FLOAT)
             wide.type = ir.TensorType(ir.DataType.FLOAT)
             node.replace_input_with(index, wide)
     for output in node.outputs:
-        if output.dtype in _NARROW:
+        if output.dtype in NARROW_TYPES:
             _put_after(output, ops.Cast(output, to=output.dtype))
             output.type = ir.TensorType(ir.DataType.FLOAT)
 
@@ -80,8 +80,7 @@ def _put_after(old: ir.Value, new: ir.Value) -> None:
     """`new` is computed from `old`, its node's first input, and takes its place for every other reader."""
     node = new.producer()
     assert node is not None
-    new.type = old.type
-    new.shape = old.shape
+    copy_type(new, old)
     if old.is_graph_output():
         name = old.name
         old.name = f"{name}.before_{node.op_type}"

@@ -7,8 +7,8 @@ from twostroke.bundle import names
 from twostroke.bundle.manifest import DType, StateTensor
 from twostroke.errors import UnsupportedModelError
 from twostroke.exporter.lowering.cache_io import ONNX_TYPES, add_index_input, add_state_input, add_state_outputs
-from twostroke.exporter.lowering.paged_attention import definition
-from twostroke.exporter.ops import Ops, dims, nodes_of, replace
+from twostroke.exporter.lowering.paged_attention import add_plugin, definition
+from twostroke.exporter.ops import Ops, dims, inputs_of, nodes_of, replace
 from twostroke.exporter.recurrent import OPAQUE_CONVOLUTION, OPAQUE_SCAN
 
 _DTYPES: dict[ir.DataType | None, DType] = {onnx_type: dtype for dtype, onnx_type in ONNX_TYPES.items()}
@@ -49,13 +49,13 @@ def lower_dense(graph: ir.Graph, state: tuple[StateTensor, ...], ragged: bool, o
         settings = node.attributes
         attributes: dict[str, object]
         if node.op_type == OPAQUE_CONVOLUTION:
-            rows, weight, bias = _padded(node, 3)
+            rows, weight, bias = inputs_of(node, 3)
             op_type = "VarlenCausalConvWithState"
             inputs = [rows, weight, offsets, bias, past]
             attributes = {"activation": "silu" if settings["silu"].as_int() else "none"}
             attributes["dilation"] = settings["dilation"].as_int()
         else:
-            query, key, value, decay, beta = _padded(node, 5)
+            query, key, value, decay, beta = inputs_of(node, 5)
             normalize = settings["normalize"].as_int()
             if normalize and on_gpu:  # fp16 could not hold the shrunken heads
                 query, key = (_normalized(ops, heads, tensor.entry[2], node.outputs[0].dtype) for heads in (query, key))
@@ -88,8 +88,7 @@ def lower_plugins(model: ir.Model, state: tuple[StateTensor, ...], decode: bool)
         function = definition("causal_conv" if is_convolution else "gated_delta")
         model.functions[function.identifier()] = function
         operands, fields = _convolution_operands(ops, node) if is_convolution else _scan_operands(ops, node)
-        fields |= {"plugin_namespace": "twostroke", "plugin_version": "1"}
-        output, present = ops.node(function.name, [*operands, past, *indices], fields, "twostroke", outputs=2)
+        output, present = add_plugin(ops, function.name, [*operands, past, *indices], fields, outputs=2)
         add_state_outputs(graph, [tensor], [past], [present])
         replace(node, output)
 
@@ -102,7 +101,7 @@ def _normalized(ops: Ops, heads: ir.Value | None, size: int, dtype: ir.DataType 
 
 
 def _convolution_operands(ops: Ops, node: ir.Node) -> tuple[list[object], dict[str, object]]:
-    rows, weight, bias = _padded(node, 3)
+    rows, weight, bias = inputs_of(node, 3)
     dtype = node.outputs[0].dtype
     assert dtype is not None
     channels, _, width = dims(weight)
@@ -112,7 +111,7 @@ def _convolution_operands(ops: Ops, node: ir.Node) -> tuple[list[object], dict[s
 
 
 def _scan_operands(ops: Ops, node: ir.Node) -> tuple[list[object], dict[str, object]]:
-    query, key, value, decay, beta = _padded(node, 5)
+    query, key, value, decay, beta = inputs_of(node, 5)
     settings = node.attributes
     key_size = settings["entry"].as_ints()[2]
     if key_size > _MOST_KEY_SIZE:
@@ -146,8 +145,3 @@ def _nodes(graph: ir.Graph) -> list[ir.Node]:
 def _with_state(graph: ir.Graph, state: tuple[StateTensor, ...]) -> list[tuple[ir.Node, StateTensor]]:
     nodes = {node.attributes["layer"].as_int(): node for node in _nodes(graph)}
     return [(nodes[tensor.layer], tensor) for tensor in state if tensor.kind == "slot"]
-
-
-def _padded(node: ir.Node, inputs: int) -> list[ir.Value | None]:
-    """Its inputs, with None for an optional one that it lacks."""
-    return [*node.inputs, *[None] * (inputs - len(node.inputs))]

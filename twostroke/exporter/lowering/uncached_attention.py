@@ -37,20 +37,18 @@ def lower(model: ir.Model, layers: tuple[AttentionLayer, ...], target: Target) -
     padding = Padding(Ops(graph), offsets)
     biases = WindowBiases()
     for node, index in attention_nodes(graph):
-        layer, ops = layers[index], Ops(graph, node)
+        layer = layers[index]
+        ops = Ops(graph, node)
         operands = Operands.of(node, layer)
         heads = [padding.pad(ops, each) for each in operands.heads]
-        attributes = {"num_heads": layer.heads, "scale": layer.scale}
         if layer.causal:  # the padding is on the right, where no real token looks
-            attributes |= {"kv_num_heads": layer.kv_heads, "local_window_size": layer.window or -1}
-            attributes |= {"softcap": layer.softcap or 0.0}
             longest = ops.ReduceMax(padding.lengths, keepdims=0)
-            inputs: dict[str, ir.Value | None] = dict(zip(("query", "key", "value"), heads, strict=True))
-            inputs |= {"seqlens_k": ops.Sub(padding.lengths, np.int32(1)), "total_sequence_length": longest}
-            inputs |= {"head_sink": operands.sinks[0]} if layer.sinks else {}
-            output = group_query_attention(ops, inputs, attributes)[0]
+            last = ops.Sub(padding.lengths, np.int32(1))
+            lengths = {"seqlens_k": last, "total_sequence_length": longest}
+            output = group_query_attention(ops, layer, heads, operands.sinks, lengths)[0]
         else:
-            attributes |= {"mask_filter_value": -3e38}  # the default, -10000, is within reach of real scores
+            # The default filter value, -10000, is within reach of real scores.
+            attributes = {"num_heads": layer.heads, "scale": layer.scale, "mask_filter_value": -3e38}
             masks = [padding.lengths, *biases.for_layer(ops, layer, heads[0], node.outputs[0].dtype)]
             output = ops.node("MultiHeadAttention", [*heads, None, *masks], attributes, "com.microsoft")[0]
         replace(node, padding.unpad(ops, output))

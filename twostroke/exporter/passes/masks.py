@@ -4,20 +4,19 @@ Models hide a key with minus infinity, or with the dtype's lowest value, which o
 second mask is added. A padding token that then sees no key gives NaN, and the next layer spreads it to the real ones.
 """
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from twostroke.bundle.manifest import DType
+from twostroke.exporter.lowering.cache_io import ONNX_TYPES
 from twostroke.exporter.ops import Ops
 
 _PRODUCTS = {"MatMul", "Gemm", "Einsum"}
-_FLOATS = {"fp32": np.float32, "fp16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 def mask_value(dtype: DType) -> float:
     """Far below any score, with room to add two more masks and the score."""
-    return float(ml_dtypes.finfo(_FLOATS[dtype]).min) / 4
+    return float(ONNX_TYPES[dtype].min) / 4
 
 
 def keep_finite(graph: ir.Graph, dtype: DType) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from twostroke.exporter.experts import OPAQUE_EXPERTS
-from twostroke.exporter.ops import Ops, dims, nodes_of, replace
+from twostroke.exporter.ops import Ops, copy_type, dims, nodes_of, replace
 from twostroke.exporter.passes.rows import SWAP_LAST_AXES, swap_last_axes, with_tokens_first
 from twostroke.exporter.products import Product, add_product, nearest, product_behind, products_of
 from twostroke.exporter.weights import derive, rearrange
@@ -20,7 +20,7 @@ def absorb_transposes(graph: ir.Graph) -> None:
     """No graph transposes a weight at run time, which a runtime would fold into a second copy."""
     _put_weights_on_the_right(graph)
     for node in nodes_of(graph, "Transpose"):
-        weight, transposed = node.inputs[0], node.outputs[0]
+        weight = node.inputs[0]
         if weight is None or not weight.is_initializer() or len(dims(weight)) != 2:
             continue
         if list(node.attributes.get_ints("perm", [1, 0])) != [1, 0]:
@@ -28,15 +28,9 @@ def absorb_transposes(graph: ir.Graph) -> None:
         if len(weight.uses()) == 1:
             replace(node, rearrange(graph, f"{weight.name}.T", [weight], dims(weight)[::-1], _transposed))
             continue
-        for product, index in list(transposed.uses()):  # a tied head, which shares the embedding's rows
+        for product, index in list(node.outputs[0].uses()):  # a tied head, which shares the embedding's rows
             if product.op_type == "MatMul" and index == 1:
-                ops, (outputs, width) = Ops(graph, product), dims(weight)
-                rows = ops.Gemm(flat := ops.Reshape(product.inputs[0], [-1, width]), weight, transB=1)
-                if len(counts := [size for size in (product.outputs[0].shape or ())[:-1] if size != 1]) == 1:
-                    for value, columns in (flat, width), (rows, outputs):  # so that both reshapes can be collapsed
-                        value.type, value.shape = weight.type, ir.Shape([*counts, columns])
-                shape = ops.Concat(ops.Shape(product.inputs[0], end=-1), [outputs], axis=0)
-                replace(product, ops.Reshape(rows, shape))
+                _read_by_output(graph, product, weight)
 
 
 def fuse_biases(graph: ir.Graph) -> None:
@@ -72,6 +66,21 @@ def merge_projections(graph: ir.Graph) -> None:
             _merge(graph, products)
 
 
+def _read_by_output(graph: ir.Graph, product: ir.Node, weight: ir.Value) -> None:
+    """Replaces a MatMul by the transpose of an [outputs, width] weight with a Gemm that reads the weight itself."""
+    ops = Ops(graph, product)
+    outputs, width = dims(weight)
+    rows = ops.Reshape(product.inputs[0], [-1, width])
+    result = ops.Gemm(rows, weight, transB=1)
+    counts = [size for size in (product.outputs[0].shape or ())[:-1] if size != 1]
+    if len(counts) == 1:
+        for value, columns in (rows, width), (result, outputs):  # so that both reshapes can be collapsed
+            value.type = weight.type
+            value.shape = ir.Shape([*counts, columns])
+    shape = ops.Concat(ops.Shape(product.inputs[0], end=-1), [outputs], axis=0)
+    replace(product, ops.Reshape(result, shape))
+
+
 def _put_weights_on_the_right(graph: ir.Graph) -> None:
     """`weight @ rows.T` is `(rows @ weight.T).T`, which is a product like any other."""
     for node in nodes_of(graph, "MatMul"):
@@ -81,8 +90,7 @@ def _put_weights_on_the_right(graph: ir.Graph) -> None:
             continue
         ops = Ops(graph, node)
         product = ops.MatMul(rows, ops.Transpose(weight, perm=[1, 0]))
-        product.type = node.outputs[0].type
-        product.shape = node.outputs[0].shape
+        copy_type(product, node.outputs[0])
         swap_last_axes(product)
         replace(node, ops.Transpose(product, perm=SWAP_LAST_AXES))
     graph.sort()

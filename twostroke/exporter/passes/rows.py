@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from twostroke.bundle import names
 from twostroke.bundle.nodes import producer
-from twostroke.exporter.ops import Ops, dims, nodes_of, replace
+from twostroke.exporter.ops import Ops, copy_type, dims, nodes_of, replace
 
 _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Sqrt", "Reciprocal", "Cast"),
@@ -41,41 +41,41 @@ def swap_last_axes(value: ir.Value) -> None:
 def drop_batch_axis(graph: ir.Graph) -> None:
     """One of the trace's two leading axes is always 1. Without it, most reshapes go too."""
     for node in list(graph):
+        operands = _row_operands(node, rank=3)
+        if operands is None:
+            continue
         ops = Ops(graph, node)
-        if (operands := _row_operands(node, rank=3)) is not None:
-            for index, value in operands.items():
-                rows = _as_rows(value) or _shaped(ops.Reshape(value, [-1, _width(value, 3)]), like=value)
-                node.replace_input_with(index, rows)
-            if "axis" in node.attributes:
-                node.attributes.add(ir.AttrInt64("axis", -1))
-            for output in node.outputs:
-                readers = list(output.uses())
-                batched = ops.Unsqueeze(output, [dims(output).index(1)])
-                batched.type, batched.shape = output.type, output.shape
-                _shaped(output, like=batched)
-                for reader, index in readers:
-                    reader.replace_input_with(index, batched)
+        for index, value in operands.items():
+            rows = _as_rows(value) or _shaped(ops.Reshape(value, [-1, _width(value, 3)]), like=value)
+            node.replace_input_with(index, rows)
+        if "axis" in node.attributes:
+            node.attributes.add(ir.AttrInt64("axis", -1))
+        for output in node.outputs:
+            readers = list(output.uses())
+            batched = ops.Unsqueeze(output, [dims(output).index(1)])
+            copy_type(batched, output)
+            _shaped(output, like=batched)
+            for reader, index in readers:
+                reader.replace_input_with(index, batched)
 
 
 def collapse_reshapes(graph: ir.Graph) -> None:
     for node in *nodes_of(graph, "Reshape"), *nodes_of(graph, "Squeeze"):
-        output, source = node.outputs[0], node.inputs[0]
-        if _width(output, 2) and (rows := _as_rows(output)) is not output and rows is not None:
+        output = node.outputs[0]
+        rows = _as_rows(output) if _width(output, 2) else None
+        if rows is not None and rows is not output:
             replace(node, rows)
         elif node.attributes.get_int("allowzero"):  # so its shape does not refer to its input's
-            while source is not None and (inner := source.producer()) and inner.op_type in _RESHAPES:
-                source = inner.inputs[0]
-            node.replace_input_with(0, source)
+            node.replace_input_with(0, _before(node.inputs[0], *_RESHAPES))
 
 
 def select_rows_early(graph: ir.Graph) -> None:
     """Only the rows that want logits go through the last block's MLP."""
     for gather in nodes_of(graph, "Gather"):
-        if (
-            _picks_logit_rows(gather)
-            and _width(gather.inputs[0], 3)
-            and (rows := _as_rows(gather.inputs[0])) is not None
-        ):
+        if not _picks_logit_rows(gather) or not _width(gather.inputs[0], 3):
+            continue
+        rows = _as_rows(gather.inputs[0])
+        if rows is not None:
             ops = Ops(graph, gather)
             picked = _shaped(ops.Gather(rows, gather.inputs[1]), like=gather.outputs[0])
             replace(gather, ops.Unsqueeze(picked, [0]))
@@ -85,7 +85,8 @@ def select_rows_early(graph: ir.Graph) -> None:
 def _cancel(node: ir.Node) -> None:
     inner = producer(node.inputs[0], "Transpose")
     if inner and "perm" in inner.attributes and "perm" in node.attributes:
-        first, second = inner.attributes["perm"].as_ints(), node.attributes["perm"].as_ints()
+        first = inner.attributes["perm"].as_ints()
+        second = node.attributes["perm"].as_ints()
         if [first[axis] for axis in second] == sorted(first) and inner.inputs[0] is not None:
             replace(node, inner.inputs[0])
 
@@ -105,8 +106,7 @@ def _compute_before_transposing(graph: ir.Graph, node: ir.Node) -> None:
     for output in node.outputs:
         readers = list(output.uses())
         transposed = Ops(graph, node).Transpose(output, perm=SWAP_LAST_AXES)
-        transposed.type = output.type
-        transposed.shape = output.shape
+        copy_type(transposed, output)
         swap_last_axes(output)
         for reader, index in readers:
             reader.replace_input_with(index, transposed)
@@ -128,13 +128,16 @@ def _hoist(graph: ir.Graph, picked: ir.Value) -> None:
     moved = {gather: {0: gather.inputs[0]}}
     for node in reversed(graph):
         readers = {reader for output in node.outputs for reader in output.consumers()}
-        if readers and readers <= moved.keys() and (operands := _row_operands(node, rank=2)) is not None:
+        feeds_only_moved = readers and readers <= moved.keys()
+        operands = _row_operands(node, rank=2) if feeds_only_moved else None
+        if operands is not None:
             moved[node] = dict(operands)
     for node, inputs in moved.items():
         for index, value in inputs.items():
             if value is not None and value.producer() not in moved:
                 rows = Ops(graph, node).Gather(value, gather.inputs[1])
-                rows.type, rows.shape = value.type, ir.Shape([picked.shape[0], _width(value, 2)])
+                rows.type = value.type
+                rows.shape = ir.Shape([picked.shape[0], _width(value, 2)])
                 node.replace_input_with(index, rows)
         for output in node.outputs:
             output.shape = ir.Shape([picked.shape[0], _width(output, 2)])
@@ -149,10 +152,14 @@ def _remove_dead_reshapes(graph: ir.Graph) -> None:
 
 
 def _picks_logit_rows(gather: ir.Node) -> bool:
-    indices = gather.inputs[1]
-    while source := producer(indices, "Cast") or producer(indices, "Reshape"):
-        indices = source.inputs[0]
+    indices = _before(gather.inputs[1], "Cast", "Reshape")
     return indices is not None and indices.name == names.LOGIT_INDICES and gather.attributes.get_int("axis") == 1
+
+
+def _before(value: ir.Value | None, *op_types: str) -> ir.Value | None:
+    """The tensor from which a chain of only those operators gives this one."""
+    node = producer(value, *op_types)
+    return value if node is None else _before(node.inputs[0], *op_types)
 
 
 def _row_operands(node: ir.Node, rank: int) -> dict[int, ir.Value] | None:
@@ -164,12 +171,14 @@ def _row_operands(node: ir.Node, rank: int) -> dict[int, ir.Value] | None:
         weight = inputs.pop(1)
         fits = weight.is_initializer() and len(weight.shape or ()) == 2 and not node.attributes.get_int("transA")
     else:
-        fits = node.op_type in _ALONG_AN_AXIS and node.attributes.get_int("axis") in (-1, rank - 1)
-        fits |= node.op_type in _ELEMENTWISE
+        is_along_rows = node.op_type in _ALONG_AN_AXIS and node.attributes.get_int("axis") in (-1, rank - 1)
+        fits = is_along_rows or node.op_type in _ELEMENTWISE
     rows = {index: value for index, value in inputs.items() if _width(value, rank)}
-    fits &= len({(*value.shape[:-1],) for value in (*rows.values(), *node.outputs) if value.shape}) == 1
-    shared = all(value.shape is not None and len(value.shape) <= 1 for i, value in inputs.items() if i not in rows)
-    return rows if fits and shared and (0 in rows or node.op_type in _ELEMENTWISE) else None
+    others = [value for index, value in inputs.items() if index not in rows]
+    have_the_same_rows = len({tuple(dims(value)[:-1]) for value in (*rows.values(), *node.outputs)}) == 1
+    others_are_shared = all(value.shape is not None and len(value.shape) <= 1 for value in others)
+    acts_on_rows = 0 in rows or node.op_type in _ELEMENTWISE
+    return rows if fits and have_the_same_rows and others_are_shared and acts_on_rows else None
 
 
 def _width(value: ir.Value | None, rank: int) -> int:
@@ -183,15 +192,19 @@ def _width(value: ir.Value | None, rank: int) -> int:
 
 def _as_rows(value: ir.Value | None) -> ir.Value | None:
     """The earliest [tokens, width] tensor of which this one is only a reshape."""
-    width, found = _width(value, 2) or _width(value, 3), None
+    width = _width(value, 2) or _width(value, 3)
+    found = None
     while value is not None:
-        found = value if _width(value, 2) == width else found
-        node = value.producer()
-        value = node.inputs[0] if node is not None and node.op_type in _RESHAPES else None
+        if _width(value, 2) == width:
+            found = value
+        reshape = producer(value, *_RESHAPES)
+        value = reshape.inputs[0] if reshape else None
     return found
 
 
 def _shaped(rows: ir.Value, like: ir.Value) -> ir.Value:
-    assert like.shape is not None
-    rows.type, rows.shape = like.type, ir.Shape([like.shape[1 if like.shape[0] == 1 else 0], like.shape[2]])
+    """Declares it as `like` without its leading axis of 1."""
+    first, second, width = dims(like)
+    rows.type = like.type
+    rows.shape = ir.Shape([second if first == 1 else first, width])
     return rows

@@ -8,11 +8,11 @@ import onnx_ir as ir
 import torch
 from transformers.activations import NewGELUActivation
 
+from twostroke.exporter.narrow import NARROW
 from twostroke.exporter.ops import replace
 
 _aten = torch.ops.aten
 _ARITHMETIC = {_aten.add, _aten.sub, _aten.rsub, _aten.mul, _aten.div}
-_NARROW = (torch.float16, torch.bfloat16)
 
 
 def use_torchs_gelu(model: torch.nn.Module) -> None:
@@ -54,7 +54,7 @@ def _would_round_its_number(node: torch.fx.Node) -> bool:
     if not isinstance(tensor, torch.fx.Node) or not isinstance(number, int | float):
         return False
     dtype = getattr(tensor.meta.get("val"), "dtype", None)
-    return dtype in _NARROW and torch.tensor(number, dtype=dtype).item() != number
+    return dtype in NARROW and torch.tensor(number, dtype=dtype).item() != number
 
 
 def _is_stored_number(value: ir.Value | None) -> bool:

@@ -7,18 +7,10 @@ from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from twostroke.exporter.narrow import held
 from twostroke.exporter.quantize.device import CPU
 from twostroke.host_memory import trim_heap
-
-
-def blocks_of(module: torch.nn.Module) -> list[torch.nn.Module]:
-    """The layers that transformers itself would compute again for a backward pass, less those inside another."""
-    if isinstance(module, GradientCheckpointingLayer):
-        return [module]
-    return list(dict.fromkeys(block for child in module.children() for block in blocks_of(child)))
 
 
 def run_by_blocks(blocks: list[torch.nn.Module], device: torch.device, on_call: Callable[[], None]) -> None:

@@ -1,6 +1,5 @@
 """What quantization needs from the torch model: each layer's inputs, how much its outputs matter, and a yardstick."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,9 +13,10 @@ from transformers import PreTrainedModel
 
 from twostroke.exporter.eager import computing_in_fp32
 from twostroke.exporter.graphs import Job
-from twostroke.exporter.loading.kinds import readable_tokens
+from twostroke.exporter.loading.kinds import readable_tokens, takes
+from twostroke.exporter.pace import blocks_of
 from twostroke.exporter.positions import add_offset
-from twostroke.exporter.quantize.blocks import blocks_of, multiply_in_bf16, run_by_blocks
+from twostroke.exporter.quantize.blocks import multiply_in_bf16, run_by_blocks
 from twostroke.exporter.quantize.device import CPU, Devices
 from twostroke.exporter.quantize.recorder import Recorder
 from twostroke.exporter.quantize.samples import Reach, Sample, choose_samples
@@ -174,7 +174,7 @@ def _answer(model: PreTrainedModel, sample: Sample) -> torch.Tensor:
     # Without a mask, transformers reads a jump in the positions as the start of another sequence.
     given["attention_mask"] = torch.ones_like(ids)
     runner = model if model.can_generate() else model.base_model
-    if model.can_generate() or "use_cache" in inspect.signature(runner.forward).parameters:
+    if model.can_generate() or takes(runner, "use_cache"):
         given["use_cache"] = False  # a layer that runs again for its gradients would add to the cache twice
     result = runner(**given)
     answer: torch.Tensor = result.logits if model.can_generate() else result.last_hidden_state

@@ -56,10 +56,13 @@ class Feedback:
         return targets.to(torch.int8).index_select(0, self._order.argsort())
 
 
-def root_mean_square(rows: torch.Tensor) -> torch.Tensor:
+def sum_of_squares(rows: torch.Tensor) -> torch.Tensor:
     """Of each column, with no copy of the whole."""
-    squares = torch.stack([strip.square().sum(0) for strip in rows.split(64)])
-    return (squares.sum(0) / len(rows)).sqrt()
+    return torch.stack([strip.square().sum(0) for strip in rows.split(64)]).sum(0)
+
+
+def root_mean_square(rows: torch.Tensor) -> torch.Tensor:
+    return (sum_of_squares(rows) / len(rows)).sqrt()
 
 
 def _factor(unit: torch.Tensor, sizes: torch.Tensor, step: int) -> list[_Strip]:
@@ -103,7 +106,8 @@ def _round_by_halves(
     grid: Grid,
 ) -> None:
     """So that nearly all of the work is in large products."""
-    start, stop = rows.start, rows.stop
+    start = rows.start
+    stop = rows.stop
     if len(rows) == 1:
         levels = grid.round_(targets[start].div_(steps[start]))
         wanted[start].addcmul_(levels, steps[start], value=-1)

@@ -27,6 +27,28 @@ def grid_for(target: Target, bits: int, width: int) -> Grid | None:
     return next((Grid(bits, block, signed_scales) for block in blocks if width % block == 0), None)
 
 
+def _for_onnxruntime(rounded: Rounded, dtype: ir.DataType) -> tuple[np.ndarray, np.ndarray]:
+    """Unsigned levels, [outputs, blocks, bytes], and scales, [outputs, blocks]."""
+    scales = rounded.scales.numpy().astype(dtype.numpy()).T
+    levels: np.ndarray = rounded.levels.T.clone(memory_format=torch.contiguous_format).numpy().view(np.uint8)
+    levels += 2 ** (rounded.grid.bits - 1)  # which wraps the negative ones around
+    if rounded.grid.bits == 4:
+        levels = levels[:, 0::2] | levels[:, 1::2] << 4
+    return levels.reshape(*scales.shape, -1), scales
+
+
+def _for_tensorrt(rounded: Rounded, dtype: ir.DataType, padding: int) -> tuple[np.ndarray, np.ndarray]:
+    """Levels and scales, with `padding` more outputs. At 8 bits, they are [outputs, inputs] and [outputs]."""
+    levels = rounded.levels.numpy()
+    scales = rounded.scales.numpy().astype(dtype.numpy())
+    if padding:
+        levels = np.pad(levels, [(0, 0), (0, padding)])
+        scales = np.pad(scales, [(0, 0), (0, padding)], mode="edge")
+    if rounded.grid.bits == 4:
+        return levels.astype(ml_dtypes.int4), scales
+    return levels.T, scales[0]
+
+
 class Matrix:
     """A rounded matrix's tensors, by name, and the nodes that read them."""
 
@@ -36,27 +58,20 @@ class Matrix:
         self._dtype = dtype
         self._is_fused = target.fused_operators
         self._width, self._outputs = rounded.levels.shape
-        levels, scales = rounded.levels.numpy(), rounded.scales.numpy().astype(dtype.numpy())
         self._padding = 0 if self._is_fused else -self._outputs % _OUTPUT_MULTIPLE
-        if self._padding:
-            levels = np.pad(levels, [(0, 0), (0, self._padding)])
-            scales = np.pad(scales, [(0, 0), (0, self._padding)], mode="edge")
         if self._is_fused:
-            levels = rounded.levels.T.clone(memory_format=torch.contiguous_format).numpy().view(np.uint8)
-            levels += 2 ** (self._grid.bits - 1)  # which wraps the negative ones around
-            levels = levels[:, 0::2] | levels[:, 1::2] << 4 if self._grid.bits == 4 else levels
-            levels, scales = levels.reshape(self._outputs, len(scales), -1), scales.T
-        elif self._grid.bits == 4:
-            levels = levels.astype(ml_dtypes.int4)
+            levels, scales = _for_onnxruntime(rounded, dtype)
         else:
-            levels, scales = levels.T, scales[0]
+            levels, scales = _for_tensorrt(rounded, dtype, self._padding)
         self.arrays: Arrays = {
             f"{name}.levels": np.ascontiguousarray(levels),
             f"{name}.scales": np.ascontiguousarray(scales),
         }
 
     def multiply(self, ops: Ops, rows: ir.Value, stored: dict[str, ir.Value]) -> ir.Value:
-        grid, levels, scales = self._grid, stored[f"{self._name}.levels"], stored[f"{self._name}.scales"]
+        grid = self._grid
+        levels = stored[f"{self._name}.levels"]
+        scales = stored[f"{self._name}.scales"]
         if self._is_fused:
             # At accuracy level 4 the CPU rounds each block of each row to 8 bits, so no row affects another.
             attributes = {"K": self._width, "N": self._outputs, "bits": grid.bits, "block_size": grid.block}
@@ -78,7 +93,8 @@ class Matrix:
 
     def look_up(self, ops: Ops, ids: ir.Value, stored: dict[str, ir.Value]) -> ir.Value:
         """An embedding: the weights of these outputs."""
-        levels, scales = stored[f"{self._name}.levels"], stored[f"{self._name}.scales"]
+        levels = stored[f"{self._name}.levels"]
+        scales = stored[f"{self._name}.scales"]
         if not self._is_fused:  # TensorRT lets nothing but DequantizeLinear read them
             return ops.Gather(ops.DequantizeLinear(levels, scales, axis=0), ids)
         levels = ops.Cast(ops.Gather(levels, ids), to=self._dtype)

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from twostroke.exporter.ops import Ops, dims, nodes_of
+from twostroke.exporter.ops import Ops, copy_type, dims, nodes_of
 from twostroke.exporter.products import Product, add_product, nearest, product_behind
 from twostroke.exporter.recurrent import OPAQUE_SCAN
-from twostroke.exporter.weights import reader
 
 _FIRST_GATE = 3  # of a scan's inputs, after the query, the key and the value
 _NARROW = 8  # a small matrix has one side at least this many times the other
@@ -45,19 +44,22 @@ def _as_columns(value: ir.Value) -> _Columns | None:
     start = 0
     factors = []
     source = value
-    while (product := product_behind(source)) is None:
+    product = product_behind(source)
+    while product is None:
         node = source.producer()
         given = node.inputs[0] if node is not None and node.inputs else None
         if node is None or given is None or not given.shape or not source.shape:
             return None
         keeps_columns = dims(given)[-1] == dims(source)[-1]
+        factor = node.inputs[1] if node.op_type == "Mul" else None
         if node.op_type == "Split" and node.attributes.get_int("axis") in (-1, len(given.shape) - 1):
             start += sum(dims(each)[-1] for each in node.outputs[: source.index()])
-        elif node.op_type == "Mul" and keeps_columns and (factor := node.inputs[1]) and _is_row(factor, source):
+        elif factor and keeps_columns and _is_row(factor, source):
             factors.append((factor, start))
         elif node.op_type not in ("Reshape", "Squeeze", "Unsqueeze") or not keeps_columns:
             return None
         source = given
+        product = product_behind(source)
     has_its_rows = source is value or (source.shape and dims(source)[:-1] == dims(value)[:-1])
     return _Columns(value, product, start, factors) if has_its_rows else None
 
@@ -74,10 +76,11 @@ def _compute_apart(graph: ir.Graph, columns: _Columns) -> ir.Value:
 
     def cut(weight: ir.Value, start: int, shape: list[int]) -> ir.Value:
         assert weight.dtype is not None
+        assert weight.const_value is not None
         stop = start + dims(part)[-1]
         name = f"{weight.name}.columns_{start}_to_{stop}"
         if name not in graph.initializers:  # layers may share a factor
-            array = reader(weight)()[..., start:stop].astype(weight.dtype.numpy()).reshape(shape)
+            array = weight.const_value.numpy()[..., start:stop].astype(weight.dtype.numpy()).reshape(shape)
             graph.register_initializer(ir.val(name, const_value=ir.Tensor(array, name=name)))
         return graph.initializers[name]
 
@@ -87,7 +90,6 @@ def _compute_apart(graph: ir.Graph, columns: _Columns) -> ir.Value:
     exact = add_product(ops, product.rows, matrix, bias)
     for factor, start in columns.factors:
         exact = ops.Mul(exact, cut(factor, start, [-1]))
-    exact.type = part.type
-    exact.shape = part.shape
+    copy_type(exact, part)
     part.replace_all_uses_with(exact)
     return matrix

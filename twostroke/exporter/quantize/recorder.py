@@ -10,6 +10,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from twostroke.exporter.banks.calls import count_experts, is_bank, routed_rows
+from twostroke.exporter.quantize.feedback import sum_of_squares
 from twostroke.exporter.quantize.scratch import Scratch, Stored, to_numpy
 
 
@@ -58,8 +59,8 @@ class Recorder:
         return self._last[1]
 
     def _add_gradient(self, name: str, gradient: torch.Tensor) -> None:
-        squares = torch.stack([strip.square().sum(0) for strip in gradient.flatten(0, -2).split(64)])
-        self.squared_gradients[name] = squares.sum(0).cpu() + self.squared_gradients.get(name, 0)
+        squares = sum_of_squares(gradient.flatten(0, -2)).cpu()
+        self.squared_gradients[name] = squares + self.squared_gradients.get(name, 0)
 
 
 def least_bytes_per_token(model: torch.nn.Module, exported: list[torch.nn.Parameter]) -> int:

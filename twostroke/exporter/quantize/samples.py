@@ -14,7 +14,8 @@ from tokenizers import Tokenizer
 
 from twostroke.errors import TwostrokeError
 
-_LEAST_TOKENS, _MOST_TOKENS = 320, 8192  # of a text
+_LEAST_TOKENS = 320  # of a text
+_MOST_TOKENS = 8192
 LONGEST_SAMPLE = 1024  # the most tokens in a sequence. Over a longer context, their positions are spread.
 ENOUGH_SEEN = 2 * LONGEST_SAMPLE  # tokens to calibrate on
 _HELD_OUT = LONGEST_SAMPLE  # tokens that only measure the loss
