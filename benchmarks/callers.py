@@ -8,20 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import twostroke
-from benchmarks.engines import THREADS
-from benchmarks.harness import MODELS, print_table, prompts, seconds
+from benchmarks.engines import THREADS, lengths
+from benchmarks.harness import SMOLLM2, print_table, prompts, seconds
 from benchmarks.store import bundle_of
 from twostroke.runtime.batch import Capacity, Limits, Outputs
 from twostroke.runtime.core import Core
 from twostroke.runtime.options import Options
 from twostroke.runtime.requests.generation import Generation
 from twostroke.runtime.sequences import TokenSequence
-
-SMOLLM2 = MODELS[1]
-
-
-def lengths(count):
-    return {"max_new_tokens": count, "min_new_tokens": count}
 
 
 def streams(model):
@@ -39,7 +33,8 @@ def streams(model):
         asyncio.run(main())
         return time.process_time() - start, max(threads)
 
-    (few, few_threads), (many, many_threads) = run(200), run(2000)
+    few, few_threads = run(200)
+    many, many_threads = run(2000)
     return [
         ["CPU time of 2,000 async streams, over 200", f"{many / few:.1f} ({many_threads} and {few_threads} threads)"]
     ]

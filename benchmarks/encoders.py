@@ -6,7 +6,6 @@ With --memory: how far embedding 100,000 short texts raises the process's peak.
 """
 
 import argparse
-import resource
 import warnings
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -16,10 +15,10 @@ from statistics import geometric_mean
 
 import numpy as np
 
-from benchmarks.engines import THREADS
-from benchmarks.harness import Worker, print_table, spread
+from benchmarks.engines import THREADS, CTranslate2
+from benchmarks.harness import Worker, memory_mb, print_table, spread
 from benchmarks.peers import results
-from benchmarks.store import STORE, bundle_of, converted
+from benchmarks.store import STORE, bundle_of
 
 MODELS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
@@ -80,12 +79,9 @@ def ctranslate2(model, precision, workers):
     import ctranslate2
     from tokenizers import Tokenizer
 
-    converter = ["ctranslate2.converters.transformers", "--model", model, "--quantization", "float32", "--force"]
-    folder = converted("ctranslate2", model, lambda out: [*converter, "--output_dir", out])
-    kind = "int8" if precision == "int8" else "float32"
-    loaded = ctranslate2.Encoder(
-        str(folder), compute_type=kind, inter_threads=workers, intra_threads=THREADS // workers
-    )
+    folder = str(CTranslate2.convert(model, "fp32"))
+    kind = CTranslate2.kinds[precision]
+    loaded = ctranslate2.Encoder(folder, compute_type=kind, inter_threads=workers, intra_threads=THREADS // workers)
     tokenizer = Tokenizer.from_pretrained(model)
     tokenizer.no_padding()
     tokenizer.no_truncation()
@@ -121,10 +117,10 @@ def memory(count=100_000):
     embed = twostroke(MODELS["minilm"])
     given = [f"the engine fires {number} times" for number in range(count)]
     embed(given[:500])
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    before = memory_mb("VmHWM")
     vectors = embed(given)
-    growth = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
-    print(f"{count:,} texts: the peak rose by {growth / 1e6:.0f} MB, for {vectors.nbytes / 1e6:.0f} MB of vectors")
+    growth = memory_mb("VmHWM") - before
+    print(f"{count:,} texts: the peak rose by {growth:.0f} MB, for {vectors.nbytes / 1e6:.0f} MB of vectors")
 
 
 def distance(vectors, exact):
@@ -141,7 +137,7 @@ def measure(key, precision, count, rounds):
         if worker.failure:
             print(f"{name} was not run: {worker.failure}")
     running = [(name, worker) for name, worker in workers if not worker.failure]
-    vectors = {name: worker.timed(texts(8))[1] for name, worker in running}
+    vectors = {name: worker.call(texts(8)) for name, worker in running}
     by_round = [[worker.timed(texts(count))[0] for _, worker in running] for _ in range(rounds)]
     for _, worker in workers:
         worker.close()
@@ -152,7 +148,9 @@ def measure(key, precision, count, rounds):
 
 
 def main(chosen, count, rounds):
-    rows, losses, ratios = [], [], defaultdict(list)
+    rows = []
+    losses = []
+    ratios = defaultdict(list)
     for key in chosen:
         if key == "deberta" and not Path(MODELS[key], "model.safetensors").exists():
             save_random_deberta(MODELS[key])

@@ -10,7 +10,19 @@ import numpy as np
 from benchmarks.store import STORE, NotRunError, bundle_of, converted, downloaded
 
 THREADS = 2
+TOP_K = 50
 TOP_P = 0.9
+
+
+def lengths(count):
+    """The options that make an answer exactly that long."""
+    return {"max_new_tokens": count, "min_new_tokens": count}
+
+
+def _search_options(count, sample, beams):
+    """In transformers' words, which are ours too."""
+    search = {"do_sample": True, "top_k": TOP_K, "top_p": TOP_P} if sample else {"num_beams": beams}
+    return search | lengths(count)
 
 
 class Engine:
@@ -66,11 +78,7 @@ class Twostroke(Engine):
             return outputs
 
         backend.run = run
-        options = {"do_sample": True, "top_p": TOP_P, "top_k": 50} if sample else {"num_beams": beams}
-        return [
-            each.token_ids
-            for each in self.model.generate(prompts, max_new_tokens=count, min_new_tokens=count, **options)
-        ]
+        return [each.token_ids for each in self.model.generate(prompts, **_search_options(count, sample, beams))]
 
     def logits(self, ids):
         return self.model.forward(ids)
@@ -92,9 +100,12 @@ class Transformers(Engine):
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
 
     def generate(self, prompts, count, tick=lambda: None, sample=False, beams=1):
+        def on_step(_, scores):
+            tick()
+            return scores
+
         ids = self.torch.tensor(prompts)
-        options = {"do_sample": True, "top_p": TOP_P, "top_k": 50} if sample else {"num_beams": beams}
-        options |= {"max_new_tokens": count, "min_new_tokens": count, "logits_processor": [lambda _, x: (tick(), x)[1]]}
+        options = _search_options(count, sample, beams) | {"logits_processor": [on_step]}
         with self.torch.inference_mode():
             return self.model.generate(ids, attention_mask=self.torch.ones_like(ids), **options)[:, -count:].tolist()
 
@@ -121,9 +132,15 @@ class CTranslate2(Engine):
         self.vocabulary = json.loads((folder / "vocabulary.json").read_text())
 
     def generate(self, prompts, count, tick=lambda: None, sample=False, beams=1):
+        def on_token(step):
+            if step.batch_id == len(prompts) - 1:
+                tick()
+            return False  # go on
+
         pieces = [[self.vocabulary[token] for token in prompt] for prompt in prompts]
-        options = {"sampling_topk": 50, "sampling_topp": TOP_P} if sample else {"beam_size": beams}
-        options |= {"callback": lambda step: bool(step.batch_id == len(prompts) - 1 and tick())} if beams == 1 else {}
+        options = {"sampling_topk": TOP_K, "sampling_topp": TOP_P} if sample else {"beam_size": beams}
+        if beams == 1:
+            options["callback"] = on_token
         results = self.model.generate_batch(
             pieces, max_length=count, min_length=count, include_prompt_in_result=False, **options
         )
@@ -140,7 +157,8 @@ class Genai(Engine):
     def convert(model, precision):
         builder = ["onnxruntime_genai.models.builder", "-p", precision, "-e", "cpu", "-c", str(STORE / "cache")]
         extras = ["--extra_options", "hf_token=false", "hf_remote=false", "prune_lm_head=true"]
-        extras += ["accuracy_level=4"] * (precision != "fp32")
+        if precision != "fp32":
+            extras.append("accuracy_level=4")
 
         def command(out):
             return [*builder, "-i", downloaded(model), "-o", out, *extras]
@@ -152,7 +170,8 @@ class Genai(Engine):
 
         config = genai.Config(str(folder))
         config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": THREADS}}}}))
-        self.genai, self.model = genai, genai.Model(config)
+        self.genai = genai
+        self.model = genai.Model(config)
 
     def start(self, length, batch, **options):
         parameters = self.genai.GeneratorParams(self.model)
@@ -160,7 +179,7 @@ class Genai(Engine):
         return self.genai.Generator(self.model, parameters)
 
     def generate(self, prompts, count, tick=lambda: None, sample=False):
-        options = {"top_k": 50, "top_p": TOP_P, "temperature": 1.0} if sample else {}
+        options = {"top_k": TOP_K, "top_p": TOP_P, "temperature": 1.0} if sample else {}
         generator = self.start(len(prompts[0]) + count, len(prompts), do_sample=sample, **options)
         generator.append_tokens(np.array(prompts, np.int32))
         while not generator.is_done():
@@ -169,7 +188,8 @@ class Genai(Engine):
         return [generator.get_sequence(row)[-count:].tolist() for row in range(len(prompts))]
 
     def logits(self, ids):
-        generator, rows = self.start(len(ids) + 1, 1), []
+        generator = self.start(len(ids) + 1, 1)
+        rows = []
         for token in ids:
             generator.append_tokens(np.int32([token]))
             rows.append(generator.get_output("logits").ravel())

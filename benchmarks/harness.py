@@ -9,7 +9,9 @@ import numpy as np
 
 from benchmarks.store import NotRunError
 
-MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+GPT2 = "openai-community/gpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = (GPT2, SMOLLM2)
 
 _loaded = None
 
@@ -27,14 +29,23 @@ class Worker:
 
     def timed(self, *arguments, **options):
         """The seconds that one call takes, and its result."""
-        time.sleep(0.1)  # the previous engine's threads stop spinning
+        let_threads_settle()
         return self._pool.submit(_timed, *arguments, **options).result()
+
+    def call(self, *arguments, **options):
+        _, result = self.timed(*arguments, **options)
+        return result
 
     def peak_mb(self):
         return self._pool.submit(memory_mb, "VmHWM").result()
 
     def close(self):
         self._pool.shutdown()
+
+
+def let_threads_settle():
+    """The last engine's threads spin for a while, and would take cores from the next."""
+    time.sleep(0.1)
 
 
 def prompts(batch, length, seed=0):
@@ -55,7 +66,8 @@ def seconds(call):
 def spread(values, digits=1):
     """The median, and half the distance between the quartiles as a share of it."""
     low, middle, high = np.percentile(values, [25, 50, 75])
-    return f"{middle:.{digits}f}" + f" ±{(high - low) / 2 / middle:.0%}" * (len(values) > 1)
+    median = f"{middle:.{digits}f}"
+    return f"{median} ±{(high - low) / 2 / middle:.0%}" if len(values) > 1 else median
 
 
 def print_table(header, rows):

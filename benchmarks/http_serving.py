@@ -15,11 +15,10 @@ import numpy as np
 
 from benchmarks import llama_server
 from benchmarks.engines import THREADS
-from benchmarks.harness import MODELS, Worker, print_table, spread
+from benchmarks.harness import SMOLLM2, Worker, let_threads_settle, print_table, spread
 from benchmarks.load import InProcess, Timing, Work, new_work, over_http
 from benchmarks.store import STORE, bundle_of
 
-MODEL = MODELS[1]
 ROUNDS = int(os.environ.get("ROUNDS", "7"))
 REQUESTS = {1: 8, 16: 3}  # by the number of clients, how many each sends in a round
 IN_PROCESS, OURS, THEIRS = "Python API", "twostroke serve", "llama-server"
@@ -88,13 +87,13 @@ def fastest_llama_server(clients: int) -> list[str]:
     work = new_work(clients, 1 if clients > 1 else 3, seed=1001)
     rates = {}
     for candidate in llama_server.CANDIDATES:
-        with serving(llama_server.command(MODEL, candidate)) as run:
+        with serving(llama_server.command(SMOLLM2, candidate)) as run:
             warm_up(run, 1)
             rates[candidate] = tokens_a_second(work, run(work))
         print(f"{THEIRS}, {clients} at a time, {candidate}: {rates[candidate]:.0f} tokens/s", file=sys.stderr)
     best = max(rates, key=rates.__getitem__)
     print(f"{THEIRS} runs {clients} at a time with {best}.")
-    return llama_server.command(MODEL, best)
+    return llama_server.command(SMOLLM2, best)
 
 
 def measure(runners: dict[str, Runner], clients: int) -> dict[str, Figures]:
@@ -104,7 +103,7 @@ def measure(runners: dict[str, Runner], clients: int) -> dict[str, Figures]:
     for round_ in range(ROUNDS):
         work = new_work(clients, REQUESTS[clients], round_)
         for name in np.roll(list(runners), round_):  # so that none always follows the same one
-            time.sleep(0.1)  # the last engine's threads stop spinning
+            let_threads_settle()
             figures[name].add_round(work, runners[name](work))
     return figures
 
@@ -128,13 +127,13 @@ def verdicts(figures: dict[int, dict[str, Figures]]) -> list[list[str]]:
 
 
 def main() -> None:
-    bundle = str(bundle_of(MODEL, "int8"))
+    bundle = str(bundle_of(SMOLLM2, "int8"))
     command = [sys.executable, "-m", "twostroke", "serve", bundle, "--threads", str(THREADS)]
     figures = {}
     with closing(Worker(InProcess, bundle)) as worker, serving(command) as ours:
         for clients in REQUESTS:
             with serving(fastest_llama_server(clients)) as theirs:
-                runners = {IN_PROCESS: lambda work: worker.timed(work)[1], OURS: ours, THEIRS: theirs}
+                runners = {IN_PROCESS: worker.call, OURS: ours, THEIRS: theirs}
                 figures[clients] = measure(runners, clients)
     print()
     latencies = ["First token ms, median", "99th", "Between tokens ms, median", "99th"]

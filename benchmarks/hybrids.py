@@ -5,14 +5,13 @@ Each has the layers and the vocabulary of its family's smallest model, and is sa
 
 import argparse
 import math
-import time
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.engines import THREADS, Transformers, Twostroke
-from benchmarks.harness import Worker, print_table, prompts, spread
+from benchmarks.harness import Worker, let_threads_settle, print_table, prompts, spread
 from benchmarks.store import bundle_of, converted
 
 CONFIGS = {
@@ -67,7 +66,7 @@ def bytes_a_step(checkpoint):
 def faster_transformers(checkpoint):
     """Its name and worker, in the dtype that decodes faster here. Without bf16 instructions, that is fp32 by far."""
     workers = {dtype: Worker(Transformers, checkpoint, dtype) for dtype in Transformers.precisions}
-    steps = {dtype: worker.timed("timed", prompts(1, 4), 6)[1][1] for dtype, worker in workers.items()}
+    steps = {dtype: worker.call("timed", prompts(1, 4), 6)[1] for dtype, worker in workers.items()}
     faster, slower = sorted(steps, key=steps.get)
     workers[slower].close()
     return f"transformers, {faster}", workers[faster]
@@ -80,14 +79,15 @@ def measure(checkpoint):
     peer, peers_worker = faster_transformers(checkpoint)
     workers = {"twostroke": Worker(Twostroke, checkpoint), peer: peers_worker}
     for worker in workers.values():
-        worker.timed("generate", prompts(max(NEW_TOKENS), 8), 3)
-    times, bandwidths = defaultdict(lambda: defaultdict(list)), []
+        worker.call("generate", prompts(max(NEW_TOKENS), 8), 3)
+    times = defaultdict(lambda: defaultdict(list))
+    bandwidths = []
     for seed in range(ROUNDS):
-        time.sleep(0.1)  # the last engine's threads stop spinning
+        let_threads_settle()
         bandwidths.append(host_bandwidth(THREADS))
         for batch, count in NEW_TOKENS.items():
             for name, worker in workers.items():
-                prefill, decode, _ = worker.timed("timed", prompts(batch, PROMPT, seed), count)[1]
+                prefill, decode, _ = worker.call("timed", prompts(batch, PROMPT, seed), count)
                 times["decode", batch][name].append(decode)
                 times["prefill", batch][name].append(prefill)
     for worker in workers.values():

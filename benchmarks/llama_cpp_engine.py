@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.engines import THREADS, TOP_P, Engine
+from benchmarks.engines import THREADS, TOP_K, TOP_P, Engine
 from benchmarks.llama_cpp_files import gguf_of
 
 _MOST_TOKENS = 8192  # in one call
@@ -56,36 +56,46 @@ class LlamaCpp(Engine):
     def decode(self, context, entries):
         """Each entry is a token, its position, its row, and whether it wants logits."""
         batch = self.batch
-        batch.n_tokens, tokens, positions, logits = len(entries), batch.token, batch.pos, batch.logits
+        batch.n_tokens = len(entries)
+        # ctypes makes a new object each time that a field is read, and this loop is timed.
+        tokens, positions, logits = batch.token, batch.pos, batch.logits
         counts, sequences = batch.n_seq_id, batch.seq_id
-        for i, (tokens[i], positions[i], sequences[i][0], logits[i]) in enumerate(entries):
+        for i, (token, position, row, wants_logits) in enumerate(entries):
+            tokens[i] = token
+            positions[i] = position
             counts[i] = 1
-        assert self.llama.llama_decode(context, batch) == 0
+            sequences[i][0] = row
+            logits[i] = wants_logits
+        status = self.llama.llama_decode(context, batch)
+        assert status == 0
+
+    def sampler(self):
+        llama = self.llama
+        chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
+        llama.llama_sampler_chain_add(chain, llama.llama_sampler_init_top_k(TOP_K))
+        llama.llama_sampler_chain_add(chain, llama.llama_sampler_init_top_p(TOP_P, 1))
+        llama.llama_sampler_chain_add(chain, llama.llama_sampler_init_dist(0))
+        return chain
 
     def generate(self, prompts, count, tick=lambda: None, sample=False):
-        llama, length, new = self.llama, len(prompts[0]), []
+        length = len(prompts[0])
         context = self.context(len(prompts), length + count)
-        chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
-        if sample:
-            for each in (
-                llama.llama_sampler_init_top_k(50),
-                llama.llama_sampler_init_top_p(TOP_P, 1),
-                llama.llama_sampler_init_dist(0),
-            ):
-                llama.llama_sampler_chain_add(chain, each)
+        sampler = self.sampler()
+
+        def choose(index):
+            if sample:
+                return self.llama.llama_sampler_sample(sampler, context, index)
+            return int(self.row(context, index).argmax())
+
+        new = []
         entries = [(t, i, row, i == length - 1) for row, prompt in enumerate(prompts) for i, t in enumerate(prompt)]
         for step in range(count):
             self.decode(context, entries)
             wanted = range(length - 1, len(entries), length) if step == 0 else range(len(entries))
-            new.append(
-                [
-                    llama.llama_sampler_sample(chain, context, i) if sample else int(self.row(context, i).argmax())
-                    for i in wanted
-                ]
-            )
+            new.append([choose(index) for index in wanted])
             tick()
             entries = [(token, length + step, row, True) for row, token in enumerate(new[-1])]
-        llama.llama_sampler_free(chain)
+        self.llama.llama_sampler_free(sampler)
         return np.transpose(new).tolist()
 
     def row(self, context, index):

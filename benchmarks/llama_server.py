@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.engines import THREADS
-from benchmarks.harness import MODELS
+from benchmarks.harness import SMOLLM2
 from benchmarks.llama_cpp_files import FOLDER, gguf_of, source
 
 SLOTS = 16
@@ -59,4 +59,4 @@ def _run(*arguments: str | Path) -> None:
 
 
 if __name__ == "__main__":
-    print(*command(MODELS[1], CANDIDATES[0]))
+    print(*command(SMOLLM2, CANDIDATES[0]))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.engines import THREADS, TOP_P, Engine
+from benchmarks.engines import THREADS, TOP_K, TOP_P, Engine
 from benchmarks.store import converted, downloaded
 
 _NNCF = ("nncf==3.4.0", "pydot==4.0.1", "tabulate==0.10.0")
@@ -49,7 +49,7 @@ class OpenVino(Engine):
     def generate(
         self, prompts: list[list[int]], count: int, tick: Callable[[], None] = lambda: None, sample: bool = False
     ) -> list[list[int]]:
-        options = {"do_sample": True, "top_k": 50, "top_p": TOP_P} if sample else {}
+        options = {"do_sample": True, "top_k": TOP_K, "top_p": TOP_P} if sample else {}
         answers = self._run(prompts, tick, max_new_tokens=count, ignore_eos=True, **options)
         return [answer.generated_ids for answer in answers]
 

@@ -1,22 +1,24 @@
 """What the runtime costs on top of the graph: Python, cache capacity and memory."""
 
 import time
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
 
 import twostroke
-from benchmarks.engines import THREADS
-from benchmarks.harness import MODELS, Worker, memory_mb, print_table, prompts, seconds
+from benchmarks.engines import THREADS, lengths
+from benchmarks.harness import MODELS, SMOLLM2, Worker, memory_mb, print_table, prompts, seconds
 from benchmarks.store import bundle_of
 
 PROMPT, NEW_TOKENS = 128, 64
-LENGTHS = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}
 
 
 def python_share(model, batch, **options):
     """The share of a decode step that is spent outside onnxruntime."""
-    runs, run = [], ort.InferenceSession.run_with_iobinding
+    runs = []
+    run = ort.InferenceSession.run_with_iobinding
 
     def timed(*arguments):
         start = time.perf_counter()
@@ -24,7 +26,7 @@ def python_share(model, batch, **options):
         runs.append((start, time.perf_counter()))
 
     ort.InferenceSession.run_with_iobinding = timed
-    model.generate(prompts(batch, PROMPT), **LENGTHS, **options)
+    model.generate(prompts(batch, PROMPT), **lengths(NEW_TOKENS), **options)
     ort.InferenceSession.run_with_iobinding = run
     starts, ends = np.array(runs[-NEW_TOKENS + 4 : -4]).T
     return (starts[1:] - ends[:-1]).sum() / (ends[-1] - ends[0])
@@ -34,7 +36,7 @@ def capacity_ratio(model):
     """A request's time once the cache has grown to hold 1,000 tokens a row, over its time before."""
 
     def request(each):
-        return seconds(lambda: each.generate(prompts(1, 8, seed=time.time_ns()), **LENGTHS))
+        return seconds(lambda: each.generate(prompts(1, 8, seed=time.time_ns()), **lengths(NEW_TOKENS)))
 
     with twostroke.load(model.bundle.path, threads=THREADS, max_batch=1, max_length=8 + NEW_TOKENS) as small:
         model.generate(prompts(1, 1000), max_new_tokens=1)
@@ -61,21 +63,20 @@ def scaling(path):
         """Seconds and megabytes, over those of the loaded model."""
         model = twostroke.load(path, threads=THREADS, max_batch=batch)
         model.generate([5], max_new_tokens=1)
-        before, start = memory_mb(), time.perf_counter()
-        model.generate(prompts(batch, length), max_new_tokens=16, min_new_tokens=16)
-        return time.perf_counter() - start, memory_mb() - before
+        before = memory_mb()
+        elapsed = seconds(lambda: model.generate(prompts(batch, length), **lengths(16)))
+        return elapsed, memory_mb() - before
 
     return measure
 
 
 def growth():
     def run(batch, length):
-        worker = Worker(scaling, bundle_of(MODELS[1]))
-        result = worker.timed(batch, length)[1]
-        worker.close()
-        return np.array(result)
+        with closing(Worker(scaling, bundle_of(SMOLLM2))) as worker:
+            return np.array(worker.call(batch, length))
 
-    usual, rows = run(8, PROMPT), []
+    usual = run(8, PROMPT)
+    rows = []
     for name, sizes in ("the batch", (80, PROMPT)), ("the prompt", (8, 10 * PROMPT)):
         rows.append([name, *(f"{each:.1f}" for each in run(*sizes) / usual)])
     print_table(["SmolLM2 at 8 × 128, with ten times", "× time", "× added memory"], rows)
@@ -84,9 +85,8 @@ def growth():
 def main():
     rows = []
     for model in MODELS:
-        worker = Worker(measuring, bundle_of(model))
-        rows.append([model.split("/")[-1], *worker.timed()[1]])
-        worker.close()
+        with closing(Worker(measuring, bundle_of(model))) as worker:
+            rows.append([Path(model).name, *worker.call()])
     columns = ["Python, batch 1 (greedy / top-p)", "batch 8", "Resident MB, batch 1", "batch 8", "Grown cache / small"]
     print_table(["Model", *columns], rows)
     growth()

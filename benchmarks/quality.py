@@ -43,11 +43,12 @@ def losses_of(path, ids, expected):
 def main(models):
     exports = []
     for model in models:
-        short = model.split("/")[-1]
+        short = Path(model).name
         bundles = {scheme: bundle_of(model, scheme) for scheme in SCHEMES}
         source = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         texts = read_texts(bundles["int8"])
-        if (most := min(Bundle.open(bundles["int8"]).manifest.max_length, LONGEST)) > LENGTH:
+        most = min(Bundle.open(bundles["int8"]).manifest.max_length, LONGEST)
+        if most > LENGTH:
             texts["joined"] = [token for ids in texts.values() for token in ids][:most]
 
         rows = {scheme: [] for scheme in SCHEMES}

@@ -1,17 +1,17 @@
 """What continuous batching, prefix reuse, prompt lookup and beam search gain, each beside its baseline."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
 import twostroke
-from benchmarks.engines import THREADS, CTranslate2, Transformers, Twostroke
-from benchmarks.harness import MODELS, Worker, print_table, prompts, seconds, spread
+from benchmarks.engines import THREADS, CTranslate2, Transformers, Twostroke, lengths
+from benchmarks.harness import GPT2, MODELS, SMOLLM2, Worker, print_table, prompts, seconds, spread
 from benchmarks.store import bundle_of
 
 ROUNDS = 3
 SEARCHERS = {"twostroke": Twostroke, "CTranslate2": CTranslate2, "transformers": Transformers}
-GPT2, SMOLLM2 = MODELS
 
 CODE = '''def summarize(orders):
     """Return the number of orders, their total and their mean."""
@@ -41,13 +41,14 @@ def row(name, baseline, ours, theirs):
 
 def mixed_lengths():
     """32 requests, with prompts of 8 to 64 tokens and log-uniform answers of 8 to 128."""
-    model, random = twostroke.load(bundle_of(GPT2), threads=THREADS, prefix_reuse=False), np.random.default_rng(0)
+    model = twostroke.load(bundle_of(GPT2), threads=THREADS, prefix_reuse=False)
+    random = np.random.default_rng(0)
     counts = np.exp(random.uniform(np.log(8), np.log(128), 32)).astype(int).tolist()
     requests = [(prompts(1, int(random.integers(8, 65)), seed)[0], count) for seed, count in enumerate(counts)]
 
     def serve(chosen):
         with ThreadPoolExecutor(len(chosen)) as pool:
-            list(pool.map(lambda each: model.generate(each[0], max_new_tokens=each[1], min_new_tokens=each[1]), chosen))
+            list(pool.map(lambda each: model.generate(each[0], **lengths(each[1])), chosen))
 
     def in_fixed_batches():  # finished rows leave even these, so the baseline pays for no padding
         for start in range(0, len(requests), 8):
@@ -62,7 +63,8 @@ def second_turn():
         model = twostroke.load(bundle_of(SMOLLM2), threads=THREADS, prefix_reuse=reuse)
 
         def run(index):
-            (history,), (question,) = prompts(1, 1000, index), prompts(1, 20, index)
+            (history,) = prompts(1, 1000, index)
+            (question,) = prompts(1, 20, index)
             model.generate(history, max_new_tokens=1)
             return seconds(lambda: model.generate(history + question, max_new_tokens=1))
 
@@ -72,7 +74,8 @@ def second_turn():
 
 
 def prompt_lookup():
-    model, rows = twostroke.load(bundle_of(SMOLLM2), threads=THREADS, prefix_reuse=False), []
+    model = twostroke.load(bundle_of(SMOLLM2), threads=THREADS, prefix_reuse=False)
+    rows = []
     for name, text in ("an edit", EDIT), ("prose", PROSE):
 
         def run(guesses, text=text):
@@ -89,10 +92,10 @@ def beams():
         workers = {name: Worker(engine, model) for name, engine in SEARCHERS.items()}
 
         def run(name, workers=workers):
-            workers[name].timed("generate", prompts(1, 128, 999), 2, beams=4)
+            workers[name].call("generate", prompts(1, 128, 999), 2, beams=4)
             return lambda index: workers[name].timed("generate", prompts(1, 128, index), 32, beams=4)[0]
 
-        title = f"4 beams, 128 + 32 tokens, {model.split('/')[-1]}"
+        title = f"4 beams, 128 + 32 tokens, {Path(model).name}"
         for peer in ("CTranslate2", "transformers"):
             not_run = [title, "", peer, "not run", ""]
             rows.append(not_run if workers[peer].failure else row(title, peer, run("twostroke"), run(peer)))

@@ -22,7 +22,7 @@ def converted(name: str, model: str, command: Callable[[str], Sequence[str]], pa
 
     `packages` are pinned requirements that the converter gets in place of this environment's.
     """
-    out = STORE / f"{model.split('/')[-1]}-{name}"
+    out = STORE / f"{Path(model).name}-{name}"
     if not out.exists():
         print(f"making {out}", file=sys.stderr)
         STORE.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from benchmarks.engines import THREADS, TOP_P, Engine
+from benchmarks.engines import THREADS, TOP_K, TOP_P, Engine
 from benchmarks.store import converted
 
 
@@ -13,13 +13,14 @@ class TransformersOnnx(Engine):
 
     @staticmethod
     def convert(model, precision):
-        return converted("transformers-onnx", model, lambda out: ["benchmarks.transformers_onnx", out, model])
+        return converted("transformers-onnx", model, lambda out: [__name__, out, model])
 
     def load(self, folder, precision):
         import onnxruntime as ort
 
         options = ort.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = THREADS, 3
+        options.intra_op_num_threads = THREADS
+        options.log_severity_level = 3
         options.add_session_config_entry("session.force_spinning_stop", "1")
         files = (next(folder.rglob(f"*{stage}*.onnx")) for stage in ("prefill", "decode"))
         self.prefill, self.decode = (ort.InferenceSession(file, options) for file in files)
@@ -35,12 +36,16 @@ class TransformersOnnx(Engine):
     def generate(self, prompts, count, tick=lambda: None, sample=False):
         from twostroke.runtime.sampling import Choice, choose
 
-        ids, cache, new, start = np.array(prompts), {}, [], 0
+        ids = np.array(prompts)
+        cache = {}
+        new = []
+        start = 0
         for step in range(count):
             logits, cache = self.run(self.decode if step else self.prefill, ids, start, cache)
-            choice = Choice([], counter=step, temperature=float(sample), top_k=50, top_p=TOP_P)
+            choice = Choice([], counter=step, temperature=float(sample), top_k=TOP_K, top_p=TOP_P)
             new.append([choose(row, choice) for row in logits[:, -1]])
-            ids, start = np.array(new[-1])[:, None], start + ids.shape[1]
+            start += ids.shape[1]
+            ids = np.array(new[-1])[:, None]
             tick()
         return np.transpose(new).tolist()
 
@@ -48,13 +53,17 @@ class TransformersOnnx(Engine):
         return self.run(self.prefill, np.array([ids]), 0, {})[0][0]
 
 
-if __name__ == "__main__":
+def _export(out, model):
     import torch
     from transformers import AutoModelForCausalLM
     from transformers.exporters import OnnxConfig, OnnxExporter
 
-    source, example = AutoModelForCausalLM.from_pretrained(sys.argv[2], dtype=torch.float32), torch.randint(99, (2, 6))
+    source = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    example = torch.randint(99, (2, 6))
     inputs = {"input_ids": example, "attention_mask": torch.ones_like(example)}
-    OnnxExporter().export_for_generation(source, inputs, OnnxConfig(dynamic=True, ort_fusions="cpu")).save_pretrained(
-        sys.argv[1]
-    )
+    config = OnnxConfig(dynamic=True, ort_fusions="cpu")
+    OnnxExporter().export_for_generation(source, inputs, config).save_pretrained(out)
+
+
+if __name__ == "__main__":
+    _export(*sys.argv[1:])

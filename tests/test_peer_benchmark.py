@@ -58,6 +58,6 @@ def test_a_peer_keeps_its_rounds_while_it_is_close_in_either_phase():
 @pytest.mark.parametrize(("error", "passes"), [(0.01, True), (0.2, False), (np.nan, False)])
 def test_answers_that_are_not_the_models_are_not_timed(monkeypatch, error, passes):
     monkeypatch.setattr(measure, "reference_of", lambda model: ([1, 2, 3], [-1.0, -2.0]))
-    worker = SimpleNamespace(timed=lambda *_: (0, np.array([-1 + error, -2 - error])), peak_mb=lambda: 1)
+    worker = SimpleNamespace(call=lambda *_: np.array([-1 + error, -2 - error]), peak_mb=lambda: 1)
     failure = measure._check(BY_NAME["135m-fp32"], Entrant("llama.cpp"), worker, Loaded())
     assert (failure is None) == passes

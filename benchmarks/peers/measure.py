@@ -3,7 +3,6 @@
 import compileall
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -13,7 +12,7 @@ import onnx_ir as ir
 
 import twostroke
 from benchmarks.engines import THREADS
-from benchmarks.harness import Worker, prompts, seconds
+from benchmarks.harness import Worker, let_threads_settle, prompts, seconds
 from benchmarks.peers import results
 from benchmarks.peers.plan import ENGINES, LLAMA_CPP, OURS, Cell, Contest, Entrant
 from benchmarks.peers.reference import reference_of
@@ -65,10 +64,10 @@ def still_close(timed: Timed, peers: Sequence[str]) -> list[str]:
 
 def _check(contest: Contest, entrant: Entrant, worker: Worker, loaded: Loaded) -> str | None:
     """Records the entrant's memory and error. Gives the reason, if its answers are not the model's."""
-    worker.timed("generate", prompts(1, 32), 4)
+    worker.call("generate", prompts(1, 32), 4)
     loaded.peak_mb[entrant.name] = worker.peak_mb()
     ids, expected = reference_of(contest.model.hub_id)
-    error = float(np.abs(worker.timed("logprobs", ids)[1] - expected).mean())
+    error = float(np.abs(worker.call("logprobs", ids) - expected).mean())
     limit = ERROR_LIMITS[contest.precision if entrant.counts else "int8"]
     if not error <= limit:
         return f"its log-probabilities are {error:.3f} from torch's, and the limit is {limit}"
@@ -81,13 +80,13 @@ def _time(contest: Contest, cell: Cell, workers: dict[str, Worker]) -> Timed:
     peers = [each.name for each in contest.entrants if each.counts and each.engine != OURS and each.name in workers]
     running = list(workers)
     for worker in workers.values():
-        worker.timed("generate", prompts(cell.batch, 2), 2, sample=cell.sampled)
+        worker.call("generate", prompts(cell.batch, 2), 2, sample=cell.sampled)
     for round_ in range(contest.rounds):
-        time.sleep(0.1)  # the last engine's threads stop spinning
+        let_threads_settle()
         timed.bandwidths.append(host_bandwidth(THREADS))
         for name in running:
             work = prompts(cell.batch, cell.prompt, round_), cell.new_tokens, cell.sampled
-            prefill, decode, _ = workers[name].timed("timed", *work)[1]
+            prefill, decode, _ = workers[name].call("timed", *work)
             timed.ms["prefill"][name].append(float(prefill))
             timed.ms["decode"][name].append(decode)
             print(f"{contest.name} {cell.name}, {name}: {prefill:.0f} ms, then {decode:.1f} a step", file=sys.stderr)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.engines import CTranslate2, Engine, Genai, Transformers, Twostroke
-from benchmarks.harness import MODELS
+from benchmarks.harness import GPT2, SMOLLM2
 from benchmarks.llama_cpp_engine import LlamaCpp
 from benchmarks.openvino_engine import OpenVino
 from benchmarks.transformers_onnx import TransformersOnnx
@@ -39,7 +39,7 @@ class Cell:
 
     @property
     def name(self) -> str:
-        return f"{self.batch}x{self.prompt}" + "-top-p" * self.sampled
+        return f"{self.batch}x{self.prompt}" + ("-top-p" if self.sampled else "")
 
 
 @dataclass(frozen=True)
@@ -120,8 +120,8 @@ def _openvino_settings(stored: str, precision: str) -> list[Entrant]:
     return [Entrant(OPENVINO, "f32", in_fp32), defaults]
 
 
-_GPT2 = Model("GPT-2", MODELS[0], "F32")
-_SMALL = Model("SmolLM2-135M", MODELS[1], "BF16")
+_GPT2 = Model("GPT-2", GPT2, "F32")
+_SMALL = Model("SmolLM2-135M", SMOLLM2, "BF16")
 _LARGE = Model("SmolLM2-1.7B", "HuggingFaceTB/SmolLM2-1.7B-Instruct", "BF16")
 _MIXTURE = Model("Granite-1B-A400M", "ibm-granite/granite-3.1-1b-a400m-instruct", "BF16")
 

@@ -43,7 +43,7 @@ class Outcome:
 
     @property
     def work(self) -> str:
-        return f"{self.cell.batch} × {self.cell.prompt:,}" + ", top-p" * self.cell.sampled
+        return f"{self.cell.batch} × {self.cell.prompt:,}" + (", top-p" if self.cell.sampled else "")
 
     @property
     def ratio(self) -> float:
