@@ -6,9 +6,10 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from tests.cpu.graphs import Sketch, normal, op_types, unchained
+from tests.cpu.graphs import Sketch, op_types, unchained
 from tests.families import family
 from tests.tiny import tiny_model
+from twostroke.cpu_kernels.self_test.cases import normal
 from twostroke.export import export_model
 from twostroke.exporter import products
 from twostroke.parity import check

@@ -1,6 +1,5 @@
 """Small graphs, saved as a bundle's are, to run with the kernels and without them."""
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
@@ -10,10 +9,6 @@ from twostroke.cpu_kernels import rewrite
 from twostroke.cpu_kernels.library import with_kernels
 from twostroke.exporter.ops import Ops, tensor_value
 from twostroke.exporter.weights import write_weights
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
 class Sketch:

@@ -7,12 +7,13 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
-from tests.cpu.graphs import Sketch, normal
+from tests.cpu.graphs import Sketch
 from tests.helpers import assert_close
 from twostroke import UnsupportedModelError
 from twostroke.bundle.manifest import AttentionLayer
 from twostroke.bundle.targets import CPU
 from twostroke.cpu_kernels import page_words
+from twostroke.cpu_kernels.self_test.cases import normal
 from twostroke.exporter.attention import OPAQUE_ATTENTION
 from twostroke.exporter.lowering import dense_attention, uncached_attention
 from twostroke.exporter.lowering.cache_io import kv_cache

@@ -8,9 +8,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
-from tests.cpu.graphs import Sketch, normal, rewritten
+from tests.cpu.graphs import Sketch, rewritten
 from tests.helpers import assert_close
 from twostroke.cpu_kernels import DOMAIN
+from twostroke.cpu_kernels.self_test.cases import normal
 
 
 def chains(file):

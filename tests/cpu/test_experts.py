@@ -5,9 +5,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from tests.cpu.graphs import Sketch, normal
+from tests.cpu.graphs import Sketch
 from tests.helpers import assert_close
 from twostroke.bundle.widen import widen
+from twostroke.cpu_kernels.self_test.cases import normal
 from twostroke.cpu_kernels.self_test.experts import ALPHA, BETA, LIMIT, activate
 
 ACTIVATIONS = ("swiglu", "geglu", "relu2")

@@ -6,9 +6,10 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from tests.cpu.graphs import Sketch, normal
+from tests.cpu.graphs import Sketch
 from tests.helpers import assert_close
 from twostroke.bundle.targets import CPU
+from twostroke.cpu_kernels.self_test.cases import normal
 from twostroke.exporter.quantize import rounding
 from twostroke.exporter.quantize.forms import Matrix
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from tests.cpu.graphs import Sketch, normal, op_types
+from tests.cpu.graphs import Sketch, op_types
 from tests.helpers import assert_close
+from twostroke.cpu_kernels.self_test.cases import normal
 
 pytestmark = pytest.mark.usefixtures("instructions")
 WIDTH, EXPERTS, CHOICES = 64, 5, 2

@@ -8,9 +8,9 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
-from tests.cpu.graphs import Sketch, normal
+from tests.cpu.graphs import Sketch
 from twostroke.bundle import names
-from twostroke.cpu_kernels.self_test.cases import pack
+from twostroke.cpu_kernels.self_test.cases import normal, pack
 from twostroke.cpu_kernels.self_test.harness import compare
 from twostroke.cpu_kernels.self_test.recurrent import Convolution, DeltaRule, convolve, scan
 
