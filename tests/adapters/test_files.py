@@ -35,6 +35,12 @@ def test_the_names_of_a_compiled_model_and_a_pickle_of_tensors(adapter):
     assert_merges(adapter, expected)
 
 
+def test_a_whole_number_may_have_a_point(adapter):
+    expected = logits(load_model(adapter, "fp32"))
+    setting(r=4.0, lora_alpha=6.0)(adapter)
+    assert_merges(adapter, expected)
+
+
 def test_a_moved_base(adapter, tmp_path, cli):
     expected = logits(load_model(adapter, "fp32"))
     moved = (tmp_path / "base").rename(tmp_path / "moved")
@@ -86,6 +92,7 @@ def test_a_failure_of_the_hub_is_not_taken_for_an_adapter_without_a_tokenizer(on
         (lambda folder: (folder / WEIGHTS).write_bytes(b"cut"), "cannot load"),
         (lambda folder: (folder / "adapter_config.json").write_text("{,}"), "not a JSON object"),
         (lambda folder: (folder / "chat_template.jinja").write_text("x"), "only part of a tokenizer"),
+        (setting(r="4"), "sets r to the text '4'"),
         (setting(r=8), "size mismatch.*--base"),
         (setting(target_modules=["q_proj"]), "no place for 4 of the adapter's tensors"),
         (setting(base_model_name_or_path=None), "does not name its base"),

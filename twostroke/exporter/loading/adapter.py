@@ -95,19 +95,31 @@ def _peft_config(adapter: SavedAdapter) -> Any:
     import peft
 
     kind = peft.PEFT_TYPE_TO_CONFIG_MAPPING[adapter.settings["peft_type"]]
-    known = {field.name for field in dataclasses.fields(kind)} - {"runtime_config"}
-    unknown = [name for name, value in adapter.settings.items() if value and name not in {*known, "runtime_config"}]
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    saved = {name: value for name, value in adapter.settings.items() if name != "runtime_config"}
+    unknown = [name for name, value in saved.items() if value and name not in defaults]
     if unknown:
         raise UnsupportedModelError(
             f"the adapter {adapter.name} sets {some_of(unknown)}, which peft {peft.__version__} would ignore. "
             "Upgrade peft. If the adapter can do without it, remove it from adapter_config.json."
         )
-    settings = {name: value for name, value in adapter.settings.items() if name in known}
+    settings = {name: _typed_like(defaults[name], name, adapter) for name in saved if name in defaults}
     with reading(f"adapter_config.json of {adapter.name}"):
         config: Any = kind(**kind.check_kwargs(**settings))
     config._peft_version_missing = "peft_version" not in settings
     config.inference_mode = False  # so that requires_grad marks what was trained
     return config
+
+
+def _typed_like(default: object, name: str, adapter: SavedAdapter) -> object:
+    """That setting. peft checks no types, and would fail on a wrong one much later, with no name."""
+    value = adapter.settings[name]
+    if type(default) in (int, float) and isinstance(value, str):
+        raise TwostrokeError(
+            f"adapter_config.json of {adapter.name} sets {name} to the text {value!r}. Write a number, with no quotes."
+        )
+    is_whole_number = isinstance(value, float) and value.is_integer()
+    return int(value) if type(default) is int and is_whole_number else value
 
 
 def _read_weights(adapter: SavedAdapter) -> Weights:
