@@ -11,6 +11,8 @@ from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
 from tests.cpp.tokenizer_kinds import CASED_WORDS, FRAGMENTS, KINDS, WORDS, hard_texts, showing_words
+from tests.helpers import reseal
+from tests.test_released_formats import FORMAT_1
 from twostroke.bundle.manifest import TextSettings
 from twostroke.text.codec import Codec
 from twostroke.text.stream import TextStream
@@ -203,3 +205,52 @@ def test_what_the_reader_does_not_know_is_refused_by_name(drive, path, value, na
         parent = parent[key]
     parent[path[-1]] = value
     assert named in drive(json.dumps(saved))
+
+
+def test_a_tokenizer_that_is_cut_short_is_refused(drive):
+    assert drive(tokenizer_json("composed")[:5000]).startswith("it is not JSON")
+
+
+def with_setting(manifest, name):
+    return manifest | {"text": manifest["text"] | {name: True}}
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("tokenizer.json", lambda old: old | {"normalizer": {"type": "Lowercase"}}, 'the text "Hello, world!" gives ['),
+        ("tokenizer.json", lambda old: old | {"decoder": None}, 'decoding gives "H e l l o'),
+        ("tokenizer.json", lambda old: old | {"normalizer": {"type": "Nmt"}}, 'normalizer.type is "Nmt"'),
+        ("manifest.json", lambda old: with_setting(old, "split_special_tokens"), 'the text "Before <'),
+        ("manifest.json", lambda old: with_setting(old, "clean_up_spaces"), "decoding gives \"It isn't so, is it?"),
+        ("text_cases.json", lambda old: [case for case in old if case["type"] != "decode"], "none of them decodes"),
+        ("text_cases.json", lambda old: [*old, {"type": "newer"}], 'type is "newer"'),
+    ],
+    ids=["ids", "text", "unknown step", "special tokens", "clean-up", "too few cases", "unknown case"],
+)
+def test_a_tokenizer_that_fails_its_cases_is_refused_by_name_and_ids_still_work(
+    build, exported, bundle, file, change, cause
+):
+    (bundle / file).write_text(json.dumps(change(json.loads((bundle / file).read_text()))))
+    reseal(bundle)
+    error = build.error(bundle, "the fox")
+    assert cause in error
+    assert json.loads((bundle / "manifest.json").read_text())["text"]["tokenizer_class"] in error
+
+    (sound,) = build.generate(exported(), [[1, 40, 41]], max_new_tokens=4)
+    (row,) = build.generate(bundle, [[1, 40, 41]], max_new_tokens=4)
+    assert sound["text"]
+    assert (row["token_ids"], row.get("text")) == (sound["token_ids"], None)
+
+
+def test_format_1_has_no_cases_so_its_text_is_refused(build):
+    assert "has no recorded text cases" in build.error(FORMAT_1 / "decoder", "the fox")
+
+
+@pytest.mark.parametrize("invalid", [b"\xe9 ", b"\xe4\xbd", b"\xc0\x80", b"\xed\xa0\x80", b"\xf4\x90\x80\x80"])
+def test_invalid_utf8_is_refused_with_its_place(build, exported, invalid):
+    assert "not valid UTF-8, at byte 3" in build.error(exported(), b"caf" + invalid)
+
+
+def test_a_stop_string_that_is_not_utf8_is_refused(build, exported):
+    assert "a stop string is not valid UTF-8" in build.error(exported(), "the", b"--stop=caf\xe9")

@@ -12,7 +12,7 @@ namespace {
 constexpr char TOKENIZER_FILE[] = "tokenizer.json";
 constexpr char CASES_FILE[] = "text_cases.json";
 
-// Tokenizing takes some 100 bytes of memory for each of the text's, so a long text is first measured by chunks.
+// A huge text would take much time and memory, so a long one is first measured a chunk at a time.
 constexpr size_t CHUNK = 32'768;    // bytes
 constexpr int64_t CUT_ERROR = 128;  // tokens: more than a cut adds to a count, even inside a word
 

@@ -87,7 +87,7 @@ Decoder::Step read_strip_decoder(const Value& step) {
 }
 
 Decoder::Step read_decoder(const Value& step) {
-  const std::string& type = step["type"].string();
+  const std::string type = step["type"].string();
   if (type == "ByteFallback") return decode_byte_fallback;
   if (type == "Fuse") return fuse;
   if (type == "Metaspace") return read_metaspace_decoder(step);

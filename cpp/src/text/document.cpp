@@ -142,9 +142,9 @@ bool Value::flag() const {
   return json_->get<bool>();
 }
 
-const std::string& Value::string() const {
+std::string Value::string() const {
   if (!json_->is_string()) refuse();
-  return json_->get_ref<const std::string&>();
+  return json_->get<std::string>();
 }
 
 char32_t Value::character() const {

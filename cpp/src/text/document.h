@@ -23,7 +23,7 @@ class Value {
 
   bool is_null() const;
   bool flag() const;
-  const std::string& string() const;
+  std::string string() const;
   char32_t character() const;
   int number() const;  // a count or a token id
   Tokens tokens() const;

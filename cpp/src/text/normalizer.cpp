@@ -60,7 +60,7 @@ std::string lowercase(std::string_view text) {
 }
 
 Normalizer::Step read_normalizer(const Value& step) {
-  const std::string& type = step["type"].string();
+  const std::string type = step["type"].string();
   if (type == "NFC") return normal_form(UTF8PROC_COMPOSE);
   if (type == "NFD") return normal_form(UTF8PROC_DECOMPOSE);
   if (type == "NFKC") return normal_form(UTF8PROC_COMPOSE | UTF8PROC_COMPAT);

@@ -91,7 +91,7 @@ std::vector<PreTokenizer::Step> read_metaspace(const Value& step, bool is_rewrit
 }
 
 PreTokenizer::Step read_split(const Value& step) {
-  const std::string& type = step["type"].string();
+  const std::string type = step["type"].string();
   if (type == "Split") {
     return split(Pattern::read(step["pattern"]), read_behavior(step["behavior"]), step["invert"].flag());
   }
@@ -108,7 +108,7 @@ PreTokenizer::Step read_split(const Value& step) {
 PreTokenizer::PreTokenizer(const Value& stage, const Normalizer& normalizer) {
   bool is_rewritten = !normalizer.is_empty();
   for (const Value& step : steps_of(stage, "pretokenizers")) {
-    const std::string& type = step["type"].string();
+    const std::string type = step["type"].string();
     if (type == "ByteLevel" || type == "Metaspace") {
       const auto parts = type == "ByteLevel" ? read_byte_level(step) : read_metaspace(step, is_rewritten);
       steps_.insert(steps_.end(), parts.begin(), parts.end());

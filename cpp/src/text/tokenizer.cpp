@@ -20,7 +20,7 @@ Tokenizer::Tokenizer(Document&& file, bool splits_special_tokens)
 void Tokenizer::read_added_tokens(const Value& list) {
   Token next_id = model_.size();
   for (const Value& item : list.items()) {
-    const std::string& content = item["content"].string();
+    const std::string content = item["content"].string();
     const bool is_normalized = item["normalized"].flag();
     const AddedToken token{
         .id = item["id"].number(),
