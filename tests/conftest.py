@@ -10,9 +10,11 @@ from hypothesis import settings
 
 import twostroke
 from tests.families import FAMILIES, family, tiny_tokenizer
+from tests.kernels.host import host_library
 from tests.shortcuts import list_translations_once
 from twostroke.cli import main
 from twostroke.export import export_model
+from twostroke.plugins.cpp_shell import build_cpp_shell
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -59,6 +61,19 @@ def machine(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         yield Machine(patch, tmp_path_factory.mktemp("user-cache"))
         gc.collect()  # models close while the stand-ins are still there
+
+
+@pytest.fixture(scope="session")
+def tensorrt_root():
+    if not os.environ.get("TENSORRT_ROOT"):
+        pytest.skip("the C++ plugins and backend need NVIDIA's headers: set TENSORRT_ROOT")
+    return Path(os.environ["TENSORRT_ROOT"])
+
+
+@pytest.fixture(scope="session")
+def cpp_plugins(tensorrt_root, tmp_path_factory):
+    """The library that registers the C++ plugins, over the host build of the kernels."""
+    return build_cpp_shell(host_library(), tensorrt_root, tmp_path_factory.mktemp("plugins"))
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import os
 import sys
 from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +13,6 @@ from tests.cpu.graphs import op_types
 from tests.cuda.test_provider import assert_decodes_on_the_gpu, provider  # noqa: F401 (a fixture)
 from tests.gpu.test_engines import builds_in
 from tests.helpers import assert_close, lengths, python, tokens, torch_generate, torch_logits
-from tests.kernels.host import host_library
 from tests.test_refusals import assert_refused
 from tests.tiny import LENGTH, WINDOW, tiny_model
 from twostroke import UnsupportedModelError
@@ -22,7 +20,6 @@ from twostroke.bundle.manifest import Bundle
 from twostroke.cpu_kernels import library
 from twostroke.export import export_model
 from twostroke.exporter.attention import Mask, read_call
-from twostroke.plugins.cpp_shell import build_cpp_shell
 
 
 def new_model(name="granite_swa"):
@@ -80,11 +77,7 @@ def test_tensorrt_builds_the_plugin_and_its_definition(machine, with_sinks, tmp_
 
 
 @pytest.mark.full
-@pytest.mark.skipif(
-    not os.environ.get("TENSORRT_ROOT"), reason="the C++ plugin needs NVIDIA's headers: set TENSORRT_ROOT"
-)
-def test_the_cpp_plugin_builds_an_engine(with_sinks, tmp_path):
-    plugin = build_cpp_shell(host_library(), Path(os.environ["TENSORRT_ROOT"]), tmp_path / "plugins")
+def test_the_cpp_plugin_builds_an_engine(cpp_plugins, with_sinks, tmp_path):
     code = """
 import ctypes, tensorrt_rtx, twostroke
 from twostroke.plugins import python_shell
@@ -94,7 +87,7 @@ library.TensorRT.use_kernels = lambda *_: None
 twostroke.build(sys.argv[2])
 assert not python_shell._creators"""
     environment = os.environ | {"TWOSTROKE_CACHE": str(tmp_path / "cache"), "TWOSTROKE_TENSORRT": "tensorrt_rtx"}
-    run = python(code, plugin, with_sinks("granite_swa", "tensorrt", "fp16"), env=environment)
+    run = python(code, cpp_plugins, with_sinks("granite_swa", "tensorrt", "fp16"), env=environment)
     assert run.returncode == 0, run.stderr
 
 

@@ -3,18 +3,15 @@
 import hashlib
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 
 import twostroke
 from tests.families import FAMILIES
 from tests.helpers import GPT2, assert_close, python, reseal, stored_weight, tokens, torch_logits
-from tests.kernels.host import host_library
 from tests.tiny import tiny_model
 from twostroke.bundle.manifest import Bundle
 from twostroke.export import export_model
-from twostroke.plugins.cpp_shell import build_cpp_shell
 from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.backends.tensorrt import library, store
 from twostroke.runtime.batch import Limits
@@ -122,11 +119,7 @@ def test_what_a_gpu_target_cannot_run_is_refused_at_export(tmp_path):
         export_model("never/loaded", tmp_path / "bundle", "cuda", dtype="fp32")
 
 
-@pytest.mark.skipif(
-    not os.environ.get("TENSORRT_ROOT"), reason="the C++ plugin needs NVIDIA's headers: set TENSORRT_ROOT"
-)
-def test_the_cpp_plugin_registers_itself_and_builds_an_engine(exported, tmp_path):
-    plugin = build_cpp_shell(host_library(), Path(os.environ["TENSORRT_ROOT"]), tmp_path / "plugins")
+def test_the_cpp_plugin_registers_itself_and_builds_an_engine(cpp_plugins, exported, tmp_path):
     code = """
 import ctypes, tensorrt_rtx as trt, twostroke
 from twostroke.plugins import python_shell
@@ -140,6 +133,6 @@ for kind in python_shell.OPERATIONS:
     creator = trt.get_plugin_registry().get_creator(kind.name, python_shell.VERSION, python_shell.NAMESPACE)
     assert fields(creator) == fields(python_shell._creator(trt, None, kind))"""
     environment = os.environ | {"TWOSTROKE_CACHE": str(tmp_path / "cache"), "TWOSTROKE_TENSORRT": "tensorrt_rtx"}
-    run = python(code, plugin, exported("mixtral", "tensorrt"), env=environment)
+    run = python(code, cpp_plugins, exported("mixtral", "tensorrt"), env=environment)
     assert run.returncode == 0, run.stderr
     assert len(list(tmp_path.glob("cache/engines-*/*.engine"))) == 2

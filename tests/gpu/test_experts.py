@@ -1,12 +1,8 @@
 """The experts plugin, in real engines and through its own `enqueue`."""
 
-import ctypes
-import os
 import re
-import subprocess
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -19,7 +15,6 @@ from tests.gpu import plugins
 from tests.gpu.driver import STREAM
 from tests.gpu.test_engines import builds_in
 from tests.gpu.test_profiles import log  # noqa: F401 (a fixture)
-from tests.kernels.host import host_library
 from tests.kernels.test_experts import node_of
 from tests.test_encoders import tiny
 from tests.tiny import tiny_model
@@ -30,8 +25,6 @@ from twostroke.exporter.lowering import plugin_experts
 from twostroke.exporter.ops import Ops, tensor_value
 from twostroke.exporter.weights import derive
 from twostroke.parity import check
-from twostroke.plugins.compile import KERNELS, find_nvcc
-from twostroke.plugins.experts import ExpertsOperation
 from twostroke.runtime.backends.tensorrt import library
 
 LAYERS = 2
@@ -137,43 +130,6 @@ def test_the_plugin_passes_on_the_biases_and_the_activation(gpu, case):
     gpu.driver.submit(STREAM, lambda: plugins.enqueue(plugin, list(inputs.values()), [problem.output], STREAM))
     gpu.driver._synchronize()
     gpu.driver._move(-1)
-    problem.check_output(problem.output)
-
-
-CALLER = """
-#include "cpp/experts.h"
-
-extern "C" int run(const void* const* fields, const int64_t (*shapes)[3], void* const* inputs, void* output) {
-    twostroke::ExpertsOperation operation{};
-    for (const nvinfer1::PluginField& field : operation.fields()) memcpy(const_cast<void*>(field.data), *fields++, 4);
-    nvinfer1::PluginTensorDesc tensors[8]{};
-    nvinfer1::DynamicPluginTensorDesc greatest[8]{};
-    for (int i = 0; i < 8; ++i) {
-        for (int axis = 0; axis < 3; ++axis) tensors[i].dims.d[axis] = greatest[i].max.d[axis] = shapes[i][axis];
-    }
-    std::vector<char> workspace(operation.workspace_bytes(TWOSTROKE_FP16, greatest));
-    return operation.enqueue({TWOSTROKE_FP16, tensors, inputs, &output, workspace.data(), nullptr});
-}"""
-
-
-@pytest.mark.skipif(
-    not os.environ.get("TENSORRT_ROOT"), reason="the C++ plugin needs NVIDIA's headers: set TENSORRT_ROOT"
-)
-@pytest.mark.parametrize("case", FORMS[::2], ids=str)
-def test_the_cpp_twin_makes_the_same_call(tmp_path, case):
-    (tmp_path / "caller.cpp").write_text(f"#include <cstring>\n#include <vector>\n{CALLER}")
-    headers = next(Path(os.environ["TENSORRT_ROOT"]).glob("include/**/NvInferRuntime.h")).parent
-    command = [find_nvcc(), "--shared", "--cudart=none", "-Xcompiler=-fPIC", "-isystem", headers, f"-I{KERNELS.parent}"]
-    subprocess.run([*command, "caller.cpp", host_library(), "-o", "caller.so"], cwd=tmp_path, check=True)
-
-    problem = Problem(case)
-    inputs, attributes = node_of(problem)
-    inputs = [np.ascontiguousarray(each) for each in inputs.values()]
-    fields = [np.array(attributes[name], kind) for name, kind in ExpertsOperation.fields.items()]
-    shapes = np.int64([(*each.shape, 0, 0)[:3] for each in inputs])
-    field_table, input_table = (np.uint64([each.ctypes.data for each in arrays]) for arrays in (fields, inputs))
-    run = ctypes.CDLL(tmp_path / "caller.so").run
-    assert run(field_table.ctypes, shapes.ctypes, input_table.ctypes, problem.output.ctypes) == 0
     problem.check_output(problem.output)
 
 

@@ -3,9 +3,7 @@
 import ctypes
 import os
 import re
-import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -17,11 +15,7 @@ from tests.gpu import plugins
 from tests.gpu.driver import STREAM
 from tests.gpu.test_profiles import log  # noqa: F401 (a fixture)
 from tests.helpers import python
-from tests.kernels.host import host_library
 from tests.kernels.test_recurrent import model_of
-from twostroke.plugins.binding import DTYPES
-from twostroke.plugins.compile import KERNELS, find_nvcc
-from twostroke.plugins.cpp_shell import build_cpp_shell
 from twostroke.runtime.backends.tensorrt import library
 
 # No two sizes are equal, and every attribute matters.
@@ -32,9 +26,6 @@ DISTINCT = [
     DeltaCase((3, 1), "fp16", delta=0),
     DeltaCase((1, 1), "fp32", **MAMBA_2),
 ]
-needs_headers = pytest.mark.skipif(
-    not os.environ.get("TENSORRT_ROOT"), reason="the C++ plugin needs NVIDIA's headers: set TENSORRT_ROOT"
-)
 
 
 def as_typed(array):
@@ -112,64 +103,8 @@ def test_a_pool_at_two_addresses_is_copied_with_a_warning(gpu, monkeypatch, case
     problem.check_results(*outputs)
 
 
-CALLER = """
-#include <cstring>
-
-#include "cpp/recurrent.h"
-
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
-    memcpy(to, from, bytes);
-    return cudaSuccess;
-}
-
-// Each tensor is its type, its rank and its sizes.
-template <class Operation>
-int run(int dtype, const void* const* fields, const int64_t (*described)[6], void* const* inputs,
-        void* const* outputs) {
-    Operation operation{};
-    for (const nvinfer1::PluginField& field : operation.fields()) memcpy(const_cast<void*>(field.data), *fields++, 4);
-    nvinfer1::PluginTensorDesc tensors[10]{};
-    for (int i = 0; i < operation.input_count(); ++i) {
-        tensors[i].type = static_cast<nvinfer1::DataType>(described[i][0]);
-        tensors[i].dims.nbDims = described[i][1];
-        memcpy(tensors[i].dims.d, described[i] + 2, 4 * sizeof(int64_t));
-    }
-    return operation.enqueue({dtype, tensors, inputs, outputs, nullptr, nullptr});
-}
-
-extern "C" {
-auto TwostrokeCausalConv_ = run<twostroke::CausalConvOperation>;
-auto TwostrokeGatedDelta_ = run<twostroke::GatedDeltaOperation>;
-}"""
-
-
-@needs_headers
-def test_the_cpp_twins_make_the_same_calls(tmp_path):
-    (tmp_path / "caller.cpp").write_text(CALLER)
-    headers = next(Path(os.environ["TENSORRT_ROOT"]).glob("include/**/NvInferRuntime.h")).parent
-    command = [find_nvcc(), "--shared", "--cudart=none", "-Xcompiler=-fPIC", "-isystem", headers, f"-I{KERNELS.parent}"]
-    command += ["-Xlinker=-Bsymbolic", "caller.cpp", host_library(), "-o", "caller.so"]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    caller = ctypes.CDLL(tmp_path / "caller.so")
-
-    for case in DISTINCT:
-        problem = case.problem()
-        run = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, *[ctypes.c_void_p] * 4).in_dll(caller, f"{problem.name}_")
-        fields = [
-            np.array(each, np.float32 if isinstance(each, float) else np.int32) for each in problem.attributes.values()
-        ]
-        inputs = list(map(as_typed, problem.inputs.values()))
-        described = np.int64([(int(plugins.TRT[each.dtype]), each.ndim, *each.shape, 0, 0, 0)[:6] for each in inputs])
-        outputs = [problem.output, np.zeros_like(problem.inputs["state"])]
-        tables = [np.uint64([each.ctypes.data for each in arrays]) for arrays in (fields, inputs, outputs)]
-        assert run(DTYPES[case.dtype], tables[0].ctypes, described.ctypes, tables[1].ctypes, tables[2].ctypes) == 0
-        problem.check_results(*outputs)
-
-
 @pytest.mark.full
-@needs_headers
-def test_the_cpp_twins_build_engines_of_the_same_types(tmp_path):
-    plugin = build_cpp_shell(host_library(), Path(os.environ["TENSORRT_ROOT"]), tmp_path / "plugins")
+def test_the_cpp_twins_build_engines_of_the_same_types(cpp_plugins):
     code = """
 import ctypes
 from tests.gpu.test_recurrent import DISTINCT, check_engine
@@ -178,5 +113,5 @@ ctypes.CDLL(sys.argv[1])
 for case in DISTINCT:
     check_engine(case)
 assert not python_shell._creators"""
-    run = python(code, plugin, env=os.environ | {"TWOSTROKE_TENSORRT": "tensorrt_rtx"})
+    run = python(code, cpp_plugins, env=os.environ | {"TWOSTROKE_TENSORRT": "tensorrt_rtx"})
     assert run.returncode == 0, run.stderr

@@ -1,146 +1,25 @@
-// The TensorRT plugins, for trtexec, Polygraphy and C++ programs. python_shell.py is its twin: the same names and
-// fields, so either loads an engine that the other built. It links no TensorRT library, and so fits TensorRT and
-// TensorRT-RTX.
+// The plugins as a library that registers them when it is opened, for trtexec, Polygraphy and others' C++ programs.
 #include <dlfcn.h>
 
-#include <cstdio>
-#include <cstring>
-#include <new>
-
-#include "cpp/attention.h"
-#include "cpp/experts.h"
-#include "cpp/recurrent.h"
+#include "cpp/plugin.h"
 
 namespace {
 
-using namespace nvinfer1;
-using namespace twostroke;
+using namespace twostroke::plugins;
 
-constexpr char kNamespace[] = "twostroke", kVersion[] = "1";
-
-// An operation, and the description of its attributes, which points into it.
-template <class Operation>
-struct Described {
-    const Operation operation;
-    const decltype(operation.fields()) fields = operation.fields();
-    const PluginFieldCollection collection{static_cast<int32_t>(fields.size()), fields.data()};
+class StandardError final : public ILogger {
+    void log(Severity, const char* message) noexcept override { std::fprintf(stderr, "%s\n", message); }
 };
 
-int32_t kernel_dtype(DataType type) {
-    if (type == DataType::kFLOAT) return TWOSTROKE_FP32;
-    if (type == DataType::kHALF) return TWOSTROKE_FP16;
-    return type == DataType::kBF16 ? TWOSTROKE_BF16 : -1;
+int copy(void* to, const void* from, size_t bytes, cudaStream_t stream) {
+    return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream);
 }
-
-template <class Operation>
-class Plugin final : public IPluginV3, public IPluginV3OneCore, public IPluginV3OneBuild, public IPluginV3OneRuntime {
-   public:
-    Plugin(const Operation& operation, TensorRTPhase phase) : own_{operation}, phase_{phase} {}
-
-    IPluginCapability* getCapabilityInterface(PluginCapabilityType type) noexcept override {
-        if (type == PluginCapabilityType::kBUILD) return static_cast<IPluginV3OneBuild*>(this);
-        if (type == PluginCapabilityType::kRUNTIME) return static_cast<IPluginV3OneRuntime*>(this);
-        return static_cast<IPluginV3OneCore*>(this);
-    }
-    IPluginV3* clone() noexcept override { return new (std::nothrow) Plugin(own_.operation, phase_); }
-    IPluginV3* attachToContext(IPluginResourceContext*) noexcept override { return clone(); }
-    const PluginFieldCollection* getFieldsToSerialize() noexcept override { return &own_.collection; }
-    const char* getPluginName() const noexcept override { return Operation::kName; }
-    const char* getPluginVersion() const noexcept override { return kVersion; }
-    const char* getPluginNamespace() const noexcept override { return kNamespace; }
-    int32_t getNbOutputs() const noexcept override { return own_.operation.output_count(); }
-
-    // The kernels keep no state.
-    int32_t configurePlugin(const DynamicPluginTensorDesc*, int32_t, const DynamicPluginTensorDesc*,
-                            int32_t) noexcept override {
-        return 0;
-    }
-    int32_t onShapeChange(const PluginTensorDesc*, int32_t, const PluginTensorDesc*, int32_t) noexcept override {
-        return 0;
-    }
-
-    int32_t getOutputDataTypes(DataType* outputs, int32_t count, const DataType* inputs,
-                               int32_t) const noexcept override {
-        for (int32_t i = 0; i < count; ++i) outputs[i] = output_type(i, inputs[0]);
-        return 0;
-    }
-
-    int32_t getOutputShapes(const DimsExprs* inputs, int32_t input_count, const DimsExprs*, int32_t, DimsExprs* outputs,
-                            int32_t, IExprBuilder&) noexcept override {
-        if (input_count != own_.operation.input_count()) return -1;
-        own_.operation.output_shapes(inputs, outputs);
-        return 0;
-    }
-
-    bool supportsFormatCombination(int32_t position, const DynamicPluginTensorDesc* tensors, int32_t input_count,
-                                   int32_t) noexcept override {
-        const PluginTensorDesc& tensor = tensors[position].desc;
-        const DataType first = tensors[0].desc.type;
-        const bool is_input = position < input_count;
-        const DataType wanted = is_input ? input_type(position, first) : output_type(position - input_count, first);
-        return tensor.format == TensorFormat::kLINEAR && tensor.type == wanted && kernel_dtype(first) >= 0;
-    }
-
-    size_t getWorkspaceSize(const DynamicPluginTensorDesc* inputs, int32_t, const DynamicPluginTensorDesc*,
-                            int32_t) const noexcept override {
-        return own_.operation.workspace_bytes(kernel_dtype(inputs[0].desc.type), inputs);
-    }
-
-    int32_t enqueue(const PluginTensorDesc* tensors, const PluginTensorDesc*, const void* const* inputs,
-                    void* const* outputs, void* workspace, cudaStream_t stream) noexcept override {
-        // The builder times layers on made-up inputs, which are no valid indices.
-        if (phase_ == TensorRTPhase::kBUILD) return 0;
-        const Launch launch{kernel_dtype(tensors[0].type), tensors, inputs, outputs, workspace, stream};
-        const int code = own_.operation.enqueue(launch);
-        if (code) std::fprintf(stderr, "%s: %s\n", Operation::kName, twostroke_error(code));
-        return code ? -1 : 0;
-    }
-
-   private:
-    DataType input_type(int32_t position, DataType first) const {
-        if (own_.operation.is_int32(position)) return DataType::kINT32;
-        return is_fp32_input(own_.operation, position) ? DataType::kFLOAT : first;
-    }
-
-    DataType output_type(int32_t position, DataType first) const {
-        return is_fp32_output(own_.operation, position) ? DataType::kFLOAT : first;
-    }
-
-    const Described<Operation> own_;
-    const TensorRTPhase phase_;
-};
-
-template <class Operation>
-class Creator final : public IPluginCreatorV3One {
-   public:
-    const char* getPluginName() const noexcept override { return Operation::kName; }
-    const char* getPluginVersion() const noexcept override { return kVersion; }
-    const char* getPluginNamespace() const noexcept override { return kNamespace; }
-    const PluginFieldCollection* getFieldNames() noexcept override { return &blank_.collection; }
-
-    IPluginV3* createPlugin(const char*, const PluginFieldCollection* given, TensorRTPhase phase) noexcept override {
-        Operation operation{};
-        for (const PluginField& wanted : operation.fields()) {
-            const PluginField *field = given->fields, *end = field + given->nbFields;
-            while (field != end && std::strcmp(field->name, wanted.name)) ++field;
-            if (field == end || field->type != wanted.type || field->length != 1) return nullptr;
-            std::memcpy(const_cast<void*>(wanted.data), field->data, 4);
-        }
-        return new (std::nothrow) Plugin<Operation>(operation, phase);
-    }
-
-   private:
-    const Described<Operation> blank_{Operation{}};
-};
 
 // trtexec's --staticPlugins and Polygraphy's --plugins only open the library. Python loads TensorRT privately, so it is
 // looked for by name: first among the libraries that are loaded, then among those that are installed.
 __attribute__((constructor)) void register_plugins() {
-    static Creator<AttentionOperation> attention;
-    static Creator<SinkAttentionOperation> sink_attention;
-    static Creator<ExpertsOperation> experts;
-    static Creator<CausalConvOperation> causal_conv;
-    static Creator<GatedDeltaOperation> gated_delta;
+    static StandardError logger;
+    static Creators creators(linked_kernels(copy), logger);
     for (const int mode : {RTLD_NOW | RTLD_NOLOAD, RTLD_NOW}) {
         bool found = false;
         for (const char* name : {"libnvinfer.so.11", "libnvinfer.so.10", "libnvinfer_lean.so.11",
@@ -148,12 +27,8 @@ __attribute__((constructor)) void register_plugins() {
             void* library = dlopen(name, mode);
             void* entry = library ? dlsym(library, "getPluginRegistry") : nullptr;
             if (!entry) continue;
-            IPluginRegistry* const registry = reinterpret_cast<IPluginRegistry* (*)()>(entry)();
-            registry->registerCreator(attention, kNamespace);
-            registry->registerCreator(sink_attention, kNamespace);
-            registry->registerCreator(experts, kNamespace);
-            registry->registerCreator(causal_conv, kNamespace);
-            registry->registerCreator(gated_delta, kNamespace);
+            // A registry refuses only the plugins that it has already, from their Python twins.
+            creators.register_with(*reinterpret_cast<IPluginRegistry* (*)()>(entry)());
             found = true;
         }
         if (found) return;

@@ -1,4 +1,4 @@
-"""Our operations as TensorRT plugins, in Python, since pip's TensorRT has no headers. cpp_shell.cpp is its twin."""
+"""Our operations as TensorRT plugins, in Python, since pip's TensorRT has no headers. cpp/plugin.h is its twin."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

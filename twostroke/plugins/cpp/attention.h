@@ -3,7 +3,7 @@
 
 #include "operation.h"
 
-namespace twostroke {
+namespace twostroke::plugins {
 
 template <bool HasSinks>
 struct AnyAttentionOperation {
@@ -36,9 +36,9 @@ struct AnyAttentionOperation {
         outputs[2] = inputs[kPastValue];
     }
 
-    size_t workspace_bytes(int32_t, const nvinfer1::DynamicPluginTensorDesc* inputs) const {
+    size_t workspace_bytes(const Kernels& kernels, int32_t, const nvinfer1::DynamicPluginTensorDesc* inputs) const {
         const nvinfer1::Dims& query = inputs[kQuery].max;
-        return twostroke_attention_workspace(inputs[kQueryOffsets].max.d[0] - 1, query.d[1], query.d[2]);
+        return kernels.attention_workspace(inputs[kQueryOffsets].max.d[0] - 1, query.d[1], query.d[2]);
     }
 
     int enqueue(const Launch& launch) const {
@@ -70,11 +70,11 @@ struct AnyAttentionOperation {
             if (const int error = launch.carry_over(kPastKey, 1)) return error;
             if (const int error = launch.carry_over(kPastValue, 2)) return error;
         }
-        return twostroke_attention(&call, launch.stream);
+        return launch.kernels.attention(&call, launch.stream);
     }
 };
 
 using AttentionOperation = AnyAttentionOperation<false>;
 using SinkAttentionOperation = AnyAttentionOperation<true>;
 
-}  // namespace twostroke
+}  // namespace twostroke::plugins

@@ -3,7 +3,7 @@
 
 #include "operation.h"
 
-namespace twostroke {
+namespace twostroke::plugins {
 
 struct ExpertsOperation {
     static constexpr const char* kName = "TwostrokeExperts";
@@ -43,9 +43,10 @@ struct ExpertsOperation {
         return activation == TWOSTROKE_RELU2 ? gate_up_rows : gate_up_rows / 2;
     }
 
-    size_t workspace_bytes(int32_t dtype, const nvinfer1::DynamicPluginTensorDesc* inputs) const {
+    size_t workspace_bytes(const Kernels& kernels, int32_t dtype,
+                           const nvinfer1::DynamicPluginTensorDesc* inputs) const {
         const nvinfer1::Dims& chosen = inputs[kChosen].max;
-        return twostroke_experts_workspace(chosen.d[0], chosen.d[1], inner(inputs[kGateUp].max.d[1]), dtype);
+        return kernels.experts_workspace(chosen.d[0], chosen.d[1], inner(inputs[kGateUp].max.d[1]), dtype);
     }
 
     int enqueue(const Launch& launch) const {
@@ -74,8 +75,8 @@ struct ExpertsOperation {
         call.alpha = alpha;
         call.beta = beta;
         call.limit = limit;
-        return twostroke_experts(&call, launch.stream);
+        return launch.kernels.experts(&call, launch.stream);
     }
 };
 
-}  // namespace twostroke
+}  // namespace twostroke::plugins

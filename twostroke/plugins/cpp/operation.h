@@ -1,10 +1,10 @@
-// What cpp_shell.cpp and the operations share. An operation is a struct of a node's attributes, with:
+// What plugin.h and the operations share. An operation is a struct of a node's attributes, with:
 //
 //   kName, fields()                   its name, and its attributes as TensorRT reads and writes them
 //   input_count(), output_count()
 //   is_int32(position)                of that input
 //   output_shapes(inputs, outputs)
-//   workspace_bytes(dtype, inputs)
+//   workspace_bytes(kernels, dtype, inputs)
 //   enqueue(launch)                   0, or a code for twostroke_error
 //
 // Its other tensors have the first input's type, unless it overloads is_fp32_input or is_fp32_output.
@@ -17,9 +17,27 @@
 
 #include "../kernels/twostroke.h"
 
-namespace twostroke {
+namespace twostroke::plugins {
+
+// What the operations call. A library links to these functions, and the C++ runtime finds them in shipped kernels.
+struct Kernels {
+    decltype(&twostroke_attention) attention;
+    decltype(&twostroke_attention_workspace) attention_workspace;
+    decltype(&twostroke_experts) experts;
+    decltype(&twostroke_experts_workspace) experts_workspace;
+    decltype(&twostroke_causal_conv) causal_conv;
+    decltype(&twostroke_gated_delta) gated_delta;
+    decltype(&twostroke_error) error;
+    int (*copy)(void* to, const void* from, size_t bytes, cudaStream_t stream);  // on the device; gives CUDA's code
+};
+
+inline Kernels linked_kernels(decltype(Kernels::copy) copy) {
+    return {twostroke_attention,   twostroke_attention_workspace, twostroke_experts, twostroke_experts_workspace,
+            twostroke_causal_conv, twostroke_gated_delta,         twostroke_error,   copy};
+}
 
 struct Launch {
+    const Kernels& kernels;
     int32_t dtype;
     const nvinfer1::PluginTensorDesc* tensors;  // the inputs
     const void* const* inputs;
@@ -35,7 +53,7 @@ struct Launch {
         size_t bytes = tensors[input].type == nvinfer1::DataType::kFLOAT ? 4 : 2;
         for (int axis = 0; axis < tensors[input].dims.nbDims; ++axis) bytes *= size(input, axis);
         if (inputs[input] == outputs[output] || !bytes) return 0;
-        return cudaMemcpyAsync(outputs[output], inputs[input], bytes, cudaMemcpyDeviceToDevice, stream);
+        return kernels.copy(outputs[output], inputs[input], bytes, stream);
     }
 };
 
@@ -57,4 +75,4 @@ inline nvinfer1::PluginField field(const char* name, const int32_t& value) {
     return {name, &value, nvinfer1::PluginFieldType::kINT32, 1};
 }
 
-}  // namespace twostroke
+}  // namespace twostroke::plugins

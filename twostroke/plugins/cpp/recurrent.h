@@ -3,7 +3,7 @@
 
 #include "operation.h"
 
-namespace twostroke {
+namespace twostroke::plugins {
 
 // It gives an output with the shape of input `LikeOutput`, and the pool of states that is input `State`, with the
 // written slots replaced. The tables follow the pool.
@@ -20,7 +20,7 @@ struct RecurrentOperation {
         outputs[1] = inputs[State];
     }
 
-    size_t workspace_bytes(int32_t, const nvinfer1::DynamicPluginTensorDesc*) const { return 0; }
+    size_t workspace_bytes(const Kernels&, int32_t, const nvinfer1::DynamicPluginTensorDesc*) const { return 0; }
 
     template <class Call>
     static Call common_arguments(const Launch& launch) {
@@ -60,7 +60,7 @@ struct CausalConvOperation : CausalConvInputs, RecurrentOperation<CausalConvInpu
         call.width = launch.size(kWeight, 1);
         call.dilation = dilation;
         call.silu = silu;
-        return twostroke_causal_conv(&call, launch.stream);
+        return launch.kernels.causal_conv(&call, launch.stream);
     }
 };
 
@@ -95,7 +95,7 @@ struct GatedDeltaOperation : GatedDeltaInputs, RecurrentOperation<GatedDeltaInpu
         call.normalize = normalize;
         call.delta = delta;
         call.scale = scale;
-        return twostroke_gated_delta(&call, launch.stream);
+        return launch.kernels.gated_delta(&call, launch.stream);
     }
 };
 
@@ -105,4 +105,4 @@ inline bool is_fp32_input(const GatedDeltaOperation& operation, int32_t position
 
 inline bool is_fp32_output(const GatedDeltaOperation&, int32_t position) { return position == 1; }
 
-}  // namespace twostroke
+}  // namespace twostroke::plugins
