@@ -188,6 +188,7 @@ def _build_engines(
     device: str | int | None,
     sm: int | None,
 ) -> Path:
+    from twostroke.checker.plan import plan_for_cpp
     from twostroke.runtime.backends.tensorrt import shipping
 
     progress = Progress()
@@ -202,7 +203,9 @@ def _build_engines(
     else:
         progress(f"the engines are UNCHECKED, and their first load will check them. They cannot run here: {absence}")
     if out is not None:
-        shipping.ship(bundle, built, out, progress)
+        is_decoder = isinstance(bundle.manifest, DecoderManifest)
+        check = plan_for_cpp(bundle, built.spec.limits) if is_decoder else None
+        shipping.ship(bundle, built, check, out, progress)
     progress(f"the engines are in {out or built.path}")
     return out or built.path
 

@@ -12,11 +12,11 @@ from benchmarks.gpu.devices import require
 from benchmarks.gpu.step_time import without_cudnn
 from twostroke.bundle.manifest import DType
 from twostroke.checker.figures import FP32_TOLERANCE
+from twostroke.checker.tolerances import GPU_MARGIN
 from twostroke.runtime.options import resolve
 from twostroke.runtime.sampling import Choice, Policy, Scores, candidates, choose, constrain
 
 TORCH_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-GPU_MARGIN = 3  # times transformers' own error, as in checker.comparison, which would import polygraphy
 
 
 class Reference:

@@ -14,17 +14,16 @@ from polygraphy.logger import G_LOGGER
 from twostroke.bundle.manifest import DecoderManifest, EncoderManifest, Manifest, ModuleManifest
 from twostroke.checker.calling import CallingTrial
 from twostroke.checker.decoding import DecodingTrial
-from twostroke.checker.figures import FP32_TOLERANCE, MASK_TOLERANCE, Element, Pair, allowance, measure
+from twostroke.checker.figures import MASK_TOLERANCE, Element, Pair, allowance, measure
 from twostroke.checker.report import Divergence, Report
 from twostroke.checker.runners import StepRunner, feed
 from twostroke.checker.taps import explain
+from twostroke.checker.tolerances import tolerances
 from twostroke.errors import TwostrokeError, needs_extra, summary
 from twostroke.host_memory import release_memory
 from twostroke.progress import SILENT, Progress
 from twostroke.runtime.placement import Placement
 
-GPU_MARGIN = 3  # times torch's own worst error in the bundle's dtype
-_MOST_TOLERANCE = 0.5  # however far torch is from itself. At 1, an output of zeros would pass.
 _LISTED = 20
 
 
@@ -74,7 +73,12 @@ class Comparison:
 
     def report(self) -> Report:
         trial = self._trial
-        tolerance, mean_tolerance = self._tolerances()
+        tolerance, mean_tolerance = tolerances(
+            trial.torch_errors,
+            self._placement.bundle.manifest.quantization,
+            rounds_its_own_way=self._placement.gpu is not None or self._rounds_a_merge,
+            has_own_prompts=self._has_own_prompts,
+        )
         pairs = [
             Pair(step, name, expected, found[step][name], trial.is_logits(name))
             for _, found in list(self._results)[1:]
@@ -114,21 +118,6 @@ class Comparison:
             diverging_tokens=trial.diverging_tokens(pairs)[:_LISTED],
             prompts=trial.prompts,
         )
-
-    def _tolerances(self) -> tuple[float, float | None]:
-        """For each element, and for the mean of all. docs/parity.md gives the reasons."""
-        errors = self._trial.torch_errors
-        rounds_its_own_way = self._placement.gpu or self._rounds_a_merge
-        rounding = GPU_MARGIN * errors.max() if rounds_its_own_way else np.median(errors)
-        tolerance = min(FP32_TOLERANCE + float(rounding), _MOST_TOLERANCE)
-        quantized = self._placement.bundle.manifest.quantization
-        if quantized is None:
-            return tolerance, None
-        # Other sequences or kernels round differently, so single elements may be well past those of the export.
-        element_margin = 4 if self._has_own_prompts else 2
-        mean_margin = 3 if self._has_own_prompts else 1.3
-        mean_tolerance = tolerance / 4 + mean_margin * quantized.mean_rel_error
-        return tolerance + element_margin * quantized.max_rel_error, mean_tolerance
 
     def _failures(self, tolerance: float) -> list[tuple[int, str]]:
         """The step and the name of each output that Polygraphy finds out of tolerance."""

@@ -14,18 +14,17 @@ from twostroke.bundle.manifest import DecoderManifest
 from twostroke.bundle.reference import Case, Reference, Tensors
 from twostroke.checker.figures import Pair
 from twostroke.checker.lanes import Feed, Lanes
-from twostroke.checker.plan import Span, plan_steps
+from twostroke.checker.plan import Span, plan_steps, trial_limits
 from twostroke.checker.report import DivergingToken
 from twostroke.checker.runners import Side
 from twostroke.checker.taps import Observation, Tapped, observe
 from twostroke.errors import TwostrokeError
 from twostroke.progress import Progress, cost_of_pass
-from twostroke.runtime.batch import Backend, Batch, Chunk, Limits
+from twostroke.runtime.batch import Backend, Batch, Chunk
 from twostroke.runtime.placement import Placement
 from twostroke.runtime.prompts import PromptReader, for_each
 
 _FORCED = 16  # of a caller's prompt, this many tokens are decode steps
-_MOST_LANES = 8
 _CONTEXT = 12  # tokens that the report shows before a diverging one
 
 
@@ -45,12 +44,7 @@ class DecodingTrial:
                 raise TwostrokeError("the model's vocabulary is not the bundle's, so it is not its source.")
         self._cases = reference.cases
         self.torch_errors = reference.torch_errors
-        max_batch = min(len(self._cases), _MOST_LANES)
-        max_length = max(len(case.token_ids) for case in self._cases)
-        if placement.engines:
-            max_batch = min(max_batch, placement.engines.spec.max_batch)
-            max_length = min(max_length, placement.engines.spec.max_length)
-        self._limits = Limits(max_batch, max_length)
+        self._limits = trial_limits(self._cases, placement.engines.spec.limits if placement.engines else None)
         self._steps = plan_steps(self._cases, self._limits)
         self.costs = [cost_of_pass(sum(span.stop - span.start for span in step)) for step in self._steps]
         self._rows = {

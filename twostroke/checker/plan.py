@@ -1,11 +1,19 @@
 """Cuts a decoder's reference sequences into the steps of a trial."""
 
 from collections import deque
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from twostroke.bundle.reference import Case
+from twostroke.bundle import names
+from twostroke.bundle.manifest import Bundle
+from twostroke.bundle.reference import Case, Reference
+from twostroke.checker.figures import MASK_TOLERANCE
+from twostroke.checker.tolerances import tolerances
+from twostroke.runtime.backends.tensorrt.spec import CheckPlan
 from twostroke.runtime.batch import Limits
+
+_MOST_LANES = 8
 
 
 class Span(NamedTuple):
@@ -14,6 +22,26 @@ class Span(NamedTuple):
     case: int
     start: int
     stop: int
+
+
+def trial_limits(cases: list[Case], engine_limits: Limits | None) -> Limits:
+    max_batch = min(len(cases), _MOST_LANES)
+    max_length = max(len(case.token_ids) for case in cases)
+    if engine_limits is None:
+        return Limits(max_batch, max_length)
+    return replace(
+        engine_limits,
+        max_batch=min(max_batch, engine_limits.max_batch),
+        max_length=min(max_length, engine_limits.max_length),
+    )
+
+
+def plan_for_cpp(bundle: Bundle, engine_limits: Limits) -> CheckPlan:
+    """The trial of a decoder's engines, for a host that has no Python to plan it."""
+    reference = Reference.load(bundle.file(names.REFERENCE))
+    limits = trial_limits(reference.cases, engine_limits)
+    allowed = tolerances(reference.torch_errors, bundle.manifest.quantization, rounds_its_own_way=True)
+    return CheckPlan(limits.max_batch, plan_steps(reference.cases, limits), allowed.each, MASK_TOLERANCE, allowed.mean)
 
 
 def plan_steps(cases: list[Case], limits: Limits) -> list[list[Span]]:

@@ -10,7 +10,8 @@ from twostroke.bundle import names
 from twostroke.bundle.integrity import file_sizes
 from twostroke.bundle.manifest import Bundle, DecoderManifest, Manifest
 from twostroke.bundle.reference import Calls, Reference, relative_error
-from twostroke.checker.comparison import GPU_MARGIN, live_model
+from twostroke.checker.comparison import live_model
+from twostroke.checker.tolerances import GPU_MARGIN
 from twostroke.progress import Progress
 
 Floats = NDArray[np.float32]

@@ -6,17 +6,19 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-from twostroke.bundle.manifest import Bundle, write_json
+from twostroke.bundle import names
+from twostroke.bundle.manifest import Bundle, DecoderManifest, write_json
 from twostroke.bundle.publish import publishing
 from twostroke.bundle.shipped import check_holds_only, read_checked
 from twostroke.cuda_driver import driver_runs, too_new
 from twostroke.errors import TwostrokeError, UnavailableError, summary
-from twostroke.plugins.compile import cuda_of, kernel_library
+from twostroke.plugins.compile import KERNELS, cuda_of, kernel_library
 from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.backends.tensorrt import store
 from twostroke.runtime.backends.tensorrt.library import load_tensorrt
-from twostroke.runtime.backends.tensorrt.store import INDEX, Engines, Index, ShippedKernels
+from twostroke.runtime.backends.tensorrt.spec import CheckPlan, EngineSpec
+from twostroke.runtime.backends.tensorrt.store import INDEX, Engines, ForCpp, Index, ShippedKernels
 from twostroke.user_cache import file_digest
 
 _OWN_FILE = re.compile(r"(prefill|decode|shared|model)\.engine|kernels-sm\d+\.so")
@@ -26,7 +28,8 @@ _RTX_FAMILIES = (80, 120)  # code for these runs on every card that both TensorR
 check_shippable = partial(check_holds_only, INDEX, _OWN_FILE)
 
 
-def ship(bundle: Bundle, engines: Engines, out: Path, progress: Progress) -> None:
+def ship(bundle: Bundle, engines: Engines, check: CheckPlan | None, out: Path, progress: Progress) -> None:
+    """`check` is for a decoder."""
     libraries = _libraries(engines.spec.sm, progress) if store.needs_kernels(bundle) else {}
     with publishing(out, check_shippable) as staged:
         files = {}
@@ -39,7 +42,22 @@ def ship(bundle: Bundle, engines: Engines, out: Path, progress: Progress) -> Non
             kernels = ShippedKernels(sm, cuda_of(file)[0], hashlib.sha256(content).hexdigest())
             (staged / kernels.file).write_bytes(content)
             listed.append(kernels)
-        write_json(staged / INDEX, Index(engines.spec, files, tuple(listed)))
+        for_cpp = _for_cpp(bundle, engines.spec, check) if check else None
+        write_json(staged / INDEX, Index(engines.spec, files, tuple(listed), for_cpp))
+
+
+def _for_cpp(bundle: Bundle, spec: EngineSpec, check: CheckPlan) -> ForCpp:
+    manifest = bundle.manifest_as(DecoderManifest)
+    sources = (names.WEIGHTS, *manifest.graphs, names.REFERENCE)
+    return ForCpp(
+        bundle_files={name: file_digest(bundle.file(name)) for name in sources},
+        kernels_header=file_digest(KERNELS / "twostroke.h"),
+        step_tokens=spec.limits.step_tokens,
+        max_tokens=spec.max_tokens,
+        table_width=spec.table_width(manifest),
+        max_pages=spec.max_pages(manifest),
+        check=check,
+    )
 
 
 def _libraries(sm: int | None, progress: Progress) -> dict[int, Path]:

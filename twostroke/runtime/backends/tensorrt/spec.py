@@ -1,6 +1,6 @@
 """What a set of engines is built for, and the shapes that its profiles allow."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import msgspec
@@ -165,6 +165,16 @@ class EngineSpec(msgspec.Struct, frozen=True):
             names.WRITE_SLOTS: (sequences,),
             **caches,
         }
+
+
+class CheckPlan(msgspec.Struct, frozen=True):
+    """How parity would check a decoder's engines."""
+
+    max_batch: int  # the reference's sequence i takes place i % max_batch
+    steps: Sequence[Sequence[tuple[int, int, int]]]  # each is some sequences, and where their new tokens start and stop
+    tolerance: float
+    mask_tolerance: float
+    mean_tolerance: float | None
 
 
 def attention_layers(manifest: Manifest) -> tuple[AttentionLayer, ...]:

@@ -19,7 +19,7 @@ from twostroke.progress import Progress
 from twostroke.runtime.backends.gpu import Device, Gpu
 from twostroke.runtime.backends.tensorrt import builder, spec
 from twostroke.runtime.backends.tensorrt.library import load_tensorrt
-from twostroke.runtime.backends.tensorrt.spec import AttentionKind, EngineSpec, Layout
+from twostroke.runtime.backends.tensorrt.spec import AttentionKind, CheckPlan, EngineSpec, Layout
 from twostroke.runtime.batch import Limits
 from twostroke.user_cache import file_digest, fingerprint, locked
 
@@ -37,10 +37,23 @@ class ShippedKernels(msgspec.Struct, frozen=True):
         return f"kernels-sm{self.sm}.so"
 
 
+class ForCpp(msgspec.Struct, frozen=True):
+    """What the C++ runtime reads about a decoder's engines, so that it derives none of it again."""
+
+    bundle_files: dict[str, str]  # the SHA-256 of each that the engines and their check rest on
+    kernels_header: str  # the SHA-256 of the kernels' C interface
+    step_tokens: int
+    max_tokens: int
+    table_width: int
+    max_pages: int
+    check: CheckPlan
+
+
 class Index(msgspec.Struct, frozen=True):
     spec: EngineSpec
     files: dict[str, str]  # each engine's SHA-256, by name
     kernels: tuple[ShippedKernels, ...] = ()  # the cache keeps its own apart from the engines
+    for_cpp: ForCpp | None = None  # only in a shipped folder
 
 
 @dataclass(frozen=True)
