@@ -6,7 +6,7 @@ PORT ?= 8000
 JOBS ?= $(shell nproc)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
-CMAKE := cmake -S cpp --log-level=WARNING -DCMAKE_PREFIX_PATH="$$PWD/build/cpp-dependencies"
+CMAKE := cmake -S cpp --log-level=WARNING -DCMAKE_PREFIX_PATH="$$PWD/build/cpp-dependencies" -DTENSORRT_ROOT="$$TENSORRT_ROOT"
 
 # These reach the shell as variables, so that no character in them is ever read as a command.
 TEXTS := MODEL PROMPT TARGET OUT PORT SM TENSORRT_ROOT PYTHON_VERSION REPORT
@@ -34,7 +34,7 @@ serve: .venv/has-export .venv/has-serve
 	exec $(BIN)/twostroke serve $$out --port "$$PORT"
 
 cpp: build/cpp-dependencies/complete
-	$(CMAKE) -B build/cpp -DTENSORRT_ROOT="$$TENSORRT_ROOT"
+	$(CMAKE) -B build/cpp
 	cmake --build build/cpp --parallel $(JOBS)
 
 cpp-tests: build/cpp-dependencies/complete

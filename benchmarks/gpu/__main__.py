@@ -22,6 +22,7 @@ SECTIONS = [
     Section("cpu-threads", "benchmarks.gpu.cpu:thread_scaling", 60, on_gpu=False),
     Section("cuda", "benchmarks.gpu.bundles:cuda_bundle", 150),
     Section("tensorrt", "benchmarks.gpu.bundles:tensorrt_bundle", 400, after="compile"),
+    Section("cpp", "benchmarks.gpu.cpp:cpp_program", 300, after="compile"),
     Section("sanitizer", "benchmarks.gpu.correctness:compute_sanitizer", 170, after="compile"),
 ]
 SECONDS = 540  # for all of them

@@ -155,7 +155,9 @@ class Problem:
         require(worst <= 1, f"{self.case}: the output's error is {worst:.3g} times what rounding explains")
 
     def check(self, device):
-        results = self.run(device)
+        self.check_results(self.run(device))
+
+    def check_results(self, results):
         self.check_output(results["output"])
         if self.case.cached is None:
             return

@@ -17,7 +17,7 @@ from twostroke.bundle.targets import TargetName
 from twostroke.errors import UnavailableError
 
 if TYPE_CHECKING:
-    from transformers import GPT2Config
+    from transformers import GPT2Config, PreTrainedModel
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 STEPS = Steps(batch=4, prompt=512, first=16, last=144)
@@ -55,13 +55,26 @@ def cuda_bundle(machine: Machine, config: "GPT2Config | None" = None, steps: Ste
 
 
 def tensorrt_bundle(machine: Machine, config: "GPT2Config | None" = None, steps: Steps = STEPS) -> Iterator[Case]:
+    print(tensorrt_version())
+    yield from _end_to_end(machine, "tensorrt", ["plugin", "native"], config, steps)
+
+
+def tensorrt_version() -> str:
     from twostroke.runtime.backends.tensorrt.library import load_tensorrt
 
     try:
-        print(load_tensorrt().version)
+        return load_tensorrt().version
     except UnavailableError as error:
         raise NotRunError(str(error)) from error
-    yield from _end_to_end(machine, "tensorrt", ["plugin", "native"], config, steps)
+
+
+def small_model(model_type: str) -> "PreTrainedModel":
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **SMALL, **OTHER_LAYERS.get(model_type, {}))
+    return AutoModelForCausalLM.from_config(config).eval()
 
 
 def _require_minimum(package: str, version: str) -> None:
@@ -97,17 +110,13 @@ def _end_to_end(
             yield f"export, parity and {steps}, with {attention or 'its own'} attention", partial(run, attention)
         for model_type in OTHER_LAYERS:
             name = f"export and parity of a small {model_type}"
-            yield name, partial(_check_parity, machine, target, model_type, Path(folder, model_type))
+            yield name, partial(_check_parity, target, model_type, Path(folder, model_type))
 
 
-def _check_parity(machine: Machine, target: TargetName, model_type: str, out: Path) -> str:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
+def _check_parity(target: TargetName, model_type: str, out: Path) -> str:
     from twostroke.export import export_model
     from twostroke.parity import check
 
-    machine.torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **SMALL, **OTHER_LAYERS[model_type])
-    report = check(export_model(AutoModelForCausalLM.from_config(config).eval(), out, target, dtype="fp16"))
+    report = check(export_model(small_model(model_type), out, target, dtype="fp16"))
     require(report.passed, str(report))
     return f"{report.backend}, relative error {report.max_rel_error:.1e}"

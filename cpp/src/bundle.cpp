@@ -89,13 +89,6 @@ void migrate_format_1(Json& fields) {
   fields["state"] = state;
 }
 
-template <class T>
-std::optional<T> nullable(const Json& fields, const char* name) {
-  const Json value = fields.value(name, Json());
-  if (value.is_null()) return std::nullopt;
-  return value.get<T>();
-}
-
 Manifest to_manifest(const Json& fields) {
   Manifest manifest;
   fields.at("format_version").get_to(manifest.format_version);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nlohmann/json.hpp>
+#include <optional>
 
 #include "files.h"
 
@@ -14,5 +15,13 @@ Json read_json(const File& file);
 
 // The cause, without the library's code for it.
 std::string summary(const Json::exception& error);
+
+// A field that may be null or absent.
+template <class T>
+std::optional<T> nullable(const Json& fields, const char* name) {
+  const Json value = fields.value(name, Json());
+  if (value.is_null()) return std::nullopt;
+  return value.get<T>();
+}
 
 }  // namespace twostroke

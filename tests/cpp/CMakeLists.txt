@@ -1,3 +1,7 @@
 # Programs that the tests run. Each is linked to the library's own objects.
 add_executable(text-driver text_driver.cpp)
 target_link_libraries(text-driver PRIVATE twostroke_objects)
+
+if(TENSORRT_ROOT)
+  add_subdirectory(stand_in)
+endif()

@@ -8,7 +8,7 @@ import pytest
 import tensorrt_rtx as trt
 import torch
 
-from benchmarks.gpu import bundles, reference, replay
+from benchmarks.gpu import bundles, cpp, reference, replay
 from benchmarks.gpu.machine import Machine, NotRunError
 from benchmarks.gpu.runner import Section, check
 from benchmarks.gpu.stand_in import engine, plugin_api
@@ -103,6 +103,19 @@ def test_the_cuda_section_says_what_onnxruntime_lacks(host, monkeypatch):
     monkeypatch.setattr(ort, "__version__", "1.30.0")
     with pytest.raises(NotRunError, match=r"needs onnxruntime.*this is 1\.30\.0"):
         next(bundles.cuda_bundle(host))
+
+
+def test_the_cpp_section_says_what_it_lacks(gpu, host, monkeypatch, tmp_path):
+    monkeypatch.delenv("TENSORRT_ROOT", raising=False)
+    with pytest.raises(NotRunError, match="TENSORRT_ROOT"):
+        next(cpp.cpp_program(host))
+    monkeypatch.setenv("TENSORRT_ROOT", str(tmp_path))
+    monkeypatch.setattr(cpp, "ROOT", tmp_path)
+    with pytest.raises(NotRunError, match="Run make cpp once"):
+        next(cpp.cpp_program(host))
+    monkeypatch.setattr(cpp, "DEPENDENCIES", ".")
+    _, *cases = cpp.cpp_program(host)
+    assert [check.args[1]["LD_LIBRARY_PATH"].count("tensorrt_rtx_libs") for _, check in cases] == [1, 1, 1]
 
 
 def test_without_pycuda_a_section_is_not_run(host):

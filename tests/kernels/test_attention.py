@@ -56,11 +56,10 @@ def test_each_case_has_its_own_name():
     assert len(set(map(str, cases))) == len(cases)
 
 
-def run_definition(problem):
+def node_of(problem):
+    """The inputs and attributes of the node that means the same as this call."""
     case = problem.case
     has_cache = case.cached is not None
-    function = definition("paged_attention" if has_cache else "packed_attention")
-    function = ir.serde.serialize_function(with_sinks(function) if case.sinks else function)
     feeds = {name: getattr(problem, name) for name in ("query", "key", "value", "query_offsets")}
     if has_cache:
         feeds |= {name: getattr(problem, name) for name in ("key_cache", "value_cache", "cached_lengths")}
@@ -68,8 +67,16 @@ def run_definition(problem):
     if case.sinks:
         feeds["sinks"] = problem.sinks
     fields = {"scale": problem.scale, "window": case.window, "softcap": case.softcap, "causal": int(case.causal)}
+    return feeds, fields | {"cached": int(has_cache)}
+
+
+def run_definition(problem):
+    feeds, fields = node_of(problem)
+    has_cache = fields["cached"]
+    function = definition("paged_attention" if has_cache else "packed_attention")
+    function = ir.serde.serialize_function(with_sinks(function) if problem.case.sinks else function)
     outputs = ["output", "present_key", "present_value"] if has_cache else ["output"]
-    node = onnx.helper.make_node(function.name, feeds, outputs, domain=function.domain, cached=int(has_cache), **fields)
+    node = onnx.helper.make_node(function.name, feeds, outputs, domain=function.domain, **fields)
 
     def value(name, like):
         return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(like.dtype), None)

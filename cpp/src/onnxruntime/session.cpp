@@ -5,7 +5,7 @@
 #include <limits>
 
 #include "errors.h"
-#include "onnxruntime/mapping.h"
+#include "mapping.h"
 
 namespace twostroke {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "backend.h"
 #include "batch.h"
-#include "onnxruntime/mapping.h"
+#include "mapping.h"
 
 namespace twostroke {
 
