@@ -57,6 +57,15 @@ bool has_idle_sampling_options(const Settings& settings, const Options& given) {
   return shapes_sampling && !given.do_sample.has_value() && !settings.do_sample;
 }
 
+class RaisedFlag {
+ public:
+  explicit RaisedFlag(bool& flag) : flag_(flag) { flag_ = true; }
+  ~RaisedFlag() { flag_ = false; }
+
+ private:
+  bool& flag_;
+};
+
 }  // namespace
 
 class Model::Loaded {
@@ -64,7 +73,7 @@ class Model::Loaded {
   Loaded(const Bundle& bundle, const LoadOptions& options)
       : manifest_(bundle.manifest()), defaults_(bundle), options_(options) {
     if (!options_.warn) options_.warn = [](const std::string&) {};
-    auto text = std::async([&] { return load_codec(bundle); });
+    auto text = std::async(std::launch::async, [&] { return load_codec(bundle); });
     backend_ = open_backend(bundle, options_);
     text_ = text.get();
     bundle.check_not_written();
@@ -72,6 +81,8 @@ class Model::Loaded {
 
   std::vector<Result> generate(const std::vector<Prompt>& prompts, const Options& given, const OnEvent& on_event) {
     const std::lock_guard turn(mutex_);
+    if (is_generating_) fail("a callback must not call the model that called it. Call it once generate has returned.");
+    const RaisedFlag generating(is_generating_);
     const Settings settings = resolve(given);
     std::vector<Generation> generations;
     for (size_t index = 0; index < prompts.size(); ++index) {
@@ -166,7 +177,8 @@ class Model::Loaded {
   LoadOptions options_;
   std::unique_ptr<Backend> backend_;
   LoadedCodec text_;
-  std::mutex mutex_;
+  std::recursive_mutex mutex_;  // so that a callback's call gets an error, and does not wait for ever
+  bool is_generating_ = false;
 };
 
 void print_warning(const std::string& message) { std::fprintf(stderr, "warning: %s\n", message.c_str()); }

@@ -1,4 +1,8 @@
-"""Token choice, with transformers' processors in transformers' order. The sampling kernel is this module's twin."""
+"""Token choice, with transformers' processors in transformers' order.
+
+The sampling kernel and cpp/src/sampling.cpp are this module's twins. Weights are added in float64, where the order of a
+sum does not change the token.
+"""
 
 import math
 import secrets
@@ -70,8 +74,8 @@ class Policy:
         banned = options.suppress_tokens
         if length < self._min_length and not forced:
             banned = banned + options.end_tokens
-        if (size := options.no_repeat_ngram_size) and not forced:
-            banned = banned + _completing_ngrams(history, size)
+        if options.no_repeat_ngram_size and not forced:
+            banned = banned + _completing_ngrams(history, options.no_repeat_ngram_size)
         if length == max(self._prompt_length, 1 if options.forced_bos_token_id is None else 2):
             banned = banned + options.begin_suppress_tokens
         warps = (self._temperature, options.top_k, options.top_p, options.min_p, options.repetition_penalty)
@@ -89,7 +93,8 @@ def choose(logits: Scores, choice: Choice) -> int:
 def constrain(logits: Scores, choice: Choice) -> None:
     if len(choice.biased):
         logits[choice.biased] += choice.biases
-    if (penalty := choice.repetition_penalty) != 1:
+    penalty = choice.repetition_penalty
+    if penalty != 1:
         seen = np.array(choice.history)
         scores = logits[seen]
         logits[seen] = np.where(scores < 0, scores * penalty, scores / penalty)
@@ -102,7 +107,8 @@ def constrain(logits: Scores, choice: Choice) -> None:
 
 def pick(scores: Scores, choice: Choice) -> int:
     best = int(scores.argmax())  # it finds a NaN, if there is one
-    if not math.isfinite(score := float(scores[best])):
+    score = float(scores[best])
+    if not math.isfinite(score):
         return NO_TOKEN_LEFT if score == -math.inf else NOT_FINITE
     if not choice.temperature:
         return best
@@ -179,7 +185,7 @@ def draw(weights: Scores, uniform: float, block: int = 256) -> int:
     if len(weights) <= block:
         running = weights.cumsum(dtype=np.float64)
         return int(running.searchsorted(min(uniform, _BELOW_ONE) * running[-1], side="right"))
-    sums = np.add.reduceat(weights, np.arange(0, len(weights), block)).astype(np.float64)
+    sums = np.add.reduceat(weights, np.arange(0, len(weights), block), dtype=np.float64)
     ends = sums.cumsum()
     point = uniform * ends[-1]
     index = int(ends.searchsorted(point, side="right"))
@@ -201,7 +207,7 @@ def best_indices(scores: Scores, k: int) -> Tokens:
 
 def _top_p(weights: Scores, p: float) -> Tokens:
     """The indices left after dropping the lightest weights, up to a share of 1 - p."""
-    total = float(weights.sum())
+    total = float(weights.sum(dtype=np.float64))
     droppable = (1 - p) * total
     # Weights under the floor cannot add up to `droppable`, so they go without being sorted.
     floor = min(droppable / len(weights), 1.0)
@@ -212,7 +218,8 @@ def _top_p(weights: Scores, p: float) -> Tokens:
     dropped = min(int(running.searchsorted(droppable - (total - running[-1]), side="right")), len(indices) - 1)
     lightest = ascending[dropped]
     keep = weights >= lightest
-    if tied := dropped - int(ascending.searchsorted(lightest)):
+    tied = dropped - int(ascending.searchsorted(lightest))
+    if tied:
         keep[np.flatnonzero(weights == lightest)[:tied]] = False
     kept: Tokens = indices[keep]
     return kept
