@@ -32,3 +32,4 @@ def test_available_memory_is_the_least_that_any_limit_leaves(files, expected, tm
     monkeypatch.setattr(host_memory, "_PROC", tmp_path / "proc")
     monkeypatch.setattr(host_memory, "_CGROUP", tmp_path / "cgroup")
     assert host_memory.available_memory() == expected
+    assert (host_memory.memory_limit() == 5000) == bool(files)

@@ -1,8 +1,9 @@
-"""How much more memory this process can take, and giving back what it has freed."""
+"""How much memory this process can take, and giving back what it has freed."""
 
 import ctypes
 import gc
 import math
+import os
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
@@ -26,6 +27,19 @@ def available_memory() -> float:
     return max(min(limits), 0)
 
 
+def memory_limit() -> int:
+    """In bytes, used or not: the machine's, within a container's limit and the process's."""
+    limits = [float(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))]
+    with suppress(OSError):
+        for version, group in _cgroups():
+            with suppress(OSError):
+                limits.append(_number(group / ("memory.max" if version == 2 else "memory.limit_in_bytes")))
+    addresses, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if addresses != resource.RLIM_INFINITY:
+        limits.append(addresses // 2)  # libraries and threads reserve much of it
+    return int(min(limits))
+
+
 def release_memory() -> None:
     """Frees a torch model that nothing refers to any more. It has cycles."""
     gc.collect()
@@ -39,17 +53,22 @@ def trim_heap() -> None:
         trim(0)
 
 
-def _room_in_cgroups(swap: float) -> Iterator[float]:
-    """Under the limit of the process's group, and of each above it. A container may see its own as the root."""
+def _cgroups() -> Iterator[tuple[int, Path]]:
+    """The version and folder of the process's group, and of each above it. A container may see its own as the root."""
     for line in (_PROC / "self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         group = Path(path.lstrip("/"))
         for each in group, *group.parents:
-            with suppress(OSError, KeyError):  # that group has no limit on memory, or is hidden
-                if not controllers:
-                    yield _room_in_version_2(_CGROUP / each, swap)
-                elif "memory" in controllers.split(","):
-                    yield _room_in_version_1(_CGROUP / "memory" / each, swap)
+            if not controllers:
+                yield 2, _CGROUP / each
+            elif "memory" in controllers.split(","):
+                yield 1, _CGROUP / "memory" / each
+
+
+def _room_in_cgroups(swap: float) -> Iterator[float]:
+    for version, group in _cgroups():
+        with suppress(OSError, KeyError):  # that group has no limit on memory, or is hidden
+            yield _room_in_version_2(group, swap) if version == 2 else _room_in_version_1(group, swap)
 
 
 def _room_in_version_2(group: Path, swap: float) -> float:

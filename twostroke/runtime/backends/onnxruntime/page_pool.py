@@ -1,20 +1,15 @@
 """The paged KV cache that our CPU attention reads."""
 
-import os
-import resource
-from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from twostroke.bundle.manifest import DecoderManifest, StateTensor
 from twostroke.cpu_kernels import PAGE_SIZE, page_words
+from twostroke.host_memory import memory_limit
 from twostroke.runtime.backends.onnxruntime.cache import budget_of
 from twostroke.runtime.backends.onnxruntime.memory import Binding, HostMemory
 from twostroke.runtime.batch import Batch, Limits, PageCopy
 from twostroke.runtime.capacity import plan_capacity
-
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class PagePool:
@@ -25,7 +20,7 @@ class PagePool:
     def __init__(self, manifest: DecoderManifest, limits: Limits) -> None:
         self.memory = HostMemory()
         if limits.cache_bytes is None:
-            limits = replace(limits, cache_bytes=_usable_memory() // 2)
+            limits = replace(limits, cache_bytes=memory_limit() // 2)
         self._bits = manifest.cpu_cache_bits
         self.capacity = plan_capacity(manifest.state, self._entry_bytes, limits, PAGE_SIZE, budget_of(limits))
         self._state = manifest.state_of_kind("paged")
@@ -51,15 +46,3 @@ class PagePool:
             return self.memory.entry_bytes(tensor)
         heads, head_size = tensor.entry
         return heads * page_words(head_size, self._bits) * self.memory.item_size // PAGE_SIZE
-
-
-def _usable_memory() -> int:
-    """The machine's, within a container's limit and the process's."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for file in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # it is absent, or says "max"
-            limits.append(int(Path(file).read_text()))
-    addresses, _ = resource.getrlimit(resource.RLIMIT_AS)
-    if addresses != resource.RLIM_INFINITY:
-        limits.append(addresses // 2)  # libraries and threads reserve much of it
-    return min(limits)
