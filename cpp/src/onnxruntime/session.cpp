@@ -1,11 +1,14 @@
 #include "onnxruntime/session.h"
 
+#include <malloc.h>
+
 #include <atomic>
 #include <cstdlib>
 #include <limits>
 
 #include "errors.h"
 #include "mapping.h"
+#include "onnxruntime/tied_head.h"
 
 namespace twostroke {
 namespace {
@@ -51,7 +54,9 @@ Ort::Session open_session(std::string_view graph, const File& weights, Ort::Sess
   if (weights.size() == 0) return open_session(graph, options);
   const Mapping mapping = Mapping::of(weights);
   options.AddExternalInitializersFromFilesInMemory({"weights.bin"}, {mapping.as<char>()}, {weights.size()});
-  return open_session(graph, options);
+  Ort::Session session = open_session(with_tied_head_unpacked(graph), options);
+  malloc_trim(0);  // of the copies that onnxruntime has packed, and then freed
+  return session;
 }
 
 Ort::Value tensor_at(const void* data, const std::vector<int64_t>& shape, ONNXTensorElementDataType type) {
