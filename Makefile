@@ -90,9 +90,10 @@ soak: .venv/has-dev
 serve-proof: .venv/has-dev
 	$(BIN)/python -m tests.server.outside
 
-bench: .venv/has-bench
+bench: .venv/has-bench cpp
 	$(BIN)/python -m benchmarks.encoders minilm bert
 	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.cpp
 
 bench-serving: .venv/has-bench
 	$(BIN)/python -m benchmarks.overheads

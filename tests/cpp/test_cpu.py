@@ -4,14 +4,17 @@ import fcntl
 import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 
 import twostroke
 from tests.cpp.programs import ROOT, flags, without_python
-from tests.cpu.folders import REFUSALS, crashing, flip_a_bit, leave_two_builds, with_wrong_gelu
+from tests.cpu.conftest import faulty_build  # noqa: F401
+from tests.cpu.faults import FAULTS
+from tests.cpu.folders import REFUSALS, crashing, flip_a_bit, replace_builds, with_wrong_gelu
 from tests.families import EVERY_FAMILY, family
-from tests.helpers import lengths, reseal, stored_weight, tokens
+from tests.helpers import GPT2, lengths, reseal, stored_weight, tokens
 from tests.tiny import VOCAB
 from twostroke.cpu_kernels import library, shipping
 from twostroke.export import export_model
@@ -21,6 +24,18 @@ needs_kernels = pytest.mark.skipif(not library.runnable_sets(), reason="the kern
 # Many tokens end a sequence, so rows leave the batch at different steps.
 SAMPLED = {"do_sample": True, "seed": 3, "max_new_tokens": 20, "eos_token_id": list(range(0, VOCAB, 12))}
 SHORT = ("--token-ids", "5 6 7", "--max-new-tokens=4")
+GETENV_SPY = r"""
+#include <dlfcn.h>
+#include <stdio.h>
+#include <string.h>
+extern "C" char* getenv(const char* name) {
+  static char off[] = "1";
+  char* value = reinterpret_cast<char* (*)(const char*)>(dlsym(RTLD_NEXT, "getenv"))(name);
+  if (strcmp(name, "ORT_DISABLE_TELEMETRY")) return value;
+  fprintf(stderr, "telemetry is %s\n", value && !strcmp(value, off) ? "off" : "on");
+  return off;  // so that a failing test sends nothing
+}
+"""
 
 
 @pytest.fixture(params=["onnxruntime", pytest.param("kernels", marks=needs_kernels)])
@@ -110,9 +125,22 @@ def test_a_loaded_model_needs_none_of_its_files(plain, bundle, engines_for):
         assert (first + out.readall()).decode() == expected
 
 
-def test_onnxruntime_leaves_nothing_in_the_home_folder(plain, exported, tmp_path):
-    assert plain.run(exported(), *SHORT, HOME=tmp_path, TMPDIR=tmp_path).returncode == 0
-    assert not list(tmp_path.iterdir())
+def test_onnxruntime_finds_its_telemetry_turned_off(plain, exported, tmp_path):
+    spy = tmp_path / "spy.so"
+    subprocess.run(["c++", "-shared", "-fPIC", "-xc++", "-", "-o", spy], input=GETENV_SPY, text=True, check=True)
+    asked = re.findall("telemetry is (.*)", plain.run(exported(), *SHORT, LD_PRELOAD=spy).stderr)
+    assert set(asked) == {"off"}
+
+
+@pytest.mark.full
+def test_onnxruntime_holds_a_tied_embedding_once(plain, exported):
+    path = exported(GPT2)
+    command = [plain.program, path, "Hello", *flags(**lengths(900))]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=without_python()) as process:
+        process.stdout.read(len("Hello") + 1)
+        status = Path(f"/proc/{process.pid}/status").read_text()
+        process.kill()
+    assert 1024 * int(re.search(r"VmRSS:\s+(\d+)", status)[1]) < 1.2 * (path / "weights.bin").stat().st_size
 
 
 @pytest.mark.parametrize("case", REFUSALS)
@@ -129,7 +157,7 @@ def test_the_folder_of_other_weights_is_refused(plain, bundle, folder):
 
 
 def test_a_build_with_wrong_answers_gives_way_to_the_next(plain, exported, folder):
-    leave_two_builds(folder, with_wrong_gelu)
+    replace_builds(folder, first=with_wrong_gelu, second=bytes)
     run = plain.run(exported(), *SHORT, "--engines", folder)
     assert re.match(r"warning: .* on second, more slowly: \[first\] .*Gelu tanh .*its answer is wrong", run.stderr)
     assert run.stdout == plain.run(exported(), *SHORT).stdout
@@ -140,8 +168,17 @@ def test_a_build_with_wrong_answers_gives_way_to_the_next(plain, exported, folde
     [("illegal", "exit", "Illegal instruction.*ended the process"), ("segfault", "unlinked", "Segm.*of_another_libc")],
 )
 def test_builds_that_crash_are_named(plain, exported, folder, tmp_path, first, second, causes):
-    leave_two_builds(folder, crashing(tmp_path, first), crashing(tmp_path, second))
+    replace_builds(folder, first=crashing(tmp_path, first), second=crashing(tmp_path, second))
     assert re.search(f"none of the kernels .*{causes}", plain.error(exported(), *SHORT, "--engines", folder))
+
+
+@pytest.mark.full
+def test_the_recorded_answers_find_a_fault_on_any_path(plain, exported, folder, faulty_build):  # noqa: F811
+    replace_builds(folder, faulty=lambda _: faulty_build.read_bytes())
+    arguments = exported(), *SHORT, "--engines", folder
+    for number, (*_, named) in enumerate(FAULTS):
+        assert named in plain.error(*arguments, PLANTED_FAULT=str(number), TWOSTROKE_CACHE="")
+    assert plain.run(*arguments, PLANTED_FAULT="-1", TWOSTROKE_CACHE="").returncode == 0
 
 
 def test_a_pass_is_remembered_where_there_is_a_cache(plain, exported, folder, tmp_path):

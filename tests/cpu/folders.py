@@ -26,13 +26,13 @@ def with_wrong_gelu(content):
     return content.replace(constant, struct.pack("<f", 0.05))
 
 
-def leave_two_builds(folder, first, second=lambda content: content):
-    """Both are this CPU's slowest, changed by these functions. The index agrees, so only running them tells."""
+def replace_builds(folder, **changes):
+    """Each new one is this CPU's slowest, changed by a function. The index agrees, so only running them tells."""
     build = runnable_builds(folder)[-1]
     content = (folder / build["file"]).read_bytes()
     files = index_of(folder)["files"]
     builds = []
-    for name, change in ("first", first), ("second", second):
+    for name, change in changes.items():
         changed = change(content)
         (folder / f"{name}.so").write_bytes(changed)
         files[f"{name}.so"] = hashlib.sha256(changed).hexdigest()

@@ -10,7 +10,7 @@ import pytest
 
 import twostroke
 from tests.cpu.compilers import compiler
-from tests.cpu.folders import REFUSALS, index_of, leave_two_builds, with_wrong_gelu
+from tests.cpu.folders import REFUSALS, index_of, replace_builds, with_wrong_gelu
 from tests.families import family
 from tests.helpers import assert_close, edit_json, reseal, stored_weight, tokens, torch_logits
 from tests.test_encoders import MINILM
@@ -19,10 +19,7 @@ from twostroke.cpu_kernels import build, library, shipping
 from twostroke.errors import TwostrokeError
 from twostroke.user_cache import cache_root, sha256_of
 
-pytestmark = [
-    pytest.mark.skipif(not library.runnable_sets(), reason="the kernels need an x86-64 CPU with AVX2"),
-    pytest.mark.filterwarnings("error:twostroke"),
-]
+pytestmark = pytest.mark.filterwarnings("error:twostroke")
 *_, PLAIN = build.INSTRUCTION_SETS
 
 
@@ -89,14 +86,13 @@ def test_the_folder_of_other_weights_is_refused(bundle, folder):
 
 @pytest.mark.full
 def test_a_build_with_wrong_answers_gives_way_to_the_next(exported, folder):
-    leave_two_builds(folder, with_wrong_gelu)
+    replace_builds(folder, first=with_wrong_gelu, second=bytes)
     with pytest.warns(UserWarning, match=r"on second, more slowly: \[first\] .*Gelu tanh"):
         assert_right(exported(), folder)
 
 
 def test_a_folder_with_no_sound_build_is_refused(exported, folder):
-    leave_two_builds(folder, lambda _: b"no library")
-    edit_json(folder / shipping.INDEX, builds=index_of(folder)["builds"][:1])
+    replace_builds(folder, first=lambda _: b"no library")
     with pytest.raises(TwostrokeError, match=r"none of the kernels .* work on this machine: \[first\]"):
         twostroke.load(exported(), engines=folder)
 

@@ -60,7 +60,7 @@ def _described(case: Case, data: _Data) -> Fields:
     backwards = case.steps[::-1]
     arrays = {id(array): array for step in backwards for array in step.inputs}
     numbers = {identity: number for number, identity in enumerate(arrays)}
-    steps = [
+    steps: list[Fields] = [
         {"inputs": [numbers[id(array)] for array in step.inputs], "expected": data.add_answer(step.expected)}
         for step in backwards
     ]
