@@ -17,6 +17,8 @@ from tests.test_encoders import MINILM
 from twostroke.bundle import wire
 from twostroke.cpu_kernels import build, library, shipping
 from twostroke.errors import TwostrokeError
+from twostroke.server import models
+from twostroke.server.settings import Settings
 from twostroke.user_cache import cache_root, sha256_of
 
 pytestmark = pytest.mark.filterwarnings("error:twostroke")
@@ -53,6 +55,13 @@ def test_an_encoder_runs_the_folder(exported, cli, tmp_path, monkeypatch):
     status, out, _ = cli("embed", exported(MINILM), "a text", "--engines", tmp_path)
     assert status == 0
     np.testing.assert_array_equal(np.float32(json.loads(out)), expected)
+
+
+def test_a_server_runs_the_folder_with_its_own_default_batch(exported, folder, monkeypatch):
+    load = mock.Mock(wraps=models.load)
+    monkeypatch.setattr(models, "load", load)
+    with models.loaded_models(Settings((str(exported()),), {"engines": folder})):
+        assert load.call_args.kwargs == {"engines": folder, "max_batch": models.MAX_BATCH}
 
 
 def test_parity_checks_the_shipped_graph(exported, folder, cli):

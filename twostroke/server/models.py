@@ -112,7 +112,8 @@ def loaded_models(settings: Settings) -> Iterator[Models]:
 
 def _load_options(path: str, settings: Settings) -> dict[str, Any]:
     options = dict(settings.load_options)
-    is_open = options.get("max_batch") is None and options.get("engines") is None  # shipped engines have their own
-    if is_open and isinstance(Bundle.open(path).manifest, DecoderManifest):
+    bundle = Bundle.open(path)
+    engines_decide = options.get("engines") is not None and bundle.target.on_gpu  # they were built for a max_batch
+    if options.get("max_batch") is None and not engines_decide and isinstance(bundle.manifest, DecoderManifest):
         options["max_batch"] = MAX_BATCH
     return options
