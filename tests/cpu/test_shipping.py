@@ -60,7 +60,7 @@ def test_an_encoder_runs_the_folder(exported, cli, tmp_path, monkeypatch):
 def test_a_server_runs_the_folder_with_its_own_default_batch(exported, folder, monkeypatch):
     load = mock.Mock(wraps=models.load)
     monkeypatch.setattr(models, "load", load)
-    with models.loaded_models(Settings((str(exported()),), {"engines": folder})):
+    with models.loaded_models(Settings(bundles=(str(exported()),), load_options={"engines": folder})):
         assert load.call_args.kwargs == {"engines": folder, "max_batch": models.MAX_BATCH}
 
 
