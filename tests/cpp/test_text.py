@@ -3,7 +3,7 @@
 import json
 import random
 import sys
-from functools import cache
+from functools import cache, partial
 
 import msgspec
 import pytest
@@ -29,19 +29,18 @@ def tokenizer_json(name):
     return Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).to_str()
 
 
-@pytest.fixture
-def drive(build, tmp_path):
-    """Gives the driver's line for each text and each stream, or else its error."""
+def run_driver(build, folder, saved, texts=(), streams=(), limit=NO_LIMIT, **settings):
+    """Its line for each text and each stream, or else its error."""
+    job = {"settings": TextSettings(**settings), "texts": texts, "streams": streams, "limit": limit}
+    (folder / "tokenizer.json").write_text(saved, encoding="utf-8")
+    (folder / "job.json").write_bytes(msgspec.json.encode(job))
+    run = build.run(folder / "tokenizer.json", folder / "job.json", program="text-driver")
+    return run.stderr if run.returncode else [json.loads(line) for line in run.stdout.splitlines()]
 
-    def drive(saved, texts=(), streams=(), limit=NO_LIMIT, **settings):
-        job = {"settings": TextSettings(**settings), "texts": texts, "streams": streams, "limit": limit}
-        files = tmp_path / "tokenizer.json", tmp_path / "job.json"
-        files[0].write_text(saved)
-        files[1].write_bytes(msgspec.json.encode(job))
-        run = build.run(*files, program="text-driver")
-        return run.stderr if run.returncode else [json.loads(line) for line in run.stdout.splitlines()]
 
-    return drive
+@pytest.fixture(params=["plain", pytest.param("sanitized", marks=pytest.mark.full)])
+def drive(request, tmp_path):
+    return partial(run_driver, request.getfixturevalue(request.param), tmp_path)
 
 
 def assert_same_ids(drive, saved, texts, **settings):
@@ -89,6 +88,7 @@ CHARACTER_TABLES = {
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("drive", ["plain"], indirect=True)
 @pytest.mark.parametrize("table", CHARACTER_TABLES)
 def test_every_character_is_read_as_the_library_reads_it(drive, table):
     """The libraries follow different versions of Unicode. The marks around a character show its combining class."""
@@ -138,6 +138,15 @@ def test_streamed_pieces_equal_pythons(drive, name, clean_up_spaces):
     found = drive(saved, streams=streams, clean_up_spaces=clean_up_spaces)
     for stream, ours, pythons in zip(streams, found, expected, strict=True):
         assert ours == pythons, stream
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_the_sanitizers_find_nothing(plain, sanitized, tmp_path, name):
+    saved = tokenizer_json(name)
+    job = {"texts": hard_texts(40), "streams": list(random_streams(Tokenizer.from_str(saved), 20))}
+    found = run_driver(sanitized, tmp_path, saved, **job, clean_up_spaces=True)
+    assert len(found) == 60
+    assert found == run_driver(plain, tmp_path, saved, **job, clean_up_spaces=True)
 
 
 def test_a_huge_word_gives_the_librarys_ids(drive):
