@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
-from tests.cpp.tokenizer_kinds import CASED_WORDS, FRAGMENTS, KINDS, WORDS, hard_texts, showing_words
+from tests.cpp.tokenizer_kinds import CASED_WORDS, FRAGMENTS, KINDS, UNMERGED, WORDS, hard_texts, showing_words
 from tests.helpers import reseal
 from tests.test_released_formats import FORMAT_1
 from twostroke.bundle.manifest import TextSettings
@@ -54,7 +54,7 @@ def assert_same_ids(drive, saved, texts, **settings):
 @pytest.mark.parametrize("name", [*REAL, *KINDS])
 @pytest.mark.parametrize("split_special_tokens", [False, True], ids=["special", "as text"])
 def test_ids_equal_the_librarys(drive, name, split_special_tokens):
-    texts = [*FRAGMENTS, *hard_texts(400)]
+    texts = [UNMERGED, *FRAGMENTS, *hard_texts(400)]
     assert_same_ids(drive, tokenizer_json(name), texts, split_special_tokens=split_special_tokens)
 
 

@@ -15,7 +15,8 @@ FRAGMENTS = [
     *("你好", "世界。", "こんにちは", "か\u3099", "안녕", "\u1112\u1161\u11ab", "\u11a7"),
     *("Привет", "ΟΔΟΣ", "مرحبا", "नमस्ते"),
     *("🙂", "👩\u200d🔬", "🇫🇷", "\U0001d538"),
-    *("é", "e\u0301", "\u0323", "\u0301\u0323\u0334", "\u1dfa", "İ", "ß", "ǅ", "\ufb01", "\ufdfa", "\u212b", "\u32ff"),
+    *("é", "e\u0301", "\u0323", "\u0301\u0323\u0334", "\u0301\u1dfa"),
+    *("İ", "ß", "ǅ", "\ufb01", "\ufdfa", "\u212b", "\u32ff"),
     *("<s>", "</s>", "<s", "<|endoftext|>", "<|im_end|>", "<|im"),
     *("<|end|>", "<mask>", "<think>", "<think>x", "ok", "<0x41>"),
 ]  # fmt: skip
@@ -25,6 +26,7 @@ WORDS = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 CASED_WORDS = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|\p{N}|\s+(?!\S)|\s+"
+UNMERGED = "unmerged"  # a token that no merge makes
 BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 ADDED = [
     AddedToken("<|end|>", rstrip=True, special=True),
@@ -57,7 +59,7 @@ def trained(spelling, alphabet, **settings):
     )
     learner.train_from_iterator(hard_texts(600, seed=1), trainer)
     model = json.loads(learner.to_str())["model"]
-    unmerged = [*(BYTE_TOKENS if settings.get("byte_fallback") else []), "HTTPServer", "Hello", "Ġfox"]
+    unmerged = [*(BYTE_TOKENS if settings.get("byte_fallback") else []), UNMERGED]
     tokens = dict.fromkeys(["<unk>", "<s>", "</s>", *model["vocab"], *unmerged])
     vocabulary = {token: index for index, token in enumerate(tokens)}
     return Tokenizer(models.BPE(vocabulary, [tuple(pair) for pair in model["merges"]], **settings))
