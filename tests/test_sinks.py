@@ -1,6 +1,5 @@
 """Models with attention sinks, on every target."""
 
-import os
 import sys
 from functools import cache
 from types import SimpleNamespace
@@ -11,8 +10,8 @@ import torch
 import twostroke
 from tests.cpu.graphs import op_types
 from tests.cuda.test_provider import assert_decodes_on_the_gpu, provider  # noqa: F401 (a fixture)
-from tests.gpu.test_engines import builds_in
-from tests.helpers import assert_close, lengths, python, tokens, torch_generate, torch_logits
+from tests.gpu.test_engines import assert_builds_with_cpp_plugins, builds_in
+from tests.helpers import assert_close, lengths, tokens, torch_generate, torch_logits
 from tests.test_refusals import assert_refused
 from tests.tiny import LENGTH, WINDOW, tiny_model
 from twostroke import UnsupportedModelError
@@ -78,17 +77,7 @@ def test_tensorrt_builds_the_plugin_and_its_definition(machine, with_sinks, tmp_
 
 @pytest.mark.full
 def test_the_cpp_plugin_builds_an_engine(cpp_plugins, with_sinks, tmp_path):
-    code = """
-import ctypes, tensorrt_rtx, twostroke
-from twostroke.plugins import python_shell
-from twostroke.runtime.backends.tensorrt import library
-ctypes.CDLL(sys.argv[1])
-library.TensorRT.use_kernels = lambda *_: None
-twostroke.build(sys.argv[2])
-assert not python_shell._creators"""
-    environment = os.environ | {"TWOSTROKE_CACHE": str(tmp_path / "cache"), "TWOSTROKE_TENSORRT": "tensorrt_rtx"}
-    run = python(code, cpp_plugins, with_sinks("granite_swa", "tensorrt", "fp16"), env=environment)
-    assert run.returncode == 0, run.stderr
+    assert_builds_with_cpp_plugins(cpp_plugins, with_sinks("granite_swa", "tensorrt", "fp16"), tmp_path)
 
 
 @pytest.mark.full

@@ -7,6 +7,7 @@ from itertools import product
 import pytest
 
 import twostroke
+from benchmarks.gpu.bundles import OTHER_LAYERS
 from benchmarks.gpu.cpp import check_tokens
 from benchmarks.gpu.devices import WrongResultError
 from tests.cpp.gpu_host import STEP_TOKENS, GpuHost
@@ -280,8 +281,13 @@ def test_with_no_driver_a_cpu_bundle_still_runs(build, exported, llama, engines)
 
 
 @pytest.mark.full
-def test_the_gpu_checks_section_passes_and_wants_a_graph(new_host, build, machine):
+@pytest.mark.parametrize("model_type", ["llama", *OTHER_LAYERS])
+def test_the_gpu_checks_section_passes(new_host, build, machine, model_type):
     with machine.own_cache(), new_host.building():
-        check_tokens(build.program, without_python(**new_host.environment()), "llama", 89)
-        with pytest.raises(WrongResultError, match="CUDA graph"):
-            check_tokens(build.program, without_python(**new_host.environment(fault="no capture")), "llama", 89)
+        check_tokens(build.program, without_python(**new_host.environment()), model_type, 89)
+
+
+@pytest.mark.full
+def test_and_fails_without_a_cuda_graph(new_host, build, machine):
+    with machine.own_cache(), new_host.building(), pytest.raises(WrongResultError, match="CUDA graph"):
+        check_tokens(build.program, without_python(**new_host.environment(fault="no capture")), "llama", 89)

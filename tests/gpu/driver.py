@@ -9,6 +9,7 @@ import gc
 import inspect
 import itertools
 import threading
+from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
 
@@ -95,6 +96,16 @@ class Driver:
         self.require_context()
         self._threads.stream = handle
         return (self.queue if self.capture is None else self.capture).append(work)
+
+    @contextmanager
+    def active(self):
+        """For a test that is its own caller: the context is current, and the block's work is done at its end."""
+        self._move(1)
+        try:
+            yield
+            self._synchronize()
+        finally:
+            self._move(-1)
 
     def view(self, address, size, table=None):
         table = self.device_memory if table is None else table

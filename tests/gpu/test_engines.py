@@ -119,7 +119,8 @@ def test_what_a_gpu_target_cannot_run_is_refused_at_export(tmp_path):
         export_model("never/loaded", tmp_path / "bundle", "cuda", dtype="fp32")
 
 
-def test_the_cpp_plugin_registers_itself_and_builds_an_engine(cpp_plugins, exported, tmp_path):
+def assert_builds_with_cpp_plugins(library_file, bundle, tmp_path):
+    """In a process where that library registers them, with the fields of their Python twins."""
     code = """
 import ctypes, tensorrt_rtx as trt, twostroke
 from twostroke.plugins import python_shell
@@ -133,6 +134,10 @@ for kind in python_shell.OPERATIONS:
     creator = trt.get_plugin_registry().get_creator(kind.name, python_shell.VERSION, python_shell.NAMESPACE)
     assert fields(creator) == fields(python_shell._creator(trt, None, kind))"""
     environment = os.environ | {"TWOSTROKE_CACHE": str(tmp_path / "cache"), "TWOSTROKE_TENSORRT": "tensorrt_rtx"}
-    run = python(code, cpp_plugins, exported("mixtral", "tensorrt"), env=environment)
+    run = python(code, library_file, bundle, env=environment)
     assert run.returncode == 0, run.stderr
     assert len(list(tmp_path.glob("cache/engines-*/*.engine"))) == 2
+
+
+def test_the_cpp_plugins_register_themselves_and_build_engines(cpp_plugins, exported, tmp_path):
+    assert_builds_with_cpp_plugins(cpp_plugins, exported("mixtral", "tensorrt"), tmp_path)

@@ -126,10 +126,8 @@ def test_the_plugin_passes_on_the_biases_and_the_activation(gpu, case):
     problem = Problem(case)
     inputs, attributes = node_of(problem)
     plugin = plugins.create_plugin("TwostrokeExperts", **attributes)
-    gpu.driver._move(1)
-    gpu.driver.submit(STREAM, lambda: plugins.enqueue(plugin, list(inputs.values()), [problem.output], STREAM))
-    gpu.driver._synchronize()
-    gpu.driver._move(-1)
+    with gpu.driver.active():
+        gpu.driver.submit(STREAM, lambda: plugins.enqueue(plugin, list(inputs.values()), [problem.output], STREAM))
     problem.check_output(problem.output)
 
 

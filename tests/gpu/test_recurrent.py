@@ -74,10 +74,8 @@ def test_the_plugin_passes_on_every_size_and_attribute(gpu, case):
     outputs = [problem.output, inputs["state"]]
     plugin = plugins.create_plugin(problem.name, **problem.attributes)
     arrays = [list(map(as_typed, each)) for each in (inputs.values(), outputs)]
-    gpu.driver._move(1)
-    gpu.driver.submit(STREAM, lambda: plugins.enqueue(plugin, *arrays, STREAM))
-    gpu.driver._synchronize()
-    gpu.driver._move(-1)
+    with gpu.driver.active():
+        gpu.driver.submit(STREAM, lambda: plugins.enqueue(plugin, *arrays, STREAM))
     problem.check_results(*outputs)
 
 
@@ -95,11 +93,8 @@ def test_a_pool_at_two_addresses_is_copied_with_a_warning(gpu, monkeypatch, case
     outputs = [problem.output, np.zeros_like(problem.inputs["state"])]
     plugin = plugins.create_plugin(problem.name, **problem.attributes)
     arrays = [list(map(as_typed, each)) for each in (problem.inputs.values(), outputs)]
-    gpu.driver._move(1)
-    with pytest.warns(UserWarning, match="two addresses"):
+    with gpu.driver.active(), pytest.warns(UserWarning, match="two addresses"):
         plugins.enqueue(plugin, *arrays, STREAM)
-    gpu.driver._synchronize()
-    gpu.driver._move(-1)
     problem.check_results(*outputs)
 
 

@@ -228,23 +228,20 @@ def test_16_bit_engines_pass_parity_in_16_bit_arithmetic(gpu, exported, name, dt
 def test_the_plugin_is_right_when_past_and_present_are_apart(gpu, path):
     library.load_tensorrt().use_kernels(90)
     driver, plugin = gpu.driver, plugins.create_plugin(scale=1.0, window=0, softcap=0.0, causal=1, cached=1)
-    driver._move(1)
-    blocks = [driver.mem_alloc(4 * 16 * 32) for _ in range(4)]
+    with driver.active():
+        blocks = [driver.mem_alloc(4 * 16 * 32) for _ in range(4)]
     caches = [np.asarray(block).view(np.float32).reshape(1, 16, 1, 32) for block in blocks]
     caches[0][0, 0], caches[1][0, 0] = 0, 3
     new, output = np.ones((1, 1, 32), np.float32), np.empty((1, 1, 32), np.float32)
     inputs = [0 * new, new, new, np.int32([0, 1]), *caches[:2], np.int32([1]), np.int32([[0]])]
-    with pytest.warns(UserWarning, match="copies the cache"):
-        (
-            driver.submit(STREAM, lambda: plugins.enqueue(plugin, inputs, [output, *caches[2:]], STREAM)),
-            driver._synchronize(),
-        )
+    with pytest.warns(UserWarning, match="copies the cache"), driver.active():
+        driver.submit(STREAM, lambda: plugins.enqueue(plugin, inputs, [output, *caches[2:]], STREAM))
     assert (output == 2).all()
     assert caches[3][0, :2, 0, 0].tolist() == [3, 1]
     assert np.isnan(caches[1][0, 1]).all()
-    for block in blocks:
-        block.free()
-    driver._move(-1)
+    with driver.active():
+        for block in blocks:
+            block.free()
 
 
 def test_the_plugin_does_not_index_by_the_builders_made_up_inputs(gpu):

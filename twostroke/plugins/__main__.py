@@ -17,7 +17,8 @@ def main() -> None:
     parser.add_argument("--tensorrt-root", type=Path, help="a folder with include/NvInferRuntime.h")
     arguments = parser.parse_args()
     try:
-        print(kernels := kernel_library(arguments.sm, Progress()))
+        kernels = kernel_library(arguments.sm, Progress())
+        print(kernels)
         if arguments.tensorrt_root:
             print(build_cpp_shell(kernels, arguments.tensorrt_root, arguments.out))
     except TwostrokeError as error:

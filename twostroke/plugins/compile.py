@@ -70,14 +70,19 @@ def cached_library(sm: int) -> Path | None:
     return None
 
 
+def run_nvcc(nvcc: Nvcc, out: Path, *arguments: str, cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
+    """Builds a shared library."""
+    command = [str(nvcc.path), *FLAGS, "-o", str(out)]
+    libraries = nvcc.path.resolve().parent.parent / "lib"  # the wheels' runtime. Their nvcc looks only in lib64.
+    if (libraries / "libcudart_static.a").exists():
+        command.append(f"-L{libraries}")
+    return subprocess.run([*command, *arguments], cwd=cwd, capture_output=True, text=True, errors="replace")
+
+
 def _compile(nvcc: Nvcc, sm: int, out: Path, progress: Callable[[str], None]) -> None:
     progress(f"compiling the kernels for sm_{sm} with {nvcc.path} (CUDA {nvcc.cuda}); this takes a minute or so, once")
-    command = [str(nvcc.path), *FLAGS, f"-gencode=arch=compute_{sm},code=sm_{sm}", "-I.", "-o", str(out)]
-    # The wheels keep the runtime in lib, and their nvcc looks only in lib64.
-    if ((libraries := nvcc.path.resolve().parent.parent / "lib") / "libcudart_static.a").exists():
-        command.append(f"-L{libraries}")
-    command += sorted(path.name for path in KERNELS.glob("*.cu"))
-    run = subprocess.run(command, cwd=KERNELS, capture_output=True, text=True, errors="replace")
+    sources = sorted(path.name for path in KERNELS.glob("*.cu"))
+    run = run_nvcc(nvcc, out, f"-gencode=arch=compute_{sm},code=sm_{sm}", "-I.", *sources, cwd=KERNELS)
     if run.returncode:
         said = "\n".join((run.stdout + run.stderr).strip().splitlines()[-10:])
         raise UnavailableError(

@@ -1,11 +1,10 @@
 """Builds cpp_shell.cpp against a TensorRT SDK's headers."""
 
 import shutil
-import subprocess
 from pathlib import Path
 
 from twostroke.errors import TwostrokeError
-from twostroke.plugins.compile import FLAGS
+from twostroke.plugins.compile import run_nvcc
 from twostroke.plugins.nvcc import choose_nvcc
 
 HEADER = "NvInferRuntime.h"
@@ -19,14 +18,13 @@ def build_cpp_shell(kernels: Path, tensorrt_root: Path, out: Path) -> Path:
     )
     if headers is None:
         raise TwostrokeError(f"{root} has no include/{HEADER}. Give a TensorRT SDK, or a clone of NVIDIA/TensorRT.")
-    nvcc = choose_nvcc().path
+    nvcc = choose_nvcc()
     out.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(kernels, out / "libtwostroke_kernels.so")
     plugin = out / "libtwostroke_tensorrt.so"
-    command = [str(nvcc), *FLAGS, "-isystem", str(headers), str(Path(__file__).with_suffix(".cpp"))]
-    command += [f"-L{nvcc.resolve().parent.parent / 'lib'}"]  # where the wheels keep the CUDA runtime
-    command += ["-o", str(plugin), f"-L{out}", "-ltwostroke_kernels", "-ldl", "-Xlinker=-rpath=$ORIGIN"]
-    run = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    source = Path(__file__).with_suffix(".cpp")
+    linking = (f"-L{out}", "-ltwostroke_kernels", "-ldl", "-Xlinker=-rpath=$ORIGIN")
+    run = run_nvcc(nvcc, plugin, "-isystem", str(headers), str(source), *linking)
     if run.returncode:
         raise TwostrokeError(f"the plugin does not compile against {headers}:\n{run.stdout}{run.stderr}")
     return plugin

@@ -12,7 +12,8 @@ from twostroke.plugins.experts import ExpertsOperation
 from twostroke.plugins.operation import Launch, Operation
 from twostroke.plugins.recurrent import CausalConvOperation, GatedDeltaOperation
 
-NAMESPACE, VERSION = "twostroke", "1"
+NAMESPACE = "twostroke"
+VERSION = "1"
 OPERATIONS: tuple[type[Operation], ...] = (
     AttentionOperation,
     SinkAttentionOperation,
@@ -54,7 +55,9 @@ def _creator(trt: Any, kernels: Callable[[], Kernels], kind: type[Operation]) ->
         def __init__(self, operation: Operation, is_building: bool) -> None:
             for interface in interfaces:
                 interface.__init__(self)
-            self.plugin_name, self.plugin_namespace, self.plugin_version = kind.name, NAMESPACE, VERSION
+            self.plugin_name = kind.name
+            self.plugin_namespace = NAMESPACE
+            self.plugin_version = VERSION
             self.operation = operation
             self.is_building = is_building
             self.num_outputs = operation.output_count
@@ -124,7 +127,9 @@ def _creator(trt: Any, kernels: Callable[[], Kernels], kind: type[Operation]) ->
     class Creator(trt.IPluginCreatorV3One):  # type: ignore[misc]
         def __init__(self) -> None:
             trt.IPluginCreatorV3One.__init__(self)
-            self.name, self.plugin_namespace, self.plugin_version = kind.name, NAMESPACE, VERSION
+            self.name = kind.name
+            self.plugin_namespace = NAMESPACE
+            self.plugin_version = VERSION
             self.field_names = collection({name: np.empty(0, dtype) for name, dtype in kind.fields.items()})
 
         def create_plugin(self, _name: str, fields: Any, phase: object) -> Plugin:

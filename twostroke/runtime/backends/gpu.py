@@ -123,7 +123,10 @@ class Device:
         copy = self._cuda.Memcpy2D()
         copy.set_dst_device(destination[0])
         copy.set_src_device(source[0])
-        copy.dst_pitch, copy.src_pitch, copy.width_in_bytes, copy.height = destination[1], source[1], size, rows
+        copy.dst_pitch = destination[1]
+        copy.src_pitch = source[1]
+        copy.width_in_bytes = size
+        copy.height = rows
         copy(self._owned.stream)
 
     def synchronize(self) -> None:

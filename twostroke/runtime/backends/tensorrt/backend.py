@@ -29,7 +29,9 @@ class TensorRTBackend:
         self._kernels = self._library.use_kernels(gpu.sm)
         self._graphs: dict[int, Callable[[], None]] = {}  # by batch size
         self._device = device = Device(gpu)
-        manifest, spec, vocab_size = self._manifest, self._spec, self._manifest.vocab_size
+        manifest = self._manifest
+        spec = self._spec
+        vocab_size = manifest.vocab_size
         try:
             with device.active():
                 self._executor = Executor(self._library, device, engines)

@@ -18,7 +18,8 @@ class Executor:
     """Changing a context spoils a CUDA graph that was captured from it, so each key has a context of its own."""
 
     def __init__(self, library: TensorRT, device: Device, engines: Engines) -> None:
-        self._library, self._device = library, device
+        self._library = library
+        self._device = device
         self._contexts: dict[Hashable, tuple[Any, Bound]] = {}
         self._engines: list[Any] = []
         self._settings: list[Any] = []  # they must outlive their contexts
@@ -71,7 +72,8 @@ class Executor:
         return context, bound
 
     def _new_context(self, engine: Any, profile: int) -> Any:
-        trt, require = self._library.api, self._library.require
+        trt = self._library.api
+        require = self._library.require
         settings = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if self._runtime_cache:
             config = engine.create_runtime_config()

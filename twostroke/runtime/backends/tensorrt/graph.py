@@ -39,7 +39,8 @@ class TensorRTGraph:
             raise
 
     def run(self, inputs: Tensors, outputs: Sequence[str]) -> Tensors:
-        shapes, device = {name: array.shape for name, array in inputs.items()}, self._device
+        shapes = {name: array.shape for name, array in inputs.items()}
+        device = self._device
         if misfit := self._spec.misfit(self._manifest, shapes):
             raise RequestError(f"{misfit}. Load the bundle with a larger max_batch or max_length.")
         if attention_layers(self._manifest):
@@ -72,7 +73,8 @@ class TensorRTGraph:
 
     def _reserve(self, name: str, size: int) -> int:
         if size > self._sizes.get(name, -1):
-            old, self._addresses[name] = self._addresses.get(name), self._device.allocate(size)
+            old = self._addresses.get(name)
+            self._addresses[name] = self._device.allocate(size)
             self._sizes[name] = size
             if old:
                 self._device.free(old)

@@ -101,7 +101,8 @@ class Pool:
                 self.addresses.append(new)
             else:
                 self._device.copy(new, self.addresses[index], self.size * self._page_size * token_bytes)
-                old, self.addresses[index] = self.addresses[index], new
+                old = self.addresses[index]
+                self.addresses[index] = new
                 self._device.free(old)
         self.size = pages
 
@@ -119,7 +120,8 @@ class Pool:
         self._launch(together)
 
     def _launch(self, copies: list[PageCopy]) -> None:
-        count, address = len(self.addresses), self._table_address
+        count = len(self.addresses)
+        address = self._table_address
         self._table[: 2 * count].view(np.uint64)[:] = self.addresses
         self._table[2 * count : 3 * count] = self._token_bytes
         self._table[3 * count :][: 3 * len(copies)] = (np.array(copies)[:, :3] + np.array([1, 1, 0])).ravel()

@@ -97,14 +97,7 @@ class EngineSpec(msgspec.Struct, frozen=True):
     def profile(self, manifest: Manifest, decode: bool) -> list[dict[str, Shape]]:
         """The least, the usual and the greatest shapes."""
         if not isinstance(manifest, DecoderManifest):
-            sizes_by_axis = self._axes(manifest)
-            return [
-                {
-                    n: tuple(sizes_by_axis[x][i] if isinstance(x, str) else x for x in each.shape)
-                    for n, each in manifest.inputs.items()
-                }
-                for i in range(3)
-            ]
+            return self._stateless_profile(manifest)
         batch = self.max_batch
         most_pages = self.max_pages(manifest)
         fewest = _pools(manifest, _LEAST_PAGES, _LEAST_PAGES)
@@ -127,6 +120,14 @@ class EngineSpec(msgspec.Struct, frozen=True):
                 return f"{name} has the shape {list(shape)}, and the engine takes up to {list(most[name])}"
         return None
 
+    def _stateless_profile(self, manifest: StatelessManifest) -> list[dict[str, Shape]]:
+        axes = self._axes(manifest)
+        profile: list[dict[str, Shape]] = [{}, {}, {}]
+        for name, tensor in manifest.inputs.items():
+            for which, shapes in enumerate(profile):
+                shapes[name] = tuple(axes[size][which] if isinstance(size, str) else size for size in tensor.shape)
+        return profile
+
     def _axes(self, manifest: StatelessManifest) -> dict[str, tuple[int, int, int]]:
         """max_batch bounds a module's leading axes, and max_length its others, unless its example was larger."""
         if isinstance(manifest, EncoderManifest):
@@ -137,7 +138,8 @@ class EngineSpec(msgspec.Struct, frozen=True):
                 "sequences": (1, self.padded_sequences, self.padded_sequences),
                 "length": (1, min(self.max_length, 64), self.max_length),
             }
-        leading, sizes = {spec.shape[0] for spec in manifest.inputs.values() if spec.shape}, {}
+        leading = {spec.shape[0] for spec in manifest.inputs.values() if spec.shape}
+        sizes = {}
         for name, axis in manifest.axes.items():
             most = max(self.max_batch if name in leading else self.max_length, axis.example)
             sizes[name] = axis.least, axis.example, min(most, axis.most or most)

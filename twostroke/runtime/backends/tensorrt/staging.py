@@ -40,7 +40,8 @@ class Staging:
         self._arrays: dict[str, NDArray[Any]] = {}
         self.addresses: dict[str, int] = {}
         for (name, size), start in zip(sizes.items(), starts, strict=False):
-            self._arrays[name], self.addresses[name] = self._block[start // 4 :][:size], self._block_address + start
+            self._arrays[name] = self._block[start // 4 :][:size]
+            self.addresses[name] = self._block_address + start
         self._choices = self._arrays[CHOICES].view(CHOICE)
 
         has_window = any(tensor.window for tensor in manifest.state)
@@ -79,7 +80,8 @@ class Staging:
         self._histories = [(None, 0)] * len(self._histories)
 
     def _write_batch(self, batch: Batch, sequences: int) -> None:
-        tokens, real = len(batch.token_ids), len(batch.cached_lengths)
+        tokens = len(batch.token_ids)
+        real = len(batch.cached_lengths)
         fillers = sequences - real
         for name, values, padding in (
             (names.INPUT_IDS, batch.token_ids, [0] * fillers),

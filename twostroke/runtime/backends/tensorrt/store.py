@@ -113,7 +113,8 @@ def cached_engines(bundle: Bundle, wanted: EngineSpec, gpu: Gpu | None, check: C
     """Builds them if they are missing. They enter the cache only if `check` returns."""
     with locked(f"engines-{fingerprint(wanted)}") as folder:
         with suppress(TwostrokeError):
-            if (found := open_engines(folder)).spec == wanted:
+            found = open_engines(folder)
+            if found.spec == wanted:
                 return found
         with publishing(folder, lambda _: None) as staged:
             with reading_by_path(bundle):
@@ -135,12 +136,13 @@ def open_engines(folder: Path) -> Engines:
 
 
 def _build(bundle: Bundle, wanted: EngineSpec, gpu: Gpu | None, folder: Path, progress: Progress) -> None:
-    library, manifest, files = load_tensorrt(), bundle.manifest, {}
+    library = load_tensorrt()
+    files = {}
     if needs_kernels(bundle):
         library.use_kernels(wanted.sm or _WORKSPACE_SM, progress)
     for name, (graph, decodes) in wanted.engines.items():
         progress(f"building {name} with {library.version}")
-        profiles = [wanted.profile(manifest, decode) for decode in decodes]
+        profiles = [wanted.profile(bundle.manifest, decode) for decode in decodes]
         timing_key = fingerprint(wanted.tensorrt, wanted.gpu)
         with Device(gpu).active() if gpu else nullcontext():
             engine = builder.build_engine(
