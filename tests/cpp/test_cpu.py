@@ -181,6 +181,11 @@ def test_the_recorded_answers_find_a_fault_on_any_path(plain, exported, folder, 
     assert plain.run(*arguments, PLANTED_FAULT="-1", TWOSTROKE_CACHE="").returncode == 0
 
 
+def test_the_recorded_answers_replay_under_the_sanitizers(sanitized, exported, folder):
+    run = sanitized.run(exported(), *SHORT, "--engines", folder, TWOSTROKE_CACHE="")
+    assert (run.returncode, "warning" in run.stderr) == (0, False), run.stderr
+
+
 def test_a_pass_is_remembered_where_there_is_a_cache(plain, exported, folder, tmp_path):
     arguments = exported(), *SHORT, "--engines", folder
     cache = {"TWOSTROKE_CACHE": tmp_path / "cache"}
