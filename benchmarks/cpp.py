@@ -9,13 +9,14 @@ import re
 import subprocess
 import sys
 import time
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
 import twostroke
-from benchmarks.engines import THREADS
+from benchmarks.engines import THREADS, lengths
 from benchmarks.harness import MODELS, print_table, prompts, spread
 from benchmarks.llama_cpp_files import FOLDER, gguf_of, source
 from benchmarks.store import STORE, bundle_of
@@ -77,30 +78,34 @@ def compare_starts(command, gguf):
     return side_by_side(rounds)
 
 
-def cpp_rate(command, batch):
-    """Tokens a second as it reports them, and the tokens."""
-    lengths = ["--min-new-tokens", str(NEW_TOKENS), "--max-new-tokens", str(NEW_TOKENS)]
+def in_cpp(command, batch, count):
+    """The seconds that generating takes, by the program's own report, and the tokens."""
+    limits = ["--min-new-tokens", str(count), "--max-new-tokens", str(count)]
     texts = [" ".join(map(str, prompt)) for prompt in batch]
-    run = subprocess.run(
-        [*command, *lengths, "--json", "--token-ids", *texts], capture_output=True, text=True, check=True
-    )
-    rate = float(re.search(r"([\d.]+) tokens/s", run.stderr)[1])
-    return rate, [row["token_ids"] for row in json.loads(run.stdout)]
+    run = subprocess.run([*command, *limits, "--json", "--token-ids", *texts], capture_output=True, check=True)
+    rate = float(re.search(rb"([\d.]+) tokens/s", run.stderr)[1])
+    return len(batch) * count / rate, [row["token_ids"] for row in json.loads(run.stdout)]
 
 
-def python_rate(model, batch):
+def in_python(model, batch, count):
     start = time.perf_counter()
-    results = model.generate(batch, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False)
-    rate = len(batch) * NEW_TOKENS / (time.perf_counter() - start)
-    return rate, [result.token_ids for result in results]
+    results = model.generate(batch, do_sample=False, **lengths(count))
+    return time.perf_counter() - start, [result.token_ids for result in results]
+
+
+def decode_rate(generate, batch):
+    """Tokens a second after the first, and the tokens."""
+    prefill, _ = generate(batch, 1)
+    whole, tokens = generate(batch, 1 + NEW_TOKENS)
+    return len(batch) * NEW_TOKENS / (whole - prefill), tokens
 
 
 def compare_decoding(command, model, size):
     batch = prompts(size, PROMPT_TOKENS)
     rounds = []
     for _ in range(DECODE_ROUNDS):
-        ours, our_tokens = cpp_rate(command, batch)
-        pythons, python_tokens = python_rate(model, batch)
+        ours, our_tokens = decode_rate(partial(in_cpp, command), batch)
+        pythons, python_tokens = decode_rate(partial(in_python, model), batch)
         assert our_tokens == python_tokens
         rounds.append((ours, pythons))
     return side_by_side(rounds)
