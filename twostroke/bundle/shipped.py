@@ -12,7 +12,7 @@ def check_holds_only(index: str, own_file: re.Pattern[str], out: Path) -> None:
     held = {entry.name for entry in out.iterdir()} if out.is_dir() else set()
     foreign = [name for name in held - {index} if not own_file.fullmatch(name)]
     if out.is_file() or foreign or (held and index not in held):
-        raise TwostrokeError(f"{out} holds something other than engines, so it is never replaced. Choose another.")
+        raise TwostrokeError(f"{out} holds more than a build for this target, so it is never replaced. Choose another.")
 
 
 def read_checked(file: Path, sha256: str) -> bytes:

@@ -5,7 +5,7 @@ cpp/src/onnxruntime/kernels.cpp reads it too.
 
 import hashlib
 import re
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -126,8 +126,12 @@ def shipped_kernels(bundle: Bundle, folder: Path) -> ShippedKernels:
 
 def _sound_builds(jobs: int, progress: Progress) -> dict[Build, bytes]:
     """A build that does not compile, or that this machine runs and finds wrong, is left out."""
-    with ThreadPoolExecutor(jobs) as pool:
-        pending = {instructions: pool.submit(_sound_library, instructions) for instructions in INSTRUCTION_SETS}
+    pool = ThreadPoolExecutor(jobs)
+    pending = {instructions: pool.submit(_sound_library, instructions) for instructions in INSTRUCTION_SETS}
+    try:
+        wait(pending.values())
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that an interrupt starts no more compilers
     libraries = {}
     faults = {}
     for instructions, name in INSTRUCTION_SETS.items():
