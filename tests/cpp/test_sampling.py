@@ -32,7 +32,7 @@ def test_every_setting(sanitized, tmp_path_factory, seed, vocab, decimals, tempe
     assert cpp_tokens(sanitized, tmp_path_factory.mktemp("logits"), logits, 30, *warps) == expected
 
 
-@pytest.mark.parametrize("top_p", [1.0, 0.99])
+@pytest.mark.parametrize("top_p", [1.0, pytest.param(0.99, marks=pytest.mark.full)])
 def test_a_whole_vocabulary_where_one_wrong_last_bit_moves_every_boundary(plain, tmp_path, top_p):
     logits = np.random.default_rng(0).normal(-13, 0.001, 150_000).astype(np.float32)
     logits[:9] = np.linspace(-3, 0, 9)
