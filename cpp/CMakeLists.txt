@@ -59,11 +59,17 @@ add_library(twostroke::twostroke ALIAS twostroke)
 target_link_libraries(twostroke PRIVATE twostroke_objects)
 target_include_directories(twostroke PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
 target_compile_features(twostroke INTERFACE cxx_std_17)
-set_target_properties(twostroke PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} INSTALL_RPATH $ORIGIN)
+set_target_properties(twostroke PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
 add_executable(twostroke-generate app/arguments.cpp app/main.cpp app/output.cpp app/prompts.cpp)
-target_link_libraries(twostroke-generate PRIVATE twostroke nlohmann_json::nlohmann_json)
-set_target_properties(twostroke-generate PROPERTIES INSTALL_RPATH $ORIGIN/../lib)
+target_include_directories(twostroke-generate PRIVATE src)
+target_include_directories(twostroke-generate SYSTEM PRIVATE ${UTF8PROC_INCLUDE_DIR})
+target_link_libraries(twostroke-generate PRIVATE twostroke nlohmann_json::nlohmann_json ${UTF8PROC_LIBRARY})
+
+# CMake's own run path for a build ends with an empty entry, which would load libraries from the current folder.
+set_target_properties(twostroke twostroke-generate PROPERTIES
+  BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN;$ORIGIN/../lib" INSTALL_RPATH_USE_LINK_PATH ON
+)
 
 # An install is a folder that works wherever it is copied: it holds every library that is not the system's own.
 install(TARGETS twostroke EXPORT twostroke RUNTIME_DEPENDENCY_SET dependencies LIBRARY DESTINATION lib)
@@ -73,6 +79,11 @@ install(RUNTIME_DEPENDENCY_SET dependencies
   POST_EXCLUDE_REGEXES "^/lib" "^/usr/lib"
   LIBRARY DESTINATION lib
 )
+install(CODE [[
+  set(prefix "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}")
+  file(RPATH_SET FILE "${prefix}/lib/$<TARGET_FILE_NAME:twostroke>" NEW_RPATH "$ORIGIN")
+  file(RPATH_SET FILE "${prefix}/bin/twostroke-generate" NEW_RPATH "$ORIGIN/../lib")
+]])
 install(DIRECTORY include/ DESTINATION include)
 install(EXPORT twostroke NAMESPACE twostroke:: FILE twostrokeConfig.cmake DESTINATION lib/cmake/twostroke)
 write_basic_package_version_file(twostrokeConfigVersion.cmake COMPATIBILITY SameMinorVersion)

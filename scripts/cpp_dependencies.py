@@ -18,7 +18,7 @@ PACKAGES = (
     "libutf8proc 2.11.*",  # Unicode 17. cpp/src/text/normalizer.cpp lists the characters that `tokenizers` lacks.
     "miniz 3.*",  # for the CPU kernels' known answers, and reference.npz
     "nlohmann_json 3.12.*",
-    "oniguruma 6.9.10",  # the version inside `tokenizers`
+    "oniguruma 6.9.*",  # the version inside `tokenizers`
     "onnxruntime-cpp 1.24.* *_cpu",  # for the headers, which the wheel lacks. A newer library serves older headers.
     "openssl 3.5.*",
 )

@@ -1,10 +1,11 @@
 #include "arguments.h"
 
-#include <getopt.h>
-
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "numbers.h"
+
+using twostroke::parse_number;
 using twostroke::Token;
 
 namespace {
@@ -60,13 +61,6 @@ Flag toggle(const char* name, Field& field, bool state, const char* help) {
   return {name, nullptr, help, [&field, state](const char*) { field = state; }};
 }
 
-std::optional<int> read_device(std::string_view text) {
-  if (text.starts_with("cuda:")) text.remove_prefix(5);
-  const std::optional<int> index = parse_number<int>(text == "cuda" ? "0" : text);
-  if (!index || *index < 0) throw UsageError("a GPU, as in cuda:0");
-  return index;
-}
-
 std::vector<Flag> flags_of(Arguments& arguments) {
   twostroke::LoadOptions& load = arguments.load;
   twostroke::Options& options = arguments.options;
@@ -78,7 +72,7 @@ std::vector<Flag> flags_of(Arguments& arguments) {
       toggle("json", arguments.json, true, "print JSON, and nothing else, on standard output"),
       flag("max-batch", "N", load.max_batch, "prompts at one time; default: 8"),
       flag("threads", "N", load.threads, "default: the cores that this process may use"),
-      {"device", "cuda:N", "the GPU for a tensorrt bundle", [&load](const char* text) { load.device = read_device(text); }},
+      flag("device", "cuda:N", load.device, "the GPU for a tensorrt bundle; default: the first"),
 
       flag("max-new-tokens", "N", options.max_new_tokens, "the most tokens to generate"),
       flag("min-new-tokens", "N", options.min_new_tokens, "ban the end tokens for this many tokens"),
@@ -115,12 +109,20 @@ std::vector<Flag> flags_of(Arguments& arguments) {
   };
 }
 
-[[noreturn]] void refuse_flag(const std::string& word) {
+// As in Python, "- a list item" is a prompt.
+bool is_flag(const std::string& word) {
   const std::string name = word.substr(0, word.find('='));
-  for (const std::string own : PYTHON_ONLY) {
-    if (name == "--" + own) throw UsageError(name + " is not supported in C++. Use `twostroke generate`.");
+  return name.size() > 1 && name.starts_with('-') && name.find(' ') == name.npos;
+}
+
+const Flag& find_flag(const std::vector<Flag>& flags, const std::string& name) {
+  for (const Flag& flag : flags) {
+    if (name == "--" + flag.name) return flag;
   }
-  throw UsageError("there is no flag " + word + ". See --help, or put -- before a prompt that starts with a dash.");
+  for (const std::string python_only : PYTHON_ONLY) {
+    if (name == "--" + python_only) throw UsageError(name + " is not supported in C++. Use `twostroke generate`.");
+  }
+  throw UsageError("there is no flag " + name + ". See --help, or put -- before a prompt that starts with a dash.");
 }
 
 void read_flag(const Flag& flag, const char* text) {
@@ -136,33 +138,26 @@ void read_flag(const Flag& flag, const char* text) {
 Arguments parse_arguments(int argc, char** argv) {
   Arguments arguments;
   const std::vector<Flag> flags = flags_of(arguments);
-  constexpr int POSITIONAL = 1;
-  constexpr int FIRST_FLAG = 256;
-  std::vector<option> table;
-  for (const Flag& flag : flags) {
-    const int code = FIRST_FLAG + table.size();
-    table.push_back({flag.name.c_str(), flag.value ? required_argument : no_argument, nullptr, code});
-  }
-  table.push_back({});
-
   std::vector<std::string> words;
-  while (optind < argc) {
-    const std::string word = argv[optind];
-    const int code = getopt_long(argc, argv, "-:", table.data(), nullptr);  // in order, and with no messages of its own
-    if (code == -1) break;
-    if (code == POSITIONAL) {
+  bool takes_flags = true;
+  for (int index = 1; index < argc; ++index) {
+    const std::string word = argv[index];
+    if (!takes_flags || !is_flag(word)) {
       words.push_back(word);
-    } else if (word == "-h") {
-      arguments.help = true;
-    } else if (code == ':') {
-      throw UsageError(word + " needs a value.");
-    } else if (code < FIRST_FLAG) {
-      refuse_flag(word);
+    } else if (word == "--") {
+      takes_flags = false;
     } else {
-      read_flag(flags[code - FIRST_FLAG], optarg);
+      const size_t equals = word.find('=');
+      const Flag& flag = find_flag(flags, word == "-h" ? "--help" : word.substr(0, equals));
+      const char* value = equals == word.npos ? nullptr : word.c_str() + equals + 1;
+      if (!flag.value && value) throw UsageError("--" + flag.name + " takes no value.");
+      if (flag.value && !value) {
+        value = argv[++index];
+        if (!value || std::string_view(value).starts_with("--")) throw UsageError(word + " needs a value.");
+      }
+      read_flag(flag, value);
     }
   }
-  words.insert(words.end(), argv + optind, argv + argc);  // those after --
 
   if (arguments.help) return arguments;
   if (words.empty()) throw UsageError("there is no bundle. Usage: twostroke-generate BUNDLE [PROMPT ...]. See --help.");

@@ -3,9 +3,6 @@
 
 #include <twostroke/twostroke.h>
 
-#include <charconv>
-#include <string_view>
-
 struct Arguments {
   std::filesystem::path bundle;
   std::vector<std::string> prompts;
@@ -24,12 +21,3 @@ struct UsageError : twostroke::Error {
 
 Arguments parse_arguments(int argc, char** argv);
 std::string help_text();
-
-// Nothing unless all of the text is one number that the type holds.
-template <class Number>
-std::optional<Number> parse_number(std::string_view text) {
-  Number number{};
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  if (error != std::errc() || end != text.end()) return std::nullopt;
-  return number;
-}

@@ -1,4 +1,4 @@
-// twostroke-generate: `twostroke generate` with no Python. It uses only the library's public header.
+// twostroke-generate: `twostroke generate` with no Python. It calls the library through its public header.
 #include <chrono>
 #include <cstdio>
 

@@ -1,6 +1,7 @@
 #include "prompts.h"
 
 #include <strings.h>
+#include <utf8proc.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -10,8 +11,11 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "numbers.h"
+
 using nlohmann::json;
 using twostroke::Error;
+using twostroke::parse_number;
 using twostroke::Prompt;
 using twostroke::Token;
 using twostroke::Tokens;
@@ -67,6 +71,22 @@ std::vector<std::string> lines_of(std::string_view text) {
   return lines;
 }
 
+// As Python's str.isspace has it.
+bool is_space(utf8proc_int32_t character) {
+  const utf8proc_property_t* kind = utf8proc_get_property(character);
+  return kind->category == UTF8PROC_CATEGORY_ZS || kind->bidi_class == UTF8PROC_BIDI_CLASS_WS ||
+         kind->bidi_class == UTF8PROC_BIDI_CLASS_B || kind->bidi_class == UTF8PROC_BIDI_CLASS_S;
+}
+
+std::vector<utf8proc_int32_t> characters_of(const std::string& line, const std::string& place) {
+  std::vector<utf8proc_int32_t> characters(line.size());
+  const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(line.data());
+  const auto count = utf8proc_decompose(bytes, line.size(), characters.data(), characters.size(), {});
+  if (count < 0) throw Error(place + " is not UTF-8 text. Save it so.");
+  characters.resize(count);
+  return characters;
+}
+
 std::vector<Prompt> read_file(const std::filesystem::path& path, bool as_ids) {
   const std::string suffix = path.extension();
   const bool is_json = strcasecmp(suffix.c_str(), ".jsonl") == 0 || strcasecmp(suffix.c_str(), ".ndjson") == 0;
@@ -74,8 +94,8 @@ std::vector<Prompt> read_file(const std::filesystem::path& path, bool as_ids) {
   int number = 0;
   for (const std::string& line : lines_of(read_text(path))) {
     ++number;
-    if (line.find_first_not_of(" \t\f\v") == line.npos) continue;
     const std::string place = "line " + std::to_string(number) + " of " + path.string();
+    if (std::ranges::all_of(characters_of(line, place), is_space)) continue;
     prompts.push_back(is_json ? from_json(line, place) : read_prompt(line, as_ids));
   }
   if (prompts.empty()) throw Error(path.string() + " is empty. Give it one prompt a line.");

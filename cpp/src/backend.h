@@ -42,8 +42,10 @@ class Backend {
   virtual Tokens run(std::span<const Chunk> chunks) = 0;
 };
 
-// The options have been checked against the manifest, and `threads` is set.
-std::unique_ptr<Backend> open_onnxruntime(const Bundle& bundle, const LoadOptions& options);
-std::unique_ptr<Backend> open_tensorrt(const Bundle& bundle, const LoadOptions& options);
+// The options have been checked against the manifest, and `threads` is set. `before_fork` waits for the load's other
+// thread, whose locks a child could never take.
+std::unique_ptr<Backend> open_onnxruntime(const Bundle& bundle, const LoadOptions& options,
+                                          const std::function<void()>& before_fork);
+std::unique_ptr<Backend> open_tensorrt(const Bundle& bundle, const LoadOptions& options, int gpu);
 
 }  // namespace twostroke

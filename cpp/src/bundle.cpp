@@ -2,8 +2,6 @@
 
 #include <charconv>
 #include <cmath>
-#include <functional>
-#include <numeric>
 
 #include "errors.h"
 #include "json.h"
@@ -44,6 +42,7 @@ void check_is_folder(const fs::path& folder) {
   std::error_code error;
   const fs::file_status status = fs::status(folder, error);
   const char* remedy = ". Give the folder that `twostroke export` wrote.";
+  if (folder.empty()) fail("the bundle's path is empty", remedy);
   if (status.type() == fs::file_type::not_found) fail(folder, " does not exist", remedy);
   if (error) fail("cannot open ", folder, ": ", error.message(), ".");
   if (!fs::is_directory(status)) fail(folder, " is not a folder", remedy);
@@ -136,10 +135,6 @@ void check_size(const File& file, uint64_t size) {
 
 }  // namespace
 
-int64_t StateTensor::entry_size() const {
-  return std::accumulate(entry.begin(), entry.end(), int64_t{1}, std::multiplies());
-}
-
 Bundle::Bundle(const fs::path& folder) : path_(folder) {
   check_is_folder(folder);
   const File& manifest_file = hold(MANIFEST);
@@ -152,7 +147,7 @@ Bundle::Bundle(const fs::path& folder) : path_(folder) {
     manifest_ = to_manifest(fields);
 
     // Before the others, so that their digests show it if another export took the folder's place in between.
-    hold("generation_config.json");
+    hold("generation_config.json", "Correct it, or copy it again.");
     for (const auto& listed : fields.at("files").items()) check_size(hold(listed.key()), listed.value());
   } catch (const Json::exception& error) {
     manifest_file.refuse(summary(error));
@@ -172,8 +167,8 @@ void Bundle::check_not_written() const {
   for (const auto& [name, file] : files_) file.check_not_written();
 }
 
-const File& Bundle::hold(const std::string& name) {
-  return files_.try_emplace(name, path_ / name, "Copy the bundle again, or export it again.").first->second;
+const File& Bundle::hold(const std::string& name, const char* remedy) {
+  return files_.try_emplace(name, path_ / name, remedy).first->second;
 }
 
 }  // namespace twostroke

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "files.h"
+#include "numbers.h"
 #include "twostroke/twostroke.h"
 
 namespace twostroke {
@@ -22,7 +23,7 @@ struct StateTensor {
   std::vector<int64_t> entry;
   std::optional<int> window;
 
-  int64_t entry_size() const;
+  int64_t entry_size() const { return product(entry); }
 };
 
 struct TextSettings {
@@ -59,7 +60,7 @@ class Bundle {
   void check_not_written() const;  // call it once the files have been read
 
  private:
-  const File& hold(const std::string& name);
+  const File& hold(const std::string& name, const char* remedy = "Copy the bundle again, or export it again.");
 
   const std::filesystem::path path_;
   std::map<std::string, File> files_;

@@ -3,7 +3,6 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cstdlib>
 #include <fstream>
 #include <set>
@@ -11,14 +10,14 @@
 #include <thread>
 
 #include "errors.h"
+#include "numbers.h"
 
 namespace twostroke {
 namespace {
 
 int chosen_threads(std::string_view text) {
-  int threads = 0;
-  const char* end = std::from_chars(text.begin(), text.end(), threads).ptr;
-  if (end != text.end() || threads < 1 || threads > MOST_THREADS) {
+  const int threads = parse_number<int>(text).value_or(0);
+  if (threads < 1 || threads > MOST_THREADS) {
     fail("TWOSTROKE_THREADS must be a number from 1 to ", grouped(MOST_THREADS), ", not '", text, "'.");
   }
   return threads;

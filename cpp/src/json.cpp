@@ -6,6 +6,7 @@ namespace twostroke {
 namespace {
 
 constexpr int MOST_LEVELS = 100;  // copying or printing a value takes stack for each
+constexpr size_t LONGEST_QUOTE = 80;
 
 bool has_more_levels(const Json& value, int levels) {
   if (!value.is_structured()) return false;
@@ -23,6 +24,11 @@ Json read_json(const File& file) {
   } catch (const Json::exception& error) {
     file.refuse("it is not JSON in UTF-8 (" + summary(error) + ")");
   }
+}
+
+std::string brief(const Json& json) {
+  const std::string text = json.dump(-1, ' ', true, Json::error_handler_t::replace);
+  return text.size() <= LONGEST_QUOTE ? text : text.substr(0, LONGEST_QUOTE) + "...";
 }
 
 std::string summary(const Json::exception& error) {

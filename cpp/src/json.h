@@ -13,6 +13,9 @@ using Json = nlohmann::json;
 // Refuses the file if it is not JSON.
 Json read_json(const File& file);
 
+// As a message shows it: in ASCII, and cut short.
+std::string brief(const Json& json);
+
 // The cause, without the library's code for it.
 std::string summary(const Json::exception& error);
 

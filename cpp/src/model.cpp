@@ -9,6 +9,7 @@
 #include "cores.h"
 #include "errors.h"
 #include "generation.h"
+#include "numbers.h"
 
 namespace twostroke {
 namespace {
@@ -25,7 +26,15 @@ void check_range(const char* name, std::optional<int> count, int least, int most
   fail(name, " must be a whole number from ", least, " to ", grouped(most), ", not ", *count, ".");
 }
 
-std::unique_ptr<Backend> open_backend(const Bundle& bundle, LoadOptions options) {
+int gpu_index(std::string_view device) {
+  if (device == "cuda") return 0;
+  const int index = parse_number<int>(device.substr(device.starts_with("cuda:") ? 5 : 0)).value_or(-1);
+  if (index < 0) fail("this is a tensorrt bundle, so its device is a GPU, such as cuda:0, and not '", device, "'.");
+  return index;
+}
+
+std::unique_ptr<Backend> open_backend(const Bundle& bundle, LoadOptions options,
+                                      const std::function<void()>& before_fork) {
   const Manifest& manifest = bundle.manifest();
   if (options.max_length > manifest.max_length) {
     fail("max_length is ", grouped(*options.max_length), ", and ", describe_capacity(manifest), ". Lower max_length.");
@@ -33,14 +42,15 @@ std::unique_ptr<Backend> open_backend(const Bundle& bundle, LoadOptions options)
   check_range("max_length", options.max_length, 1, manifest.max_length);
   check_range("max_batch", options.max_batch, 1, MOST_BATCH);
   check_range("threads", options.threads, 1, MOST_THREADS);
+  if (options.engines == "") fail("the engines' path is empty. Give the folder that `twostroke build -o` wrote.");
   if (!options.threads) options.threads = usable_cores();
 
-  if (manifest.target == "tensorrt") return open_tensorrt(bundle, options);
+  if (manifest.target == "tensorrt") return open_tensorrt(bundle, options, gpu_index(options.device.value_or("cuda")));
   if (manifest.target != "cpu") {
     fail("this is a ", manifest.target, " bundle, which only Python runs. Export with --target cpu or --target tensorrt.");
   }
-  if (options.device) fail("this is a cpu bundle, so it takes no GPU. Leave the device out.");
-  return open_onnxruntime(bundle, options);
+  if (options.device.value_or("cpu") != "cpu") fail("this is a cpu bundle, so its device is cpu. Leave the device out.");
+  return open_onnxruntime(bundle, options, before_fork);
 }
 
 // For each of a prompt's samples. Adding the index would give seed 1's first sample to seed 0 as its second.
@@ -74,7 +84,7 @@ class Model::Loaded {
       : manifest_(bundle.manifest()), defaults_(bundle), options_(options) {
     if (!options_.warn) options_.warn = [](const std::string&) {};
     auto text = std::async(std::launch::async, [&] { return load_codec(bundle); });
-    backend_ = open_backend(bundle, options_);
+    backend_ = open_backend(bundle, options_, [&] { text.wait(); });
     text_ = text.get();
     bundle.check_not_written();
   }

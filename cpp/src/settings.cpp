@@ -55,10 +55,7 @@ struct Value {
 
   template <class... Parts>
   [[noreturn]] void refuse(const Parts&... fault) const {
-    constexpr size_t MOST_SHOWN = 60;
-    const std::string shown = json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
-    fail(name, '=', shown.substr(0, MOST_SHOWN), shown.size() > MOST_SHOWN ? "..." : "",
-         is_given ? " " : ", from the model's generation_config.json, ", fault...);
+    fail(name, '=', brief(json), is_given ? " " : ", from the model's generation_config.json, ", fault...);
   }
 
   template <class Number>

@@ -118,7 +118,11 @@ def test_each_of_pythons_options_is_a_flag_or_is_refused_by_name(plain, exported
     [
         ([], "there is no prompt"),
         ([""], "the prompt is empty"),
-        (["the", "--topk=3"], "there is no flag --topk=3"),
+        (["the", "--topk=3"], "there is no flag --topk"),
+        (["the", "--max-new=3"], "there is no flag --max-new"),
+        (["the", "--json=1"], "--json takes no value"),
+        (["the", "--stop", "--json"], "--stop needs a value"),
+        (["the", "--engines="], "the engines' path is empty"),
         (["the", "-x"], "there is no flag -x"),
         (["the", "--top-k"], "--top-k needs a value"),
         (["the", "--top-k=3x"], "--top-k takes a whole number, not '3x'"),
@@ -158,6 +162,7 @@ def test_bad_arguments(sanitized, exported, arguments, cause):
     [
         ("prompts.txt", "the fox".encode("utf-16"), "UTF-16"),
         ("prompts.jsonl", b'"the"\n{"messages": []}', "line 2 of"),
+        ("prompts.txt", b"the\n\ncaf\xe9", "line 3 of"),
         ("prompts.jsonl", b"[1.5]", "is not a JSON string or a list of token ids"),
     ],
 )

@@ -92,6 +92,10 @@ def test_streamed_lines_come_in_the_prompts_order(same_output, exported, more):
     same_output(exported(), *PROMPTS, *flags(eos_token_id=list(range(100, 130))), *more)
 
 
+def test_prompts_with_dashes_and_flags_between_them(same_output, exported):
+    same_output(exported(), "- a list item", "--device", "cpu", "-5 degrees", "--stop", "a b", "-")
+
+
 def test_token_ids(same_output, exported):
     same_output(exported(), "--token-ids", "5 6 7", "[8, 9]")
 
@@ -99,7 +103,7 @@ def test_token_ids(same_output, exported):
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("prompts.txt", "\ufeffthe fox\r\n\r\n  the 狐 \rthe dog"),
+        ("prompts.txt", "\ufeffthe fox\r\n\r\n\u00a0\u3000\x1c\n  the 狐 \rthe dog"),
         ("prompts.JSONL", '\ufeff"two\\nlines"\r\n[5, 6]\n \n'),
     ],
 )

@@ -17,10 +17,20 @@ def output_of(*command, **options):
     return run.stdout
 
 
+def run_path(file):
+    return re.search(r"path: \[(.*)\]", output_of("readelf", "--dynamic", file))[1].split(":")
+
+
+def test_no_library_is_looked_for_in_the_current_folder(plain):
+    for file in plain.program, plain.folder / "libtwostroke.so":
+        assert all(entry.startswith(("/", "$ORIGIN")) for entry in run_path(file))
+
+
 def test_an_install_works_moved_and_the_manuals_project_finds_it(plain, exported, tmp_path):
     output_of("cmake", "--install", plain.folder, "--prefix", tmp_path / "installed")
     prefix = (tmp_path / "installed").rename(tmp_path / "moved here")
     program = prefix / "bin/twostroke-generate"
+    assert run_path(program) + run_path(prefix / "lib/libtwostroke.so") == ["$ORIGIN/../lib", "$ORIGIN"]
     libraries = output_of("ldd", program)
     assert str(ROOT / "build") not in libraries
     assert "python" not in libraries.replace(str(tmp_path), "")

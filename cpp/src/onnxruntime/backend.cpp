@@ -47,7 +47,7 @@ bool contains(const std::vector<std::string>& names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 
-Ort::Session open_graph(const Bundle& bundle, const LoadOptions& load) {
+Ort::Session open_graph(const Bundle& bundle, const LoadOptions& load, const std::function<void()>& before_fork) {
   // The kernels' tests fork, and the child could never take a lock that another thread's load was holding.
   static std::mutex one_load;
   const std::scoped_lock lock(one_load);
@@ -55,7 +55,7 @@ Ort::Session open_graph(const Bundle& bundle, const LoadOptions& load) {
   const File& prefill = bundle.file("prefill.onnx");
   const File& weights = bundle.file("weights.bin");
   std::optional<ShippedKernels> kernels;
-  if (load.engines) kernels = shipped_kernels(bundle, *load.engines, load.warn);
+  if (load.engines) kernels = shipped_kernels(bundle, *load.engines, load.warn, before_fork);
   try {
     Ort::SessionOptions options = session_options(*load.threads);
     if (!kernels) return open_session(prefill.read(), weights, options);
@@ -72,8 +72,8 @@ Ort::Session open_graph(const Bundle& bundle, const LoadOptions& load) {
 
 class OnnxRuntimeBackend final : public Backend {
  public:
-  OnnxRuntimeBackend(const Bundle& bundle, const LoadOptions& options)
-      : manifest_(bundle.manifest()), session_(open_graph(bundle, options)) {
+  OnnxRuntimeBackend(const Bundle& bundle, const LoadOptions& options, Ort::Session session)
+      : manifest_(bundle.manifest()), session_(std::move(session)) {
     limits_.max_batch = options.max_batch.value_or(limits_.max_batch);
     limits_.max_length = options.max_length.value_or(manifest_.max_length);
 
@@ -184,8 +184,9 @@ class OnnxRuntimeBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> open_onnxruntime(const Bundle& bundle, const LoadOptions& options) {
-  return std::make_unique<OnnxRuntimeBackend>(bundle, options);
+std::unique_ptr<Backend> open_onnxruntime(const Bundle& bundle, const LoadOptions& options,
+                                          const std::function<void()>& before_fork) {
+  return std::make_unique<OnnxRuntimeBackend>(bundle, options, open_graph(bundle, options, before_fork));
 }
 
 }  // namespace twostroke

@@ -85,7 +85,8 @@ Index read_index(const std::filesystem::path& folder) {
 
 class Folder {
  public:
-  explicit Folder(const std::filesystem::path& path) : path_(path), index_(read_index(path)) {}
+  Folder(const std::filesystem::path& path, std::function<void()> before_fork)
+      : path_(path), index_(read_index(path)), before_fork_(std::move(before_fork)) {}
 
   void check_built_for(const Bundle& bundle) const {
     // Format 1 records no digest of its graphs.
@@ -139,6 +140,7 @@ class Folder {
                                   " with onnxruntime ", OrtGetApiBase()->GetVersionString(), " on ", cpu.kind);
     if (is_remembered(fact)) return std::nullopt;
     if (!known_answers_) known_answers_.emplace(read(CASES), read(TENSORS));
+    before_fork_();
     auto fault = known_answers_->find_fault(library);
     if (!fault) remember(fact);
     return fault;
@@ -146,14 +148,16 @@ class Folder {
 
   const std::filesystem::path path_;
   const Index index_;
+  const std::function<void()> before_fork_;
   std::optional<KnownAnswers> known_answers_;
 };
 
 }  // namespace
 
 ShippedKernels shipped_kernels(const Bundle& bundle, const std::filesystem::path& path,
-                               const std::function<void(const std::string&)>& warn) {
-  Folder folder(path);
+                               const std::function<void(const std::string&)>& warn,
+                               const std::function<void()>& before_fork) {
+  Folder folder(path, before_fork);
   folder.check_built_for(bundle);
   std::string graph = folder.read(GRAPH);
   return {folder.choose_library(warn), std::move(graph)};

@@ -15,8 +15,9 @@ struct ShippedKernels {
 };
 
 // The fastest build that this machine can run, and on which it gives the known answers. `warn` hears why a faster one
-// was passed over.
+// was passed over. `before_fork` is called if the known answers must run.
 ShippedKernels shipped_kernels(const Bundle& bundle, const std::filesystem::path& folder,
-                               const std::function<void(const std::string&)>& warn);
+                               const std::function<void(const std::string&)>& warn,
+                               const std::function<void()>& before_fork);
 
 }  // namespace twostroke

@@ -8,6 +8,7 @@
 
 #include "errors.h"
 #include "mapping.h"
+#include "numbers.h"
 #include "onnxruntime/tied_head.h"
 
 namespace twostroke {
@@ -66,9 +67,7 @@ Ort::Value tensor_at(const void* data, const std::vector<int64_t>& shape, ONNXTe
 }
 
 size_t bytes_in(const std::vector<int64_t>& shape, ONNXTensorElementDataType type) {
-  size_t bytes = type == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64 ? 8 : 4;
-  for (const int64_t size : shape) bytes *= size;
-  return bytes;
+  return product(shape) * (type == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64 ? 8 : 4);
 }
 
 std::string first_line(const std::exception& error) {

@@ -1,18 +1,15 @@
 #include "onnxruntime/state.h"
 
 #include <algorithm>
-#include <functional>
 #include <numeric>
+
+#include "numbers.h"
 
 namespace twostroke {
 namespace {
 
 constexpr int PAGE_TOKENS = 16;     // as in the kernels' kv_pages.h
 constexpr int FIRST_CAPACITY = 64;  // of a dense row, in tokens
-
-int64_t product(std::span<const int64_t> sizes) {
-  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
-}
 
 // The 32-bit words of one head in a page, by which the kernel tells the cache's format.
 int64_t page_words(int64_t head_size, int bits) {

@@ -46,8 +46,8 @@ std::unique_ptr<Loaded> load_checked(const Device& device, const Bundle& bundle,
 
 class TensorRTBackend final : public Backend {
  public:
-  TensorRTBackend(const Bundle& bundle, const Folder& folder, const LoadOptions& options)
-      : limits_(limits_within(folder.profiles(), options)), device_(options.device.value_or(0)) {
+  TensorRTBackend(const Bundle& bundle, const Folder& folder, const LoadOptions& options, int gpu)
+      : limits_(limits_within(folder.profiles(), options)), device_(gpu) {
     const Device::Active active(device_);
     loaded_ = load_checked(device_, bundle, folder, options);
   }
@@ -91,13 +91,13 @@ class TensorRTBackend final : public Backend {
 }  // namespace
 }  // namespace tensorrt
 
-std::unique_ptr<Backend> open_tensorrt(const Bundle& bundle, const LoadOptions& options) {
+std::unique_ptr<Backend> open_tensorrt(const Bundle& bundle, const LoadOptions& options, int gpu) {
   if (!options.engines) {
     fail("a tensorrt bundle needs its engines. Run `twostroke build ", bundle.path(),
          " -o DIR`, and pass --engines DIR.");
   }
   const tensorrt::Folder folder(*options.engines, bundle);
-  return std::make_unique<tensorrt::TensorRTBackend>(bundle, folder, options);
+  return std::make_unique<tensorrt::TensorRTBackend>(bundle, folder, options, gpu);
 }
 
 }  // namespace twostroke

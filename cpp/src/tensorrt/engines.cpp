@@ -42,6 +42,11 @@ std::string tensorrt_version() {
   return join(PACKAGE, " ", major, ".", minor, ".", patch, ".", build);
 }
 
+Logger& Logger::shared() {
+  static Logger* const only = new Logger;
+  return *only;
+}
+
 void Logger::log(Severity severity, const char* message) noexcept {
   if (severity > Severity::kERROR) return;
   const std::lock_guard lock(mutex_);
@@ -49,10 +54,14 @@ void Logger::log(Severity severity, const char* message) noexcept {
   errors_.push_back(message);
 }
 
-void Logger::raise(const std::string& action) {
+std::vector<std::string> Logger::take_errors() {
   const std::lock_guard lock(mutex_);
+  return std::exchange(errors_, {});
+}
+
+void Logger::raise(const std::string& action) {
   std::string reasons;
-  for (const std::string& error : std::exchange(errors_, {})) reasons += " " + error;
+  for (const std::string& error : take_errors()) reasons += " " + error;
   reasons.erase(reasons.find_last_not_of(". \n") + 1);
   if (strcasestr(reasons.c_str(), "out of memory") || strcasestr(reasons.c_str(), "OutOfMemory")) fail_out_of_memory();
   fail("TensorRT could not ", action, reasons.empty() ? "" : ":", reasons, ".");

@@ -22,14 +22,19 @@ std::string tensorrt_version();
 // TensorRT reports a failure as false or null, and gives the reason only to its logger.
 class Logger final : public nvinfer1::ILogger {
  public:
+  // It is never freed: TensorRT keeps its first runtime's logger until its last runtime is gone.
+  static Logger& shared();
+
   void log(Severity severity, const char* message) noexcept override;
 
   template <class... Parts>
   void require(bool succeeded, const Parts&... action) {
     if (!succeeded) raise(join(action...));
+    take_errors();  // or they would be blamed for a later failure
   }
 
  private:
+  std::vector<std::string> take_errors();
   [[noreturn]] void raise(const std::string& action);
 
   std::mutex mutex_;  // TensorRT logs from threads of its own
@@ -75,7 +80,7 @@ class Engines {
 
  private:
   const Device& device_;
-  Logger logger_;
+  Logger& logger_ = Logger::shared();
   plugins::Creators creators_;
   std::unique_ptr<nvinfer1::IRuntime> runtime_;
   std::vector<std::unique_ptr<nvinfer1::ICudaEngine>> engines_;

@@ -41,14 +41,16 @@ bool State::start(std::span<const int> lengths) {
     first += window_pages_for(length);
   }
 
-  // No pool shrinks while there is room, since a move costs the CUDA graphs.
+  // A move costs the CUDA graphs, so while there is room no pool shrinks, and the pool of pages doubles.
   const Sizes needed = sizes_for(lengths);
-  const Sizes grown{std::max(needed.pages, sizes_.pages), std::max(needed.window_pages, sizes_.window_pages),
-                    std::max(needed.slots, sizes_.slots)};
+  Sizes grown{sizes_.pages, std::max(needed.window_pages, sizes_.window_pages), std::max(needed.slots, sizes_.slots)};
+  if (needed.pages > sizes_.pages) grown.pages = std::clamp<int64_t>(2 * sizes_.pages, needed.pages, max_pages_);
   if (grown == sizes_) return false;
-  sizes_ = bytes_of(grown) <= affordable_bytes() ? grown : needed;
+  const Sizes chosen = bytes_of(grown) <= affordable_bytes() ? grown : needed;
   memory_.clear();
-  for (const StateTensor& tensor : tensors_) memory_.push_back(device_.allocate(bytes_of(tensor, sizes_)));
+  sizes_ = {};  // so that the next group allocates again if this one cannot
+  for (const StateTensor& tensor : tensors_) memory_.push_back(device_.allocate(bytes_of(tensor, chosen)));
+  sizes_ = chosen;
   return true;
 }
 
@@ -95,9 +97,7 @@ std::vector<int64_t> State::shape_of(const StateTensor& tensor, const Sizes& siz
 }
 
 size_t State::bytes_of(const StateTensor& tensor, const Sizes& sizes) const {
-  size_t bytes = tensor.dtype == "fp32" ? 4 : 2;
-  for (const int64_t size : shape_of(tensor, sizes)) bytes *= size;
-  return bytes;
+  return product(shape_of(tensor, sizes)) * (tensor.dtype == "fp32" ? 4 : 2);
 }
 
 size_t State::bytes_of(const Sizes& sizes) const {

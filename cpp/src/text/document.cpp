@@ -10,13 +10,7 @@ namespace twostroke::text {
 namespace {
 
 constexpr size_t DEEPEST = 64;
-constexpr size_t LONGEST_QUOTE = 80;
 constexpr uint64_t LARGEST_NUMBER = 1 << 24;  // token ids index a table
-
-std::string brief(const Json& json) {
-  const std::string text = json.dump(-1, ' ', true, Json::error_handler_t::replace);
-  return text.size() <= LONGEST_QUOTE ? text : text.substr(0, LONGEST_QUOTE) + "...";
-}
 
 // Takes the parser's events. It builds the tree, but for the two tables.
 class TreeBuilder {

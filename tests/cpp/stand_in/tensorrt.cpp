@@ -191,5 +191,7 @@ int32_t getInferLibBuildVersion() noexcept { return 3; }
 void* createInferRuntime_INTERNAL(void* logger, int32_t version) noexcept {
   expect_context();
   expect(version == NV_TENSORRT_VERSION, "that is not the headers' version");
+  static void* const first_logger = logger;
+  expect(logger == first_logger, "TensorRT goes on logging to the first runtime's logger");
   return static_cast<IRuntime*>(new Handle<IRuntime, Runtime>(*static_cast<ILogger*>(logger)));
 }

@@ -8,6 +8,7 @@ int main(int, char** arguments) {
   twostroke::LoadOptions load;
   load.engines = arguments[2];
   twostroke::Model model(arguments[1], load);
+  model = twostroke::Model(arguments[1], load);  // a reload: the old one closes while the new one is open
   twostroke::Options options;
   options.max_new_tokens = options.min_new_tokens = 4;
   const auto generate = [&] {
