@@ -1,3 +1,3 @@
 """Not read from the package's metadata, since a clone runs without being installed."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
