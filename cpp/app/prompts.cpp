@@ -31,7 +31,7 @@ Prompt read_prompt(std::string text, bool as_ids) {
   Tokens tokens;
   for (std::string word; words >> word;) {
     const std::optional<Token> token = parse_number<Token>(word);
-    if (!token) throw Error("with --token-ids a prompt is a list of token ids, and '" + word.substr(0, 40) + "' is none.");
+    if (!token) throw Error("with --token-ids a prompt is token ids, and '" + word.substr(0, 40) + "' is none.");
     tokens.push_back(*token);
   }
   return tokens;
@@ -110,6 +110,6 @@ std::vector<Prompt> read_prompts(const Arguments& arguments) {
   if (arguments.prompts_file) {
     for (Prompt& prompt : read_file(*arguments.prompts_file, arguments.token_ids)) prompts.push_back(std::move(prompt));
   }
-  if (prompts.empty()) throw Error("there is no prompt. Give one after the bundle, or a file of them with --prompts-file.");
+  if (prompts.empty()) throw Error("there is no prompt. Give one after the bundle, or use --prompts-file.");
   return prompts;
 }

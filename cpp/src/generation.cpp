@@ -20,7 +20,9 @@ Tokens completing_ngrams(std::span<const Token> history, size_t size) {
 }
 
 void check_is_token(Token token) {
-  if (token == NO_TOKEN_LEFT) fail("the options leave no token to choose. Suppress fewer, or lower repetition_penalty.");
+  if (token == NO_TOKEN_LEFT) {
+    fail("the options leave no token to choose. Suppress fewer, or lower repetition_penalty.");
+  }
   if (token < 0) {
     fail("the model gave NaN or infinite logits. Run `twostroke parity` to see whether the bundle is damaged; ",
          "if it is fp16, export it as bf16 or fp32.");

@@ -47,9 +47,9 @@ std::unique_ptr<Backend> open_backend(const Bundle& bundle, LoadOptions options,
 
   if (manifest.target == "tensorrt") return open_tensorrt(bundle, options, gpu_index(options.device.value_or("cuda")));
   if (manifest.target != "cpu") {
-    fail("this is a ", manifest.target, " bundle, which only Python runs. Export with --target cpu or --target tensorrt.");
+    fail("this is a ", manifest.target, " bundle, which only Python runs. Export with --target cpu or tensorrt.");
   }
-  if (options.device.value_or("cpu") != "cpu") fail("this is a cpu bundle, so its device is cpu. Leave the device out.");
+  if (options.device.value_or("cpu") != "cpu") fail("this is a cpu bundle, so it takes no GPU. Leave the device out.");
   return open_onnxruntime(bundle, options, before_fork);
 }
 

@@ -33,9 +33,9 @@ struct LoadOptions {
   // A folder from `twostroke build -o`. It holds native code: name only a folder that you trust.
   std::optional<std::filesystem::path> engines;
   std::optional<std::string> device;  // "cuda:N" or "cpu". The default follows the bundle's target.
-  std::optional<int> max_batch;   // sequences that run at one time. The default is 8, or that of a GPU's engines.
-  std::optional<int> max_length;  // tokens in a sequence, prompt included. The default is the model's own limit.
-  std::optional<int> threads;     // the default is the number of cores that this process may use
+  std::optional<int> max_batch;       // sequences that run at one time. The default is 8, or that of a GPU's engines.
+  std::optional<int> max_length;      // tokens in a sequence, prompt included. The default is the model's own limit.
+  std::optional<int> threads;         // the default is the number of cores that this process may use
   std::function<void(const std::string&)> warn = print_warning;
 };
 
