@@ -93,6 +93,8 @@ def test_a_failure_of_the_hub_is_not_taken_for_an_adapter_without_a_tokenizer(on
         (lambda folder: (folder / "adapter_config.json").write_text("{,}"), "not a JSON object"),
         (lambda folder: (folder / "chat_template.jinja").write_text("x"), "only part of a tokenizer"),
         (setting(r="4"), "sets r to the text '4'"),
+        (setting(lora_dropout=None), "sets lora_dropout to null"),
+        (setting(lora_alpha=None), "sets lora_alpha to null"),
         (setting(r=8), "size mismatch.*--base"),
         (setting(target_modules=["q_proj"]), "no place for 4 of the adapter's tensors"),
         (setting(base_model_name_or_path=None), "does not name its base"),

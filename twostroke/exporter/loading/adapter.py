@@ -199,6 +199,8 @@ def _apply(model: PreTrainedModel, peft_config: Any, adapter: SavedAdapter, weig
     except KeyError as error:
         raise UnsupportedModelError(f"the adapter {adapter.name} lacks the tensor {error}. Save it again.") from error
     except Exception as error:  # peft passes on whatever torch raises
+        if isinstance(error, TypeError):
+            _check_no_number_is_null(peft_config, adapter)
         shapes = [line.strip() for line in str(error).splitlines() if "size mismatch" in line]
         cause = shapes[0].rstrip(".") if shapes else summary(error)
         raise UnsupportedModelError(
@@ -212,6 +214,14 @@ def _apply(model: PreTrainedModel, peft_config: Any, adapter: SavedAdapter, weig
             f"{adapter.base} has no place for {len(unplaced)} of the adapter's tensors: {some_of(unplaced)}. "
             f"{WRONG_BASE}"
         )
+
+
+def _check_no_number_is_null(peft_config: Any, adapter: SavedAdapter) -> None:
+    """Only for when peft has failed, since it takes a null for some numbers."""
+    numbers = [field.name for field in dataclasses.fields(peft_config) if type(field.default) in (int, float)]
+    nulls = [name for name in numbers if getattr(peft_config, name) is None]
+    if nulls:
+        raise TwostrokeError(f"adapter_config.json of {adapter.name} sets {some_of(nulls)} to null. Write a number.")
 
 
 @torch.no_grad()
