@@ -9,6 +9,7 @@ from tests.helpers import assert_close, tokens, torch_logits
 from tests.mixtures import FORMS
 from tests.tiny import tiny_model
 from twostroke import UnsupportedModelError
+from twostroke.bundle.manifest import Bundle
 from twostroke.checker.loss import text_losses
 from twostroke.export import export_model
 from twostroke.exporter.banks import calls
@@ -135,6 +136,7 @@ def test_quantized(tmp_path, name, target, dtype, scheme):
         node.attributes.get_int("bits") or node.attributes.get_int("expert_weight_bits") for node in bank_nodes(path)
     ]
     assert bits == [int(scheme[-1])] * 2
+    assert Bundle.open(path).manifest.quantization.has_router
     found = twostroke.load(path, "onnxruntime", device="cpu").forward(tokens(100))
     kl = text_losses(tokens(100), found, torch_logits(source, tokens(100))).mean
     assert 0 < kl < (0.005 if scheme == "int8" else 0.15)

@@ -11,14 +11,17 @@ import twostroke
 from benchmarks import quality
 from tests.families import family, tiny_tokenizer
 from tests.gpu.listing import built_products
-from tests.helpers import GPT2, SMOLLM2, edit_graph, edit_json, lengths, tokens, torch_logits
+from tests.helpers import GPT2, SMOLLM2, edit_graph, edit_json, lengths, reseal, tokens, torch_logits
 from tests.test_calibration import calibrated
 from tests.test_encoders import MINILM, tiny
 from tests.test_parity import swap_keys_and_values
 from tests.tiny import LENGTH, randomised, tiny_config, tiny_model
 from twostroke import UnsupportedModelError
-from twostroke.bundle.manifest import Bundle, Stretch
+from twostroke.bundle.manifest import Bundle, Quantization, Stretch
+from twostroke.bundle.reference import Reference
+from twostroke.checker.comparison import Comparison
 from twostroke.checker.loss import Losses, text_losses
+from twostroke.checker.tolerances import tolerances
 from twostroke.export import export_model
 from twostroke.exporter.encoder import calibration_positions
 from twostroke.exporter.quantize import rounding
@@ -27,6 +30,7 @@ from twostroke.exporter.quantize.feedback import Feedback
 from twostroke.exporter.quantize.problem import Problem
 from twostroke.exporter.quantize.samples import choose_samples
 from twostroke.parity import check
+from twostroke.runtime.placement import Placement
 
 UNSEEN = (quality.TEXTS / "mixed.txt").read_text(encoding="utf-8")
 SHORT = (quality.TEXTS / "story.txt").read_text(encoding="utf-8")[-1400:]  # barely 320 tokens
@@ -100,6 +104,8 @@ def test_encoders(machine, tmp_path, name, target, scheme):
     assert (
         0 < 1 - torch.cosine_similarity(torch.tensor(found), expected, -1).mean() < (1e-3 if scheme == "int8" else 0.05)
     )
+    report = check(path, backend="onnxruntime", device="cpu")
+    assert (report.passed, len(Bundle.open(path).manifest.quantization.error_by_output)) == (True, report.outputs)
     if target == "tensorrt":
         (products,) = built_products(machine, path)
         assert all(each.sums_in_fp32 for each in products)
@@ -151,10 +157,73 @@ def test_parity_of_a_quantized_bundle_can_fail(int8, tmp_path):
     assert not check(bundle).passed
 
 
-def test_parity_fails_by_the_mean_where_one_large_error_at_export_excuses_every_element(int8, tmp_path):
-    bundle = shutil.copytree(int8, tmp_path / "bundle")
+def edit_record(bundle, **changes):
     record = json.loads((bundle / "manifest.json").read_text())["quantization"]
-    edit_json(bundle / "manifest.json", quantization=record | {"max_rel_error": 1.8})  # as SmolLM2-1.7B's at int4
+    edit_json(bundle / "manifest.json", quantization=record | changes)
+    reseal(bundle)
+
+
+def move_a_logit(bundle, sequence, share):
+    """Puts torch's answer for the sequence's first token that share of its scale from the bundle's."""
+    reference = Reference.load(bundle / "reference.npz")
+    row = reference.logits[sequence][0]
+    row[row.argmax()] -= share * np.abs(row).max()
+    reference.save(bundle / "reference.npz")
+    reseal(bundle)
+
+
+def plant_an_honest_outlier(bundle):
+    """One that export would have recorded."""
+    move_a_logit(bundle, sequence=2, share=1.5)
+    errors = Comparison(Placement(Bundle.open(bundle))).error_by_output()
+    edit_record(bundle, error_by_output=errors, max_rel_error=max(errors.values()))
+
+
+def test_one_large_error_at_export_excuses_no_other_row(int8, tmp_path):
+    bundle = shutil.copytree(int8, tmp_path / "bundle")
+    plant_an_honest_outlier(bundle)
+    assert check(bundle).passed
+
+    move_a_logit(bundle, sequence=1, share=0.8)
+    report = check(bundle)
+    assert (report.passed, report.changed_files) == (False, ())
+    assert (report.worst.output, report.worst_mismatch.output) == ("sequence 2, token 0", "sequence 1, token 0")
+    assert "sequence 1, token 0" in str(report)
+    assert report.max_rel_error < report.tolerance
+    assert report.mean_rel_error < report.mean_tolerance
+
+    edit_record(bundle, error_by_output={})  # an older bundle has only the largest error
+    assert check(bundle).passed
+
+
+@pytest.mark.parametrize(
+    ("usual", "outlier", "has_router", "expected"),
+    [
+        (0.02, 0.03, False, 0.06),  # never past the largest error's own tolerance
+        (0.02, 0.3, False, 0.08),
+        (0.2, 1.8, False, 0.5),  # a row of zeros fails
+        (0.02, 0.2, True, 0.4),  # the route that flipped may flip in another row
+        (0.02, 1.8, True, 0.5),
+    ],
+)
+def test_how_far_an_outlier_loosens_the_other_rows(usual, outlier, has_router, expected):
+    errors = {f"row {index}": usual for index in range(60)} | {"lucky": 0.0, "outlier": outlier}
+    record = Quantization("int8", 0.3, 0.01, None, outlier, usual / 4, error_by_output=errors, has_router=has_router)
+    allowed = tolerances(np.zeros(1), record, rounds_its_own_way=False)
+    assert (allowed.of("lucky"), allowed.of("outlier")) == pytest.approx((expected, 2 * outlier), abs=2e-4)
+    on_own_prompts = tolerances(np.zeros(1), record, rounds_its_own_way=False, has_own_prompts=True)
+    assert on_own_prompts.of("lucky") > 2 * outlier
+
+
+def test_export_records_every_rows_error(int8):
+    record = Bundle.open(int8).manifest.quantization
+    assert len(record.error_by_output) == check(int8).outputs
+    assert (max(record.error_by_output.values()), record.has_router) == (record.max_rel_error, False)
+
+
+def test_an_older_bundle_fails_by_the_mean_where_one_large_error_excuses_every_element(int8, tmp_path):
+    bundle = shutil.copytree(int8, tmp_path / "bundle")
+    edit_record(bundle, max_rel_error=1.8, error_by_output={})  # as SmolLM2-1.7B's at int4
     edit_graph(bundle, "decode.onnx", swap_keys_and_values)
     report = check(bundle)
     assert (report.passed, report.changed_files, report.mismatch_ratio) == (False, (), 0)

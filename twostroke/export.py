@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import torch
 
     from twostroke.exporter.module_shapes import StatedAxes
-    from twostroke.exporter.quantize.calibrate import Calibration
+    from twostroke.exporter.write import Unrounded
 
 __all__ = ["export_model", "export_module"]
 
@@ -91,7 +91,7 @@ def export_model(
             release_memory()
             say("measuring the loss")
             manifest, outcome = _with_measured_loss(
-                Bundle(folder, manifest), quantize, size_ratio, unrounded.calibration, max_loss, say
+                Bundle(folder, manifest), quantize, size_ratio, unrounded, max_loss, say
             )
         say("sealing the files")
         seal(folder, manifest)  # last: without it, nothing loads
@@ -192,12 +192,13 @@ def _with_16_bit_cache(manifest: Manifest) -> Manifest:
 
 
 def _with_measured_loss(
-    bundle: Bundle, scheme: Scheme, size_ratio: float, calibrated: "Calibration", max_loss: float | None, say: Progress
+    bundle: Bundle, scheme: Scheme, size_ratio: float, unrounded: "Unrounded", max_loss: float | None, say: Progress
 ) -> tuple[Manifest, str]:
     """Also returns the figures as a sentence. Raises if the loss is too large."""
     from twostroke.checker.comparison import Comparison
     from twostroke.checker.loss import measure_loss
 
+    calibrated = unrounded.calibration
     losses = measure_loss(Placement(bundle), calibrated.held_out, calibrated.answers)
     worst = losses.worst_stretch()
     on_own_text = losses.first(calibrated.own_tokens)
@@ -215,8 +216,19 @@ def _with_measured_loss(
     )
     _check_loss(loss, worst.loss, max_loss or MAX_LOSS[bundle.manifest.task][scheme], scheme, outcome)
     # Parity will hold the bundle to the errors that it has now.
-    report = Comparison(Placement(bundle), progress=say).report()
-    record = Quantization(scheme, size_ratio, loss, perplexity, report.max_rel_error, report.mean_rel_error, worst)
+    comparison = Comparison(Placement(bundle), progress=say)
+    report = comparison.report()
+    record = Quantization(
+        scheme=scheme,
+        size_ratio=size_ratio,
+        loss=loss,
+        perplexity_ratio=perplexity,
+        max_rel_error=report.max_rel_error,
+        mean_rel_error=report.mean_rel_error,
+        worst_stretch=worst,
+        error_by_output=comparison.error_by_output(),
+        has_router=unrounded.has_router,
+    )
     return msgspec.structs.replace(bundle.manifest, quantization=record), outcome
 
 

@@ -13,7 +13,9 @@ from benchmarks.gpu.devices import WrongResultError
 from tests.cpp.gpu_host import STEP_TOKENS, GpuHost
 from tests.cpp.programs import flags, without_python
 from tests.damage import DAMAGES
+from tests.families import family
 from tests.helpers import edit_json, lengths, reseal, stored_weight, tokens
+from tests.test_quantization import move_a_logit, plant_an_honest_outlier
 from tests.tiny import LENGTH, VOCAB, tiny_model
 from twostroke.cuda_driver import driver_cuda
 from twostroke.export import export_model
@@ -124,6 +126,15 @@ def test_so_does_a_quantized_model_with_sinks_which_is_held_to_its_mean_error(ho
     assert "its mean error is" in host.error(path, engines)
 
 
+@pytest.mark.full
+def test_one_large_error_at_export_excuses_no_other_row(host, ship, tmp_path):
+    path = export_model(family("llama"), tmp_path, "tensorrt", dtype="fp32", quantize="int8", progress=False)
+    plant_an_honest_outlier(path)
+    assert host.generate(path, ship(path), PROMPTS, lengths(1)) == from_python(path, PROMPTS, lengths(1))
+    move_a_logit(path, sequence=1, share=0.8)
+    assert "at token 0 of the reference's sequence 1" in host.error(path, ship(path))
+
+
 def test_a_16_bit_model_passes_its_check(host, ship, exported):
     path = exported("llama", "tensorrt", "fp16")
     assert host.generate(path, ship(path), PROMPTS, lengths(1)) == from_python(path, PROMPTS, lengths(1))
@@ -173,7 +184,7 @@ def test_the_check_is_paritys_and_a_pass_is_remembered(new_host, llama, engines,
         enqueues.append(new_host.counts["enqueues"])
     assert enqueues[0] > enqueues[1] == 1
     plan = json.loads((engines / "engines.json").read_text())["for_cpp"]["check"]
-    assert plan["tolerance"] == check(llama).tolerance
+    assert {each for rows in plan["tolerances"] for each in rows} == {check(llama).tolerance}
 
 
 @pytest.mark.parametrize(

@@ -194,6 +194,8 @@ class Quantization(msgspec.Struct, frozen=True):
     max_rel_error: float
     mean_rel_error: float
     worst_stretch: Stretch | None = None  # of 128 tokens. None in a bundle from before it was measured.
+    error_by_output: dict[str, float] = {}  # the largest relative error of each. Empty in an older bundle.
+    has_router: bool = False  # whether rounding can flip a choice that the graph makes, as of a mixture's experts
 
 
 class TextSettings(msgspec.Struct, frozen=True):

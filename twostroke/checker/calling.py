@@ -34,6 +34,7 @@ class CallingTrial:
         fitting = [index for index, feed in enumerate(calls.inputs) if self._fits_the_engines(feed)]
         if not fitting:
             raise TwostrokeError("these engines are too small to be checked. Raise max_batch or max_length.")
+        self._calls = fitting
         self._inputs = [calls.inputs[index] for index in fitting]
         self.expected = [calls.outputs[index] for index in fitting]
         self.torch_errors = calls.torch_errors
@@ -45,6 +46,10 @@ class CallingTrial:
 
     def sides(self) -> dict[str, Side]:
         return {"as served": self._running}
+
+    def full_name(self, step: int, output: str) -> str:
+        """The same whichever calls the engines leave out."""
+        return f"call {self._calls[step]}, {output}"
 
     def is_logits(self, output: str) -> bool:
         return "logits" in output

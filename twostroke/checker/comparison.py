@@ -38,8 +38,7 @@ class Comparison:
             raise TwostrokeError("prompts of your own need the model to run them. Name it with --against.")
         self._placement = placement
         self._source = against
-        self._has_own_prompts = bool(prompts)
-        self._rounds_a_merge = False
+        rounds_its_own_way = placement.gpu is not None
         self._against = "the bundle's torch outputs"
         kind = DecodingTrial if isinstance(manifest, DecoderManifest) else CallingTrial
         if against is None:
@@ -47,7 +46,7 @@ class Comparison:
         else:
             self._against = type(against).__name__ if callable(against) else str(against)
             model = live_model(manifest, against)
-            self._rounds_a_merge = _rounds_a_merge(manifest, model)
+            rounds_its_own_way |= _rounds_a_merge(manifest, model)
             try:
                 self._trial = kind(placement, model, prompts, progress)
             except (IndexError, RuntimeError, TypeError) as error:
@@ -57,6 +56,9 @@ class Comparison:
                 ) from error
             del model
             release_memory()  # the model and the bundle are never in memory together
+        self._tolerances = tolerances(
+            self._trial.torch_errors, manifest.quantization, rounds_its_own_way, has_own_prompts=bool(prompts)
+        )
         expected = self._trial.expected
         sides = self._trial.sides()
         costs = self._trial.costs
@@ -71,22 +73,19 @@ class Comparison:
         with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
             file.write_text(self._results.to_json())
 
+    def error_by_output(self) -> dict[str, float]:
+        """The largest relative error of each, by its full name."""
+        _, worst = measure(self._pairs())
+        return {self._trial.full_name(each.step, each.output): each.rel_error for each in _worst_of_each_output(worst)}
+
     def report(self) -> Report:
         trial = self._trial
-        tolerance, mean_tolerance = tolerances(
-            trial.torch_errors,
-            self._placement.bundle.manifest.quantization,
-            rounds_its_own_way=self._placement.gpu is not None or self._rounds_a_merge,
-            has_own_prompts=self._has_own_prompts,
-        )
-        pairs = [
-            Pair(step, name, expected, found[step][name], trial.is_logits(name))
-            for _, found in list(self._results)[1:]
-            for step, outputs in enumerate(trial.expected)
-            for name, expected in outputs.items()
-        ]
-        figures, worst = measure(pairs, tolerance)
-        failures = self._failures(tolerance)
+        pairs = self._pairs()
+        figures, worst = measure(pairs)
+        failures = self._failures()
+        worst = _worst_of_each_output(worst)
+        mismatches = [each for each in worst if (each.step, each.output) in failures]
+        mean_tolerance = self._tolerances.mean
         is_off_on_average = mean_tolerance is not None and figures.mean_rel_error > mean_tolerance
         if is_off_on_average and figures.worst and not failures:
             failures = [(figures.worst.step, figures.worst.output)]
@@ -98,9 +97,8 @@ class Comparison:
             load = partial(live_model, self._placement.bundle.manifest, self._source)
             observations, tapped = trial.look_inside(load, step, output)
             # A fault may be small beside a hidden state's scale, which a few huge features set.
-            layer, module, by_layer = explain(observations, tapped, tolerance / 4)
+            layer, module, by_layer = explain(observations, tapped, self._tolerance(step, output) / 4)
             divergence = Divergence(step, layer, module)
-        worst = _worst_of_each_output(worst)
         by_step = [0.0] * len(trial.expected)
         for element in worst:
             by_step[element.step] = max(by_step[element.step], element.rel_error)
@@ -110,30 +108,40 @@ class Comparison:
             against=self._against,
             outputs=sum(map(len, trial.expected)),
             steps=len(trial.expected),
+            least_tolerance=min(pair.tolerance for pair in pairs),
             mean_tolerance=mean_tolerance,
             first_divergence=divergence if failures else None,
             error_by_step=by_step,
             error_by_layer=by_layer,
+            worst_mismatch=mismatches[0] if mismatches else None,
             worst_elements=worst[:_LISTED],
             diverging_tokens=trial.diverging_tokens(pairs)[:_LISTED],
             prompts=trial.prompts,
         )
 
-    def _failures(self, tolerance: float) -> list[tuple[int, str]]:
+    def _tolerance(self, step: int, output: str) -> float:
+        return self._tolerances.of(self._trial.full_name(step, output))
+
+    def _pairs(self) -> list[Pair]:
+        return [
+            Pair(step, name, expected, found[step][name], self._tolerance(step, name), self._trial.is_logits(name))
+            for _, found in list(self._results)[1:]
+            for step, outputs in enumerate(self._trial.expected)
+            for name, expected in outputs.items()
+        ]
+
+    def _failures(self) -> list[tuple[int, str]]:
         """The step and the name of each output that Polygraphy finds out of tolerance."""
-
-        def judge(found: Any, expected: Any) -> Any:
-            allowed = {name: allowance(array, tolerance) for name, array in expected.items()}
-            compare = SimpleCompareFunc(atol=allowed, rtol=MASK_TOLERANCE, infinities_compare_equal=True)
-            return compare(found, expected) if allowed else {}
-
-        with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):
-            comparisons = [(index, 0) for index in range(1, len(self._results))]
-            (accuracy,) = Comparator.compare_accuracy(self._results, comparisons=comparisons, compare_func=judge)
         failures = []
-        for _, steps in accuracy.items():
-            for step, verdicts in enumerate(steps):
-                failures += [(step, name) for name, passed in verdicts.items() if not passed]
+        (_, torch_steps), *sides = self._results
+        with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):
+            for step, expected in enumerate(torch_steps):
+                allowed = {name: allowance(array, self._tolerance(step, name)) for name, array in expected.items()}
+                if not allowed:
+                    continue
+                compare = SimpleCompareFunc(atol=allowed, rtol=MASK_TOLERANCE, infinities_compare_equal=True)
+                for _, found in sides:
+                    failures += [(step, name) for name, passed in compare(found[step], expected).items() if not passed]
         return failures
 
 

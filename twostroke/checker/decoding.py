@@ -14,7 +14,7 @@ from twostroke.bundle.manifest import DecoderManifest
 from twostroke.bundle.reference import Case, Reference, Tensors
 from twostroke.checker.figures import Pair
 from twostroke.checker.lanes import Feed, Lanes
-from twostroke.checker.plan import Span, plan_steps, trial_limits
+from twostroke.checker.plan import Span, plan_steps, row_name, trial_limits
 from twostroke.checker.report import DivergingToken
 from twostroke.checker.runners import Side
 from twostroke.checker.taps import Observation, Tapped, observe
@@ -48,7 +48,7 @@ class DecodingTrial:
         self._steps = plan_steps(self._cases, self._limits)
         self.costs = [cost_of_pass(sum(span.stop - span.start for span in step)) for step in self._steps]
         self._rows = {
-            _name(i, token): (i, int(token)) for i, case in enumerate(self._cases) for token in case.logit_indices
+            row_name(i, token): (i, int(token)) for i, case in enumerate(self._cases) for token in case.logit_indices
         }
         logits = dict(zip(self._rows, (row for each in reference.logits for row in each), strict=True))
         self.expected = [{name: logits[name] for span in step for name in self._compared(span)} for step in self._steps]
@@ -56,6 +56,10 @@ class DecodingTrial:
 
     def sides(self) -> dict[str, Side]:
         return {name: partial(self._running, way) for name, way in self._placement.ways_to_open(self._limits).items()}
+
+    def full_name(self, step: int, output: str) -> str:
+        """The same however the trial is cut into steps."""
+        return output
 
     def is_logits(self, output: str) -> bool:
         return True
@@ -112,7 +116,9 @@ class DecodingTrial:
 
     def _compared(self, span: Span) -> list[str]:
         return [
-            _name(span.case, token) for token in self._cases[span.case].logit_indices if span.start <= token < span.stop
+            row_name(span.case, token)
+            for token in self._cases[span.case].logit_indices
+            if span.start <= token < span.stop
         ]
 
     def _text(self, token_ids: Any) -> str:
@@ -143,7 +149,3 @@ def _case(token_ids: list[int]) -> Case:
     prompt = max(length - _FORCED, (length + 1) // 2)
     rows = np.union1d(np.linspace(0, prompt - 1, 16).astype(int), np.arange(prompt - 1, length))
     return Case(np.array(token_ids, np.int32), np.arange(length, dtype=np.int32), prompt, rows.astype(np.int32))
-
-
-def _name(case: int, token: int) -> str:
-    return f"sequence {case}, token {token}"

@@ -20,6 +20,7 @@ class Pair:
     output: str
     expected: NDArray[Any]
     found: NDArray[Any]
+    tolerance: float
     is_logits: bool = True
 
 
@@ -30,13 +31,14 @@ class Element(msgspec.Struct, frozen=True):
     expected: float
     found: float
     rel_error: float
+    tolerance: float  # its output's
 
 
 class Figures(msgspec.Struct, frozen=True, kw_only=True):
     """Relative errors and the tolerance are shares of each tensor's scale. A NaN is an infinite error."""
 
     passed: bool
-    tolerance: float
+    tolerance: float  # the largest, if the tensors have their own
     max_abs_error: float
     mean_abs_error: float
     max_rel_error: float
@@ -54,7 +56,7 @@ class Figures(msgspec.Struct, frozen=True, kw_only=True):
 
 def compare(found: Any, expected: Any, tolerance: float = FP32_TOLERANCE) -> Figures:
     """Any two tensors or arrays. The result is true if they agree; a NaN or another shape never does."""
-    return measure([Pair(0, "tensor", _as_array(expected), _as_array(found))], tolerance)[0]
+    return measure([Pair(0, "tensor", _as_array(expected), _as_array(found), tolerance)])[0]
 
 
 def allowance(expected: NDArray[Any], tolerance: float) -> float:
@@ -62,12 +64,12 @@ def allowance(expected: NDArray[Any], tolerance: float) -> float:
     return tolerance * scale_of(expected) if expected.dtype.kind == "f" else 0.0
 
 
-def measure(pairs: Sequence[Pair], tolerance: float) -> tuple[Figures, list[Element]]:
+def measure(pairs: Sequence[Pair]) -> tuple[Figures, list[Element]]:
     """The figures of all, and each pair's worst element."""
     misshapen = [pair for pair in pairs if pair.found.shape != pair.expected.shape]
     comparable = [pair for pair in pairs if pair.found.shape == pair.expected.shape and pair.expected.size]
     with np.errstate(all="ignore"):
-        errors = [_errors_of(pair, tolerance) for pair in comparable]
+        errors = [_errors_of(pair) for pair in comparable]
     elements = max(sum(pair.expected.size for pair in comparable), 1)
     mismatches = sum(each.mismatches for each in errors)
     agreements = [agrees for each in errors for agrees in each.agreements]
@@ -76,7 +78,7 @@ def measure(pairs: Sequence[Pair], tolerance: float) -> tuple[Figures, list[Elem
     overall = max(worst, key=lambda element: element.rel_error, default=None)
     figures = Figures(
         passed=not mismatches,
-        tolerance=tolerance,
+        tolerance=max(pair.tolerance for pair in pairs),
         max_abs_error=max((each.largest for each in errors), default=0.0),
         mean_abs_error=sum(each.total for each in errors) / elements,
         max_rel_error=overall.rel_error if overall else 0.0,
@@ -105,12 +107,12 @@ class _Errors:
     divergences: list[float]
 
 
-def _errors_of(pair: Pair, tolerance: float) -> _Errors:
+def _errors_of(pair: Pair) -> _Errors:
     expected = pair.expected.astype(np.float64)
     found = pair.found.astype(np.float64)
     error = np.where(found == expected, 0, np.abs(found - expected))  # equal infinities agree
     error = np.nan_to_num(error, nan=np.inf, posinf=np.inf)
-    allowed = allowance(pair.expected, tolerance)
+    allowed = allowance(pair.expected, pair.tolerance)
     if pair.expected.dtype.kind == "f":
         allowed += MASK_TOLERANCE * np.nan_to_num(np.abs(expected), posinf=0)
     scale = scale_of(pair.expected) or 1
@@ -122,7 +124,9 @@ def _errors_of(pair: Pair, tolerance: float) -> _Errors:
         largest=largest,
         total=float(error.sum()),
         mismatches=int((error > allowed).sum()),
-        worst=Element(pair.step, pair.output, index, float(expected[index]), float(found[index]), largest / scale),
+        worst=Element(
+            pair.step, pair.output, index, float(expected[index]), float(found[index]), largest / scale, pair.tolerance
+        ),
         agreements=np.ravel(found.argmax(-1) == expected.argmax(-1)).tolist() if has_rows else [],
         divergences=np.ravel(kl_divergence(expected, found)).tolist() if has_rows else [],
     )

@@ -24,6 +24,10 @@ class Span(NamedTuple):
     stop: int
 
 
+def row_name(case: int, token: int) -> str:
+    return f"sequence {case}, token {token}"
+
+
 def trial_limits(cases: list[Case], engine_limits: Limits | None) -> Limits:
     max_batch = min(len(cases), _MOST_LANES)
     max_length = max(len(case.token_ids) for case in cases)
@@ -41,7 +45,11 @@ def plan_for_cpp(bundle: Bundle, engine_limits: Limits) -> CheckPlan:
     reference = Reference.load(bundle.file(names.REFERENCE))
     limits = trial_limits(reference.cases, engine_limits)
     allowed = tolerances(reference.torch_errors, bundle.manifest.quantization, rounds_its_own_way=True)
-    return CheckPlan(limits.max_batch, plan_steps(reference.cases, limits), allowed.each, MASK_TOLERANCE, allowed.mean)
+    by_row = [
+        [allowed.of(row_name(index, token)) for token in case.logit_indices]
+        for index, case in enumerate(reference.cases)
+    ]
+    return CheckPlan(limits.max_batch, plan_steps(reference.cases, limits), by_row, MASK_TOLERANCE, allowed.mean)
 
 
 def plan_steps(cases: list[Case], limits: Limits) -> list[list[Span]]:

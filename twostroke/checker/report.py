@@ -46,6 +46,7 @@ class Report(Figures, frozen=True, kw_only=True):
     against: str
     outputs: int
     steps: int
+    least_tolerance: float  # less than `tolerance` only for a quantized bundle, whose outputs have their own
     mean_tolerance: float | None = None  # for mean_rel_error. Only a quantized bundle has one.
     weights_intact: bool = True
     changed_files: tuple[str, ...] = ()
@@ -54,6 +55,7 @@ class Report(Figures, frozen=True, kw_only=True):
     first_divergence: Divergence | None
     error_by_step: list[float]  # the largest relative error
     error_by_layer: dict[str, float]  # by block, at the first divergence or else at the first step; needs `against`
+    worst_mismatch: Element | None  # the worst element of the outputs that are out of tolerance
     worst_elements: list[Element]
     diverging_tokens: list[DivergingToken]
     prompts: list[str]
@@ -87,12 +89,15 @@ class Report(Figures, frozen=True, kw_only=True):
         lines["absolute error"] = f"max {self.max_abs_error:.2e}, mean {self.mean_abs_error:.2e}"
         lines["relative error"] = f"max {self.max_rel_error:.2e}, mean {self.mean_rel_error:.2e}"
         lines["tolerance"] = f"{self.tolerance:.2e} of each output's largest value"
+        if self.least_tolerance < self.tolerance:
+            lines["tolerance"] = f"{self.least_tolerance:.2e} to {lines['tolerance']}"
         if self.mean_tolerance is not None:
             lines["tolerance"] += f", and {self.mean_tolerance:.2e} on average"
         lines["mismatch ratio"] = f"{self.mismatch_ratio:.4%}"
         if self.worst:
-            place = f"step {self.worst.step}, {self.worst.output} {list(self.worst.index)}"
-            lines["worst element"] = f"{place}: {self.worst.found:.7g} for torch's {self.worst.expected:.7g}"
+            lines["worst element"] = _describe(self.worst)
+        if self.worst_mismatch and self.worst_mismatch != self.worst:
+            lines["worst mismatch"] = _describe(self.worst_mismatch)
         if self.top1_agreement is not None:
             lines["top-1 agreement"] = f"{self.top1_agreement:.1%}"
         if self.max_kl is not None:
@@ -101,3 +106,8 @@ class Report(Figures, frozen=True, kw_only=True):
 
     def __str__(self) -> str:
         return "\n".join([self.title(), *(f"  {name:<17}{text}" for name, text in self.lines().items())])
+
+
+def _describe(element: Element) -> str:
+    place = f"step {element.step}, {element.output} {list(element.index)}"
+    return f"{place}: {element.found:.7g} for torch's {element.expected:.7g}"

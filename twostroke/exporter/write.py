@@ -47,6 +47,10 @@ class Unrounded:
     trace: ir.Model
     calibration: Calibration
 
+    @property
+    def has_router(self) -> bool:
+        return any(node.op_type in ("TopK", "ArgMax") for node in self.trace.graph.all_nodes())
+
 
 def write_model_bundle(
     source: Source,

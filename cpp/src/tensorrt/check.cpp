@@ -23,6 +23,7 @@ struct Row {
   int sequence;
   int token;
   std::span<const float> expected;
+  double tolerance;
 };
 
 struct ForcedStep {
@@ -32,23 +33,27 @@ struct ForcedStep {
   std::vector<Row> rows;
 };
 
-ForcedStep prepare(const std::vector<Span>& spans, const std::vector<Case>& cases, int max_batch, size_t vocab_size) {
+ForcedStep prepare(const std::vector<Span>& spans, const std::vector<Case>& cases, const CheckPlan& plan,
+                   size_t vocab_size) {
   if (spans.empty()) refuse_plan();
   ForcedStep step;
   for (const auto [sequence, start, stop] : spans) {
     if (sequence < 0 || sequence >= std::ssize(cases)) refuse_plan();
     const Case& own = cases[sequence];
     if (start < 0 || start >= stop || stop > std::ssize(own.token_ids)) refuse_plan();
+    const std::vector<double>& tolerances = plan.tolerances[sequence];
+    if (tolerances.size() != own.logit_indices.size()) refuse_plan();
 
     for (size_t row = 0; row < own.logit_indices.size(); ++row) {
       const int token = own.logit_indices[row];
       if (token < start || token >= stop) continue;
       step.logit_indices.push_back(step.position_ids.size() + token - start);
-      step.rows.push_back({sequence, token, std::span(own.logits).subspan(row * vocab_size, vocab_size)});
+      const auto expected = std::span(own.logits).subspan(row * vocab_size, vocab_size);
+      step.rows.push_back({sequence, token, expected, tolerances[row]});
     }
     for (int token = start; token < stop; ++token) step.position_ids.push_back(own.position_ids[token]);
     const auto tokens = std::span(own.token_ids).subspan(start, stop - start);
-    step.chunks.push_back({sequence % max_batch, start, tokens, nullptr});
+    step.chunks.push_back({sequence % plan.max_batch, start, tokens, nullptr});
   }
   return step;
 }
@@ -70,7 +75,7 @@ double compare(const Loaded& loaded, const CheckPlan& plan, const Row& row, std:
     const double expected = row.expected[index];
     if (found[index] == expected) continue;
     const double error = std::abs(found[index] - expected);
-    const double allowed = plan.tolerance * scale + plan.mask_tolerance * std::abs(expected);
+    const double allowed = row.tolerance * scale + plan.mask_tolerance * std::abs(expected);
     if (!std::isfinite(error) || error > allowed) {
       refuse(loaded, join("does not give torch's answers (at token ", row.token, " of the reference's sequence ",
                           row.sequence, ", logit ", index, " is ", found[index], ", and torch's is ", expected, ")"));
@@ -83,13 +88,13 @@ double compare(const Loaded& loaded, const CheckPlan& plan, const Row& row, std:
 }  // namespace
 
 void check_logits(Loaded& loaded, const CheckPlan& plan, const std::vector<Case>& cases) {
-  if (plan.max_batch > loaded.profiles.max_batch) refuse_plan();
+  if (plan.max_batch > loaded.profiles.max_batch || plan.tolerances.size() != cases.size()) refuse_plan();
   std::vector<ForcedStep> steps;
   std::vector<int> lengths(plan.max_batch, 1);
   int max_rows = plan.max_batch;
   size_t rows = 0;
   for (const std::vector<Span>& spans : plan.steps) {
-    const ForcedStep& step = steps.emplace_back(prepare(spans, cases, plan.max_batch, loaded.manifest.vocab_size));
+    const ForcedStep& step = steps.emplace_back(prepare(spans, cases, plan, loaded.manifest.vocab_size));
     for (const Chunk& chunk : step.chunks) {
       lengths[chunk.sequence] = std::max<int>(lengths[chunk.sequence], chunk.cached + chunk.tokens.size());
     }

@@ -20,7 +20,7 @@ int count(const File& file, const Json& fields, const char* name) {
 CheckPlan read_check_plan(const File& file, const Json& fields) {
   CheckPlan plan{.max_batch = count(file, fields, "max_batch"),
                  .steps = {},
-                 .tolerance = fields.at("tolerance"),
+                 .tolerances = fields.at("tolerances"),
                  .mask_tolerance = fields.at("mask_tolerance"),
                  .mean_tolerance = nullable<double>(fields, "mean_tolerance")};
   for (const Json& step : fields.at("steps")) {

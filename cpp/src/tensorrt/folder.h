@@ -33,8 +33,8 @@ struct Span {
 struct CheckPlan {
   int max_batch;  // the reference's sequence i takes place i % max_batch
   std::vector<std::vector<Span>> steps;
-  double tolerance;
-  double mask_tolerance;  // a share of each logit, on top of that
+  std::vector<std::vector<double>> tolerances;  // for each of the reference's sequences, one for each row of its logits
+  double mask_tolerance;                        // a share of each logit, on top of that
   std::optional<double> mean_tolerance;
 };
 

@@ -174,7 +174,7 @@ class CheckPlan(msgspec.Struct, frozen=True):
 
     max_batch: int  # the reference's sequence i takes place i % max_batch
     steps: Sequence[Sequence[tuple[int, int, int]]]  # each is some sequences, and where their new tokens start and stop
-    tolerance: float
+    tolerances: Sequence[Sequence[float]]  # for each of the reference's sequences, one for each row of its logits
     mask_tolerance: float
     mean_tolerance: float | None
 
