@@ -23,7 +23,7 @@ from benchmarks.store import STORE, bundle_of
 
 PROGRAM = "build/cpp/twostroke-generate"
 PROMPT = "The quick brown fox jumps over the lazy dog, and then"
-START_ROUNDS = 11
+START_ROUNDS = 41
 DECODE_ROUNDS = 5
 PROMPT_TOKENS = 4
 NEW_TOKENS = 64
