@@ -3,6 +3,7 @@ MODEL ?= openai-community/gpt2
 PROMPT ?= A two-stroke engine is
 SM ?= 90
 PORT ?= 8000
+MAKEFLAGS += --no-print-directory
 JOBS ?= $(shell nproc)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt

@@ -19,7 +19,8 @@ def without_python(**settings):
         "PATH": "/nonexistent",
         "TWOSTROKE_CACHE": str(cache_root()),
         "TWOSTROKE_THREADS": os.environ["TWOSTROKE_THREADS"],
-        "ASAN_OPTIONS": f"exitcode={SANITIZER_STATUS}",
+        # GCC 12 may misjudge where a loaded library keeps its thread-local storage, and then crash in the leak check.
+        "ASAN_OPTIONS": f"exitcode={SANITIZER_STATUS}:intercept_tls_get_addr=0",
         "UBSAN_OPTIONS": f"exitcode={SANITIZER_STATUS}",
         **settings,
     }

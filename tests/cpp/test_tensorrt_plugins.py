@@ -1,6 +1,7 @@
 """Each C++ plugin's `enqueue`, called as TensorRT calls it, over the host build of the kernels and against float64."""
 
 import ctypes
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -39,6 +40,7 @@ def enqueue(tensorrt_root, plain, monkeypatch):
     monkeypatch.setenv("STAND_IN_KERNELS", str(host_library()))
     run_plugin = ctypes.CDLL(plain.folder / "tests/stand_in/libone_plugin.so").run_plugin
     run_plugin.restype = ctypes.c_char_p
+    assert "stand_in/libcuda" not in Path("/proc/self/maps").read_text()
 
     def run(name, attributes, inputs, outputs):
         arrays = [as_typed(np.ascontiguousarray(each)) for each in (*inputs, *outputs)]

@@ -21,8 +21,9 @@ set_target_properties(stand_in_tensorrt PROPERTIES OUTPUT_NAME nvinfer SOVERSION
 target_include_directories(stand_in_tensorrt SYSTEM PRIVATE ${ONNXRUNTIME_INCLUDE_DIR})
 target_link_libraries(stand_in_tensorrt PRIVATE stand_in_driver ${ONNXRUNTIME_LIBRARY})
 
-add_library(one_plugin SHARED one_plugin.cpp plugin_layer.cpp)
-target_link_libraries(one_plugin PRIVATE stand_in_driver stand_in_kernels)
+# pytest's own process loads it, and must gain no library named libcuda.so.1, which later tests would take for a driver.
+add_library(one_plugin SHARED driver.cpp kernels.cpp one_plugin.cpp plugin_layer.cpp)
+target_link_libraries(one_plugin PRIVATE ${CMAKE_DL_LIBS})
 
 add_executable(twice twice.cpp)
 target_link_libraries(twice PRIVATE twostroke Threads::Threads)
