@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from twostroke.errors import BundleError, RequestError, TwostrokeError, UnsupportedModelError
 
 if TYPE_CHECKING:
+    from twostroke.building import build
     from twostroke.checker.figures import compare
-    from twostroke.deploy import build, load
+    from twostroke.deploy import load
     from twostroke.runtime.encoder import Encoder
     from twostroke.runtime.events import Event, Result, Score
     from twostroke.runtime.model import Model
@@ -40,7 +41,7 @@ _HOMES = {
     "compare": "checker.figures",
     "Encoder": "runtime.encoder",
     "Module": "runtime.module",
-    "build": "deploy",
+    "build": "building",
     "load": "deploy",
     "Model": "runtime.model",
     "Event": "runtime.events",

@@ -7,16 +7,15 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, cast, get_args
+from typing import TYPE_CHECKING, cast
 
 from twostroke.bundle import names
 from twostroke.bundle.integrity import ReplacedError, pinned, verify
 from twostroke.bundle.manifest import Bundle, DecoderManifest, EncoderManifest, ModuleManifest
-from twostroke.errors import TwostrokeError, UnavailableError, brief
+from twostroke.errors import TwostrokeError
 from twostroke.host_memory import trim_heap
 from twostroke.progress import Progress
-from twostroke.runtime.backends.gpu import Gpu, find_gpu
-from twostroke.runtime.backends.onnxruntime.install import check_onnxruntime
+from twostroke.runtime.backends.gpu import Gpu
 from twostroke.runtime.backends.tensorrt.spec import AttentionKind, Layout
 from twostroke.runtime.batch import Limits
 from twostroke.runtime.cores import MOST_THREADS, usable_cores
@@ -79,7 +78,7 @@ def load(
             verify(bundle)
             placement, limits = place(bundle, backend, device, engines, max_batch, max_length)
             if placement.gpu:
-                _check_once(placement, Progress())
+                check_once(placement, Progress())
             limits = Limits(limits.max_batch, limits.max_length, cache_bytes, prefix_reuse)
             if not placement.gpu:
                 cores = threads or usable_cores()
@@ -106,136 +105,6 @@ def _opened(
     return model
 
 
-def build(
-    path: PathLike,
-    out: PathLike | None = None,
-    *,
-    engines: Layout | None = None,
-    attention: AttentionKind | None = None,
-    max_batch: int | None = None,
-    max_length: int | None = None,
-    device: str | int | None = None,
-    sm: int | None = None,
-) -> Path:
-    """Builds a tensorrt bundle's engines, or a cpu bundle's kernels, into the per-user cache, and says where they are.
-
-    All the settings after `out` are for a tensorrt bundle.
-
-    Args:
-        out: A folder to write them to as well, with all else that a host with no compiler needs.
-        attention: The default is "plugin".
-        sm: The GPU architecture to build for, such as 89. The default is that of this machine's GPU. With no GPU,
-            which takes TensorRT-RTX, the default is every card that it supports.
-    """
-    check_counts(max_batch=max_batch, max_length=max_length)
-    if engines not in (None, *get_args(Layout)) or attention not in (None, *get_args(AttentionKind)):
-        raise TwostrokeError('engines is "split" or "shared", and attention is "plugin" or "native".')
-    folder = None if out is None else Path(out).expanduser()
-    with pinned(path) as bundle:
-        check_onnxruntime()
-        if bundle.target.backend == "tensorrt":
-            limits = _limits(bundle, max_batch, max_length)
-            return _build_engines(bundle, folder, limits, engines, attention or "plugin", device, sm)
-        device = None if device == "cpu" else device
-        return _build_cpu_kernels(
-            bundle,
-            folder,
-            engines=engines,
-            attention=attention,
-            max_batch=max_batch,
-            max_length=max_length,
-            device=device,
-            sm=sm,
-        )
-
-
-def _build_cpu_kernels(bundle: Bundle, out: Path | None, **tensorrt_settings: object) -> Path:
-    from twostroke.cpu_kernels import shipping
-
-    if not shipping.can_use_kernels(bundle):
-        raise TwostrokeError(
-            f"there is nothing to build: {_runs_as_it_is(bundle)}. Load it, or export the model with --target tensorrt."
-        )
-    for name, value in tensorrt_settings.items():
-        if value is not None:
-            flag = "--" + name.replace("_", "-")
-            raise TwostrokeError(f"{flag} ({name}=) is for TensorRT's engines, and this is a cpu bundle. Leave it out.")
-    if out is not None:
-        shipping.check_shippable(out)
-    verify(bundle)
-
-    progress = Progress()
-    if out is None:
-        library = shipping.fill_cache(bundle)
-        progress(f"the {library.instructions} kernels and the graph for them are in {library.path.parent}")
-        return library.path.parent
-    shipping.ship(bundle, out, usable_cores(), progress)
-    progress(f"the kernels are in {out}")
-    return out
-
-
-def _runs_as_it_is(bundle: Bundle) -> str:
-    kind = "module" if isinstance(bundle.manifest, ModuleManifest) else "bundle"
-    return f"onnxruntime runs a {bundle.target.name} {kind} as it is"
-
-
-def _build_engines(
-    bundle: Bundle,
-    out: Path | None,
-    limits: Limits,
-    layout: Layout | None,
-    attention: AttentionKind,
-    device: str | int | None,
-    sm: int | None,
-) -> Path:
-    from twostroke.checker.plan import plan_for_cpp
-    from twostroke.runtime.backends.tensorrt import shipping
-
-    progress = Progress()
-    gpu, absence = _gpu_to_build_on(device, sm)
-    if out is not None:
-        shipping.check_shippable(out)
-    verify(bundle)
-
-    built = _cached_engines(bundle, gpu, limits, progress, layout, attention, sm=sm)
-    if gpu:
-        _check_once(Placement(bundle, gpu, built), progress)
-    else:
-        progress(f"the engines are UNCHECKED, and their first load will check them. They cannot run here: {absence}")
-    if out is not None:
-        is_decoder = isinstance(bundle.manifest, DecoderManifest)
-        check = plan_for_cpp(bundle, built.spec.limits) if is_decoder else None
-        shipping.ship(bundle, built, check, out, progress)
-    progress(f"the engines are in {out or built.path}")
-    return out or built.path
-
-
-def _gpu_to_build_on(device: str | int | None, sm: int | None) -> tuple[Gpu | None, UnavailableError | None]:
-    """The GPU, or why there is none."""
-    from twostroke.runtime.backends.tensorrt.library import load_tensorrt
-
-    if sm is not None and not (is_integer(sm) and 80 <= sm < 1000):
-        raise TwostrokeError(f"sm is a compute capability of 80 or more, such as 89 for 8.9, not {brief(sm)}.")
-    library = load_tensorrt()
-    try:
-        gpu = find_gpu(device)
-    except UnavailableError as absence:
-        if device is not None:
-            raise
-        if not library.is_rtx:
-            raise UnavailableError(f"{absence} Only tensorrt-rtx builds engines without a GPU.") from absence
-        if sm is not None:
-            library.check_architecture(sm, f"sm_{sm}")
-        return None, absence
-    if sm not in (None, gpu.sm):
-        way_out = "Leave out --sm, or choose such a GPU with --device."
-        if library.is_rtx:
-            way_out += " To build without a GPU, set CUDA_VISIBLE_DEVICES to nothing."
-        raise TwostrokeError(f"sm_{sm} was asked for, and {gpu.name} is sm_{gpu.sm}. {way_out}")
-    library.check_gpu(gpu)
-    return gpu, None
-
-
 def place(
     bundle: Bundle,
     backend: str | None,
@@ -246,13 +115,13 @@ def place(
     checked: bool = True,
 ) -> tuple[Placement, Limits]:
     """Chooses the device, and finds or builds the engines if it needs any."""
-    limits = _limits(bundle, max_batch, max_length)
+    limits = checked_limits(bundle, max_batch, max_length)
     backend, gpu = choose_device(bundle, backend, device)
     if backend == "onnxruntime" or gpu is None:
         kernels = None if shipped is None else _shipped_kernels(bundle, Path(shipped).expanduser())
         return Placement(bundle, gpu, kernels=kernels), limits
     if shipped is None:
-        return Placement(bundle, gpu, _cached_engines(bundle, gpu, limits, Progress(), checked=checked)), limits
+        return Placement(bundle, gpu, cached_engines(bundle, gpu, limits, Progress(), checked=checked)), limits
 
     from twostroke.runtime.backends.tensorrt.shipping import shipped_engines
 
@@ -273,11 +142,16 @@ def _shipped_kernels(bundle: Bundle, folder: Path) -> "ShippedKernels":
     if bundle.target.backend == "tensorrt":
         raise TwostrokeError("engines are for the tensorrt backend. Leave them out, or choose that backend.")
     if not shipping.can_use_kernels(bundle):
-        raise TwostrokeError(f"{_runs_as_it_is(bundle)}. Leave out --engines (engines=).")
+        raise TwostrokeError(f"{runs_as_it_is(bundle)}. Leave out --engines (engines=).")
     return shipping.shipped_kernels(bundle, folder)
 
 
-def _cached_engines(
+def runs_as_it_is(bundle: Bundle) -> str:
+    kind = "module" if isinstance(bundle.manifest, ModuleManifest) else "bundle"
+    return f"onnxruntime runs a {bundle.target.name} {kind} as it is"
+
+
+def cached_engines(
     bundle: Bundle,
     gpu: Gpu | None,
     limits: Limits,
@@ -292,13 +166,13 @@ def _cached_engines(
 
     def check(built: "Engines") -> None:
         if gpu and checked:
-            _check_once(Placement(bundle, gpu, built), progress)
+            check_once(Placement(bundle, gpu, built), progress)
 
     spec = store.choose_spec(bundle, gpu, limits, layout, attention, sm)
     return store.cached_engines(bundle, spec, gpu, check, progress)
 
 
-def _check_once(placement: Placement, progress: Progress) -> None:
+def check_once(placement: Placement, progress: Progress) -> None:
     """Raises unless this code, on this kind of GPU, has given torch's logits."""
 
     def check(record: Path) -> None:
@@ -328,7 +202,7 @@ def _check_once(placement: Placement, progress: Progress) -> None:
     cached_file(f"checked-{fingerprint(digests, runner, placement.gpu.name, VERSION)}", check)
 
 
-def _limits(bundle: Bundle, max_batch: int | None, max_length: int | None) -> Limits:
+def checked_limits(bundle: Bundle, max_batch: int | None, max_length: int | None) -> Limits:
     manifest = bundle.manifest
     if isinstance(manifest, ModuleManifest):  # these bound only its engine's profile
         return Limits(int(max_batch or 64), int(max_length or 512))
