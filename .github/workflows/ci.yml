@@ -36,13 +36,13 @@ jobs:
           key: hub-${{ hashFiles('tests/helpers.py', 'tests/test_encoders.py') }}
           restore-keys: hub-
 
-      # make goes on with this environment. PyPI's torch would fill gigabytes of the disk with CUDA libraries, and without
-      # nvcc the tests that compile the CUDA kernels would be skipped.
-      - name: Install torch's CPU build and nvcc
-        run: |
-          python -m venv .venv
-          .venv/bin/pip install --constraint constraints.txt --no-deps --index-url https://download.pytorch.org/whl/cpu torch
-          .venv/bin/pip install --constraint constraints.txt --editable ".[nvcc]"
+      # PyPI's torch brings gigabytes of CUDA libraries.
+      - name: Make room on the disk
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+
+      # Without it, the tests that compile the CUDA kernels would be skipped.
+      - name: Install nvcc
+        run: make .venv/has-nvcc
 
       # GCC's sanitizers can fail to start under the kernel's default of 32 bits.
       - name: Lower address randomization for the sanitizers
