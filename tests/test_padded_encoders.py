@@ -271,7 +271,8 @@ def test_all_mpnet_base_v2_is_sentence_transformers(exported):
 @full
 def test_modernbert_base_is_torchs_far_past_its_window(exported):
     rows = AutoTokenizer.from_pretrained(MODERNBERT)(["A fox.", "", "The piston rises, and it falls. " * 90]).input_ids
-    assert_each_row_is_torchs_alone(twostroke.load(exported(MODERNBERT)), AutoModel.from_pretrained(MODERNBERT), rows)
+    exact = AutoModel.from_pretrained(MODERNBERT).double()  # on the long row, fp32 torch is itself off by the tolerance
+    assert_each_row_is_torchs_alone(twostroke.load(exported(MODERNBERT)), exact, rows)
 
 
 @full
